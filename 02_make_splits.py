@@ -1,0 +1,266 @@
+"""Choose the rows of each training mixture, and audit them for copies of held-out test images.
+
+    python 02_make_splits.py --domains all --test-domain sketch --base cc3m
+    python 02_make_splits.py --domains all --base cc3m --export-tsv for_open_clip.tsv
+    python 02_make_splits.py --table mixtures.tsv
+
+Reads WORK/manifests. Writes WORK/splits/NAME.json, which lists row numbers and never the base set, and
+NAME.audit.json. The audit only reports: it never changes a mixture.
+"""
+
+import argparse
+import csv
+import dataclasses
+import functools
+import io
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import common
+from common import Domains, Json, Manifest, Mixture, UserError
+
+SKETCH_SEED = 42
+NEAR_COPY = 0.97  # cosine between perceptual fingerprints; docs/protocol.md has the measured error rates
+TABLE_COLUMNS = ("domains", "test_domain", "allow", "captions", "imagenet_sketch", "keep_classes")
+
+Cell = tuple[str, int]  # domain, label
+
+# ---- Mixtures ----------------------------------------------------------------------------------------------------
+
+
+@functools.cache
+def training_cells(data: Domains) -> dict[Cell, np.ndarray]:
+    """Each cell's rows in list order. Cells are in the order they are trimmed: large domains first, then by label."""
+    rows = {domain: data.rows(domain, train=True) for domain in data.domains}
+    return {
+        (domain, label): rows[domain][data.label[rows[domain]] == label]
+        for domain in sorted(rows, key=lambda domain: -len(rows[domain]))
+        for label in range(len(data.classes))
+    }
+
+
+def cell_sizes(mixture: Mixture, data: Domains) -> dict[Cell, int]:
+    """How many of its first rows each cell keeps."""
+    sizes = {cell: len(rows) for cell, rows in training_cells(data).items()}
+    pool = {cell: n for cell, n in sizes.items() if cell[0] in mixture.domains}
+    if mixture.test_domain is None:
+        return pool
+
+    held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
+    budget = sum(n for cell, n in sizes.items() if cell[0] in (data.natural, mixture.test_domain) and cell not in held_out)
+    if mixture.allow == 0:
+        pool = {cell: n for cell, n in pool.items() if cell not in held_out}
+    total = sum(pool.values())
+    if total < budget:
+        raise UserError(
+            f"{mixture.name}: its domains hold {total:,} training rows, fewer than the budget of {budget:,} "
+            f"({data.natural} plus {mixture.test_domain}'s seen classes). Add domains, or drop --test-domain"
+        )
+
+    share, protected = budget / total, {}
+    if 0 < mixture.allow < 1:
+        protected = {cell: math.ceil(mixture.allow * share * pool[cell]) for cell in held_out}
+        share = (budget - sum(protected.values())) / (total - sum(pool[cell] for cell in held_out))
+    kept = {cell: min(n, math.ceil(share * n)) for cell, n in pool.items() if cell not in protected}
+    excess = sum(kept.values()) + sum(protected.values()) - budget
+    while excess > 0:
+        for cell in kept:
+            if excess > 0 and kept[cell] > 0:
+                kept[cell] -= 1
+                excess -= 1
+    return kept | protected
+
+
+def make_room(rows: np.ndarray, count: int, mixture: Mixture, data: Domains) -> np.ndarray:
+    """`rows` less `count` of them, to be replaced by ImageNet-Sketch."""
+    size, droppable = len(rows) - count, rows
+    if mixture.keep_classes is not None:
+        seen = np.flatnonzero(~data.held_out).tolist()
+        if mixture.keep_classes > len(seen):
+            raise UserError(f"--keep-classes {mixture.keep_classes}: there are only {len(seen)} seen classes")
+        random.Random(SKETCH_SEED).shuffle(seen)  # one order for all counts, so that the sets are nested
+        other = data.domain[rows] != data.domains.index(str(mixture.test_domain))
+        rows, droppable = rows[other | np.isin(data.label[rows], seen[: mixture.keep_classes])], rows[other]
+    if not 0 <= len(rows) - size <= len(droppable):
+        raise UserError(
+            f"{mixture.name} cannot keep its {size + count:,} rows with ImageNet-Sketch's {count:,}: "
+            f"{len(rows):,} others remain, and {len(droppable):,} of them may be dropped"
+        )
+    return np.setdiff1d(rows, random.Random(SKETCH_SEED).sample(droppable.tolist(), len(rows) - size))
+
+
+def choose_rows(mixture: Mixture, data: Domains, manifests: dict[str, Manifest]) -> dict[str, np.ndarray]:
+    """Manifest name -> row numbers."""
+    cells = training_cells(data)
+    rows = np.sort(np.concatenate([cells[cell][:n] for cell, n in cell_sizes(mixture, data).items()]))
+    if not mixture.imagenet_sketch:
+        return {"domains": rows}
+    count = len(manifests["imagenet-sketch"])
+    return {"domains": make_room(rows, count, mixture, data), "imagenet-sketch": np.arange(count)}
+
+
+def summary(name: str, rows: dict[str, np.ndarray], data: Domains) -> str:
+    domain, held_out = data.domain[rows["domains"]], data.held_out[data.label[rows["domains"]]]
+    counts = {d: [np.sum((domain == i) & (held_out == h)) for h in (False, True)] for i, d in enumerate(data.domains)}
+    counts |= {source: [len(chosen), 0] for source, chosen in rows.items() if source != "domains"}
+    counts["total"] = np.sum(list(counts.values()), axis=0)
+    width = max(map(len, counts))
+    lines = [f"  {d:<{width}} {seen:>9,} {held:>9,} {seen + held:>9,}" for d, (seen, held) in counts.items()]
+    return "\n".join([name, f"  {'':<{width}} {'seen':>9} {'held-out':>9} {'total':>9}", *lines])
+
+
+# ---- Audit -------------------------------------------------------------------------------------------------------
+
+
+def fingerprints(manifest: Manifest) -> np.ndarray:
+    return np.memmap(manifest.folder / "fingerprints.bin", common.FINGERPRINT, "r")
+
+
+def directions(prints: np.ndarray) -> np.ndarray:
+    """Unit vectors. A blank image has none, and matches only exactly."""
+    looks = prints["look"].astype(np.float32)
+    return np.asarray(looks / np.linalg.norm(looks, axis=1, keepdims=True).clip(1))
+
+
+@functools.cache
+def copies(manifest: Manifest, data: Domains) -> list[Json] | None:
+    """Each pair of a training image and a held-out test image that it copies; None if images were not read."""
+    if not (manifest.info["checked"] and data.info["checked"]):
+        return None
+    test_rows = np.flatnonzero(~data.train & data.held_out[data.label])
+    test, prints, found = fingerprints(data)[test_rows], fingerprints(manifest), []
+    test_directions = directions(test)
+    for rows in common.progress(common.chunks(np.flatnonzero(manifest.index["train"]), 4096), f"audit {manifest.name}"):
+        train = prints[rows]
+        similarity = directions(train) @ test_directions.T
+        suspects = np.flatnonzero((similarity.max(1, initial=0) >= NEAR_COPY) | np.isin(train["exact"], test["exact"]))
+        for i in suspects:
+            exact = train["exact"][i] == test["exact"]
+            for j in np.flatnonzero(exact | (similarity[i] >= NEAR_COPY)):
+                found.append(
+                    {
+                        "manifest": manifest.name,
+                        "train_row": int(rows[i]),
+                        "train": common.describe(Path(), manifest[rows[i]]),
+                        "test_row": int(test_rows[j]),
+                        "test": data[test_rows[j]]["path"],
+                        "domain": data.domains[data.domain[test_rows[j]]],
+                        "exact": bool(exact[j]),
+                        "similarity": 1.0 if exact[j] else round(float(similarity[i, j]), 3),
+                    }
+                )
+    return found
+
+
+def write_audit(name: str, sources: dict[Manifest, np.ndarray | None], test_domain: str | None, data: Domains) -> None:
+    """`sources` gives the rows that are trained on; None stands for all."""
+    matches = []
+    for manifest, rows in sources.items():
+        found = [match for match in copies(manifest, data) or [] if test_domain in (None, match["domain"])]
+        used = None if rows is None or not found else set(rows.tolist())
+        matches += [match for match in found if used is None or match["train_row"] in used]
+    checked = all(copies(manifest, data) is not None for manifest in sources)
+    path = data.work / "splits" / f"{name}.audit.json"
+    digests = {manifest.name: manifest.info["digest"] for manifest in (data, *sources)}
+    common.write_json(path, {"checked": checked, "manifests": digests, "matches": matches})
+    if matches:
+        count = len({match["test_row"] for match in matches})
+        common.warn(f"{name}: {count} held-out test images have a copy or near copy in training; see {path}")
+    else:
+        common.say(f"{name}: " + ("no copies of held-out test images" if checked else "no audit (--skip-images)"))
+
+
+# ---- Tables in and out -------------------------------------------------------------------------------------------
+
+
+def read_mixtures(path: Path, data: Domains) -> Iterator[Mixture]:
+    """One mixture a row, in TABLE_COLUMNS. An empty cell or "-" leaves the default."""
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8; save it as UTF-8") from None
+    parser = common.new_parser(None, exit_on_error=False)
+    common.add_mixture_args(parser)
+    reader = csv.reader(lines, delimiter="\t" if any("\t" in line for line in lines) else ",")
+    rows = (row for row in reader if "".join(row).strip())
+    header = [name.strip().lower().replace("-", "_").replace(" ", "_") for name in next(rows, [])]
+    if "domains" not in header:
+        raise UserError(f"{path}, line {reader.line_num}: expected a header with some of {', '.join(TABLE_COLUMNS)}")
+    if others := [name for name in header if name and name not in TABLE_COLUMNS]:
+        common.warn(f"{path}: ignoring the columns {', '.join(others)}")
+    for row in rows:
+        values = {k: v.strip() for k, v in zip(header, row, strict=False) if k in TABLE_COLUMNS}
+        sketch = values.pop("imagenet_sketch", "").lower()
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in values.items() if value not in ("", "-")]
+        try:
+            if any(row[len(header) :]):
+                raise UserError("more fields than the header; quote a list of domains")
+            if sketch not in ("", "-", "no", "yes"):
+                raise UserError(f"imagenet_sketch is yes or no, not {sketch!r}")
+            yield common.parse_mixture(parser.parse_args(flags + ["--imagenet-sketch"] * (sketch == "yes")), data)
+        except (UserError, argparse.ArgumentError) as error:
+            raise UserError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def export_tsv(path: Path, sources: dict[Manifest, np.ndarray], captions: str) -> None:
+    for manifest in sources:
+        if "member" in manifest[0]:
+            raise UserError(f"{manifest.name} lies in tars, which a TSV cannot name: export without --base")
+    roots = {manifest: manifest.root if manifest.data_root or manifest.info["checked"] else None for manifest in sources}
+    with common.atomic(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+        writer = csv.writer(text, delimiter="\t")
+        writer.writerow(["filepath", "title"])
+        for manifest, rows in sources.items():
+            root = roots[manifest] or (manifest.work / manifest.info["root"]).absolute()
+            for sample in map(manifest.__getitem__, rows):
+                writer.writerow([root / sample["path"], common.caption(sample, captions)])
+        text.detach()
+
+
+def parse_args() -> argparse.Namespace:
+    parser = common.new_parser(__doc__)
+    common.add_work_args(parser)
+    common.add_mixture_args(parser)
+    parser.add_argument("--table", type=Path, help=f"many mixtures, one a row, in columns {', '.join(TABLE_COLUMNS)}")
+    parser.add_argument("--base", default="none", help="a base set to audit, and to include in the export")
+    parser.add_argument("--export-tsv", type=Path, metavar="FILE", help="also write what open_clip's trainer reads")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_args()
+    data = Domains(args.work, args.data_root)
+    base = [Manifest(args.work, f"base-{args.base}", args.data_root)] if args.base != "none" else []
+    if args.table and (args.domains or args.test_domain or args.export_tsv):
+        raise UserError("--table stands in for the mixture flags, and cannot be exported: give one or the other")
+    only_base = base and not (args.domains or args.test_domain or args.export_tsv)
+    mixtures = list(read_mixtures(args.table, data)) if args.table else [] if only_base else [common.parse_mixture(args, data)]
+    manifests: dict[str, Manifest] = {"domains": data}
+    if any(mixture.imagenet_sketch for mixture in mixtures):
+        manifests["imagenet-sketch"] = Manifest(args.work, "imagenet-sketch", args.data_root)
+    chosen = [choose_rows(mixture, data, manifests) for mixture in mixtures]  # every fault comes before any write
+
+    with common.lock(args.work / "splits" / ".lock", wait=True):
+        for mixture, rows in zip(mixtures, chosen, strict=True):
+            sources = {manifests[name]: numbers for name, numbers in rows.items()}
+            if args.export_tsv:
+                export_tsv(args.export_tsv, {m: np.arange(len(m)) for m in base} | sources, mixture.captions)
+            common.say(summary(mixture.name, rows, data))
+            write_audit(mixture.name, dict(sources), mixture.test_domain, data)
+            split = {
+                "mixture": dataclasses.asdict(mixture),
+                "manifests": {manifest.name: manifest.info["digest"] for manifest in sources},
+                "rows": {name: numbers.tolist() for name, numbers in rows.items()},
+            }
+            common.write_json(args.work / "splits" / f"{mixture.name}.json", split, indent=None)
+        for manifest in base:
+            write_audit(manifest.name, {manifest: None}, None, data)
+
+
+if __name__ == "__main__":
+    common.run(main)

@@ -1,0 +1,889 @@
+"""What the stages share: constants, files, manifests, images, mixtures, models, losses, runs and the launch.
+
+Importing this module registers MODEL_CONFIGS with open_clip and does nothing else.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import datetime
+import fcntl
+import functools
+import hashlib
+import io
+import json
+import logging
+import math
+import os
+import pickle
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import open_clip
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from open_clip.modified_resnet import AttentionPool2d, ModifiedResNet
+from open_clip.transformer import ResidualAttentionBlock
+from PIL import Image
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torchvision.transforms import Compose
+from tqdm import tqdm
+
+Json = dict[str, Any]
+
+# ---- Constants ---------------------------------------------------------------------------------------------------
+
+FORMAT = 1  # of every stored file; docs/formats.md
+
+NATURAL = "real"
+HELD_OUT = (
+    "aircraft carrier", "axe", "banana", "barn", "bed", "candle", "lion", "mountain", "necklace", "penguin",
+    "pizza", "saxophone", "television", "tractor", "traffic light",
+)  # fmt: skip
+
+MAX_PIXELS = 175_000_000
+FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # of an image; see 01_build_captions.py
+CACHE_SHARD = 65_536  # images in each file of the image cache
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+UPRIGHT = {  # EXIF orientation -> the turn that undoes it
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+PROMPTS = (
+    *open_clip.OPENAI_IMAGENET_TEMPLATES,
+    *(
+        f"{style} of {article} {{}}.".format
+        for style in ("a clipart", "an infograph", "a quickdraw")
+        for article in ("a", "the")
+    ),
+)
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 1}
+SWIN = {"timm_model_name": "swin_tiny_patch4_window7_224", "timm_pool": "", "timm_proj": "linear", "image_size": 224}
+SWIN_MICRO = {"img_size": 32, "window_size": 4, "embed_dim": 24, "depths": [1, 2], "num_heads": [2, 4]}
+MODEL_CONFIGS: dict[str, Json] = {
+    "swin_tiny_patch4_window7_224": {
+        "embed_dim": 512,
+        "vision_cfg": SWIN,
+        "text_cfg": open_clip.get_model_config("RN50")["text_cfg"],
+    },
+    "RN-tiny": {
+        "embed_dim": 64,
+        "vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], "width": 16, "patch_size": None},
+        "text_cfg": TINY_TEXT,
+    },
+    "ViT-tiny": {
+        "embed_dim": 64,
+        "vision_cfg": {"image_size": 32, "layers": 3, "width": 64, "head_width": 16, "patch_size": 8},
+        "text_cfg": TINY_TEXT,
+    },
+    "Swin-micro": {
+        "embed_dim": 64,
+        "vision_cfg": SWIN | {"image_size": 32, "timm_model_kwargs": SWIN_MICRO},
+        "text_cfg": TINY_TEXT,
+    },
+}
+# open_clip.add_model_config reads only files, and a copied stage has none beside it.
+open_clip.factory._MODEL_CONFIGS.update(MODEL_CONFIGS)
+
+
+# ---- Command line and messages -----------------------------------------------------------------------------------
+
+
+class UserError(Exception):
+    """A fault the user can mend: shown as one message, with no traceback."""
+
+
+def listing(items: Sequence[str], limit: int = 20) -> str:
+    more = [f"... and {len(items) - limit} more"] if len(items) > limit else []
+    return "".join(f"\n  {item}" for item in [*items[:limit], *more])
+
+
+def say(message: str) -> None:
+    if rank() == 0:
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if rank() == 0:
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm[Any]:
+    interval = 0.5 if sys.stderr.isatty() else 30  # keep log files short
+    options = {"leave": False, "delay": 2} | options
+    return tqdm(items, desc=description, disable=rank() != 0, mininterval=interval, maxinterval=60, **options)
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run a stage, turning the faults a user can mend into one message on standard error."""
+    logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns about every untrained model
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+    try:
+        main()
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted: run the same command to continue")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def new_parser(doc: str | None, **options: Any) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(description=doc, formatter_class=formatter, allow_abbrev=False, **options)
+
+
+def add_work_args(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--work", type=Path, default=Path("work"), help="the study's folder (default: work)")
+    parser.add_argument("--data-root", type=Path, help="where the datasets are now, if they moved since stage 01")
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type for a finite number in [low, high]."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+def slug(name: str) -> str:
+    """A name as it appears in file names and Make targets."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def resolve(text: str, known: Sequence[str], kind: str) -> str:
+    """The known name that `text` spells, forgiving case, and `_` for a space or a symbol."""
+    text = text.strip()
+    for spelling in (str, lambda name: name.replace("_", " ").lower(), slug):
+        matches = [name for name in known if spelling(name) == spelling(text)]
+        if len(matches) == 1 and (spelling is not slug or text == slug(text)):
+            return matches[0]
+    raise UserError(f"unknown {kind} {text!r}; choose from: {', '.join(known)}")
+
+
+def resolve_all(text: str, known: Sequence[str], kind: str) -> list[str]:
+    """A comma-separated list of names, in the order of `known`."""
+    chosen = {resolve(part, known, kind) for part in text.strip(", ").split(",")}
+    return [name for name in known if name in chosen]
+
+
+# ---- Files -------------------------------------------------------------------------------------------------------
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[IO[bytes]]:
+    """Write `path` whole or not at all. The scratch name is fixed, so a rerun replaces what a kill left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.part")
+    try:
+        with open(scratch, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(scratch, path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps a failed write
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(f"cannot write {path}: {cause}. What was saved before is intact; mend it and rerun") from error
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """An unchanged file keeps its timestamp, so Make redoes nothing."""
+    if not (path.is_file() and path.read_bytes() == data):
+        with atomic(path) as file:
+            file.write(data)
+
+
+def write_json(path: Path, content: Json, indent: int | None = 1) -> None:
+    write_bytes(path, json.dumps({"format": FORMAT} | content, indent=indent, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path, remedy: str = "rerun the stage that writes it") -> Json:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist: {remedy}")
+    try:
+        content: Json = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}): delete it and {remedy}") from error
+    if content.get("format") != FORMAT:
+        raise UserError(f"{path} has format {content.get('format')}, but this clipstudy reads {FORMAT}: upgrade it")
+    return content
+
+
+def save_tensors(path: Path, content: Json) -> None:
+    with atomic(path) as file:
+        torch.save(content, file)
+
+
+def load_tensors(path: Path) -> Json:
+    """A .pt or .safetensors file's contents, without running any pickled code."""
+    try:
+        if path.suffix == ".safetensors":
+            return dict(open_clip.factory.load_state_dict(str(path)))
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, TypeError, SafetensorError) as error:
+        raise UserError(
+            f"{path} is damaged, or holds pickled code, which is never run ({type(error).__name__}). "
+            "It must be a state dict saved by torch.save or as safetensors"
+        ) from error
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def lock(path: Path, wait: bool = False) -> Iterator[None]:
+    """Be the only job that holds `path`. A POSIX lock dies with its process, and loader workers do not inherit it.
+
+    Folders made for the lock go again if they stay empty, so a refused job leaves nothing behind.
+    """
+    created = [folder for folder in path.parents if not folder.exists()]
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"another job is running in {path.parent}: wait for it, or stop it") from None
+            if os.fstat(file.fileno()).st_nlink == 0:  # its last holder removed it while we waited
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    for folder in created:
+                        folder.rmdir()
+            return
+
+
+# ---- torchrun ----------------------------------------------------------------------------------------------------
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def cores() -> int:
+    """CPU cores that this process may count on."""
+    total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def launch(distributed: bool = True) -> torch.device:
+    """Pick this process's device and, under torchrun, join the others."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        if index >= torch.cuda.device_count():
+            raise UserError(f"this node has {torch.cuda.device_count()} GPUs: lower --nproc_per_node")
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if not distributed:
+            raise UserError("this stage runs in one process: start it with python, not torchrun")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+@functools.cache
+def host_group() -> Any:
+    """Small messages go between hosts, so they never wait for a GPU. Analyses can finish hours apart."""
+    return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
+
+
+def exchange(value: Any) -> list[Any]:
+    """Every process's `value`, by rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value, group=host_group())
+    return values
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """A fault in this block on any process stops them all, with one message. The block must not communicate."""
+    if world_size() == 1:
+        yield
+        return
+    host_group()
+    fault = None
+    try:
+        yield
+    except (UserError, OSError) as error:
+        fault = str(error)
+    if faults := dict.fromkeys(filter(None, exchange(fault))):
+        if rank() == 0:
+            print("error: " + "\n".join(faults), file=sys.stderr, flush=True)
+        exchange(None)  # torchrun ends the rest as soon as one exits
+        sys.exit(1)
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, PRECISIONS[precision] if precision != "fp32" else None, precision != "fp32")
+
+
+# ---- Manifests ---------------------------------------------------------------------------------------------------
+
+
+class Manifest:
+    """A dataset's rows, read in place: memory does not grow with the rows that have been read."""
+
+    def __init__(self, work: Path, name: str, data_root: Path | None = None) -> None:
+        self.work, self.name, self.data_root = work, name, data_root
+        self.folder = work / "manifests" / name
+        command = f"base --name {name.removeprefix('base-')}" if name.startswith("base-") else name
+        self.info = read_json(
+            self.folder / "manifest.json",
+            f"run 01_build_captions.py {command} first, or name the study's folder with --work",
+        )
+        self.index = np.load(self.folder / "index.npy", mmap_mode="r")  # start, length, label, domain, train
+        self.file = io.FileIO(self.folder / "rows.jsonl")
+
+    def __del__(self) -> None:
+        if hasattr(self, "file"):
+            self.file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Manifest, (self.work, self.name, self.data_root)  # a spawned worker reopens the files
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, row: int) -> Json:
+        entry = self.index[row]
+        content: Json = json.loads(os.pread(self.file.fileno(), int(entry["length"]), int(entry["start"])))
+        return content
+
+    @functools.cached_property
+    def root(self) -> Path:
+        """The images' folder. Under --data-root, it is the longest tail of the old path that holds the same file."""
+        built = Path(os.path.abspath(self.work / self.info["root"]))
+        tails = [self.data_root.joinpath(*built.parts[i:]) for i in range(1, len(built.parts) + 1) if self.data_root]
+        first, size = self[0]["path"], self.info["first_file_bytes"]
+        for folder in [*tails, built]:
+            if (folder / first).is_file() and size in (None, (folder / first).stat().st_size):
+                if tails and folder is built:
+                    warn(f"{self.name} is not under {self.data_root}; reading it from {built}")
+                return folder.absolute()
+        where = f"{built} or under {self.data_root}" if self.data_root else built
+        raise UserError(
+            f"{self.name}'s first file, {first}, is not in {where}, or has changed. "
+            "If the dataset moved, pass --data-root; if it changed, rerun 01_build_captions.py"
+        )
+
+    def image(self, row: int) -> Image.Image:
+        sample = self[row]
+        try:
+            return decode_image(read_sample(self.root, sample))
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"cannot read {describe(self.root, sample)}: {error}. "
+                "Restore it, or rerun 01_build_captions.py with --drop-unreadable"
+            ) from error
+
+    def cache_shards(self) -> list[Path]:
+        """The optional cache. Each .bin file holds images end to end, and the .npy beside it their offsets."""
+        folder = self.work / "cache" / f"{self.name}-{self.info['digest']}"
+        return [folder / f"{shard:05}.bin" for shard in range(math.ceil(len(self) / CACHE_SHARD))]
+
+
+class Domains(Manifest):
+    """The manifest of the multi-domain dataset, with its class split."""
+
+    def __init__(self, work: Path, data_root: Path | None = None) -> None:
+        super().__init__(work, "domains", data_root)
+        self.domains: list[str] = self.info["domains"]
+        self.classes: list[str] = self.info["classes"]
+        self.natural: str = self.info["natural"]
+        self.held_out = np.isin(self.classes, self.info["held_out"])  # by label
+        self.label, self.domain, self.train = (np.array(self.index[key]) for key in ("label", "domain", "train"))
+
+    def rows(self, domain: str, train: bool) -> np.ndarray:
+        return np.flatnonzero((self.domain == self.domains.index(domain)) & (self.train == train))
+
+
+def caption(sample: Json, style: str) -> str:
+    """Only the multi-domain dataset has aligned captions."""
+    return str(sample.get(style, sample["caption"]))
+
+
+def imagenet_classes() -> list[str]:
+    renamed = {27: "eft", 638: "maillot", 744: "projectile", 836: "sunglass"}  # as in the authors' code
+    return [renamed.get(label, name) for label, name in enumerate(open_clip.IMAGENET_CLASSNAMES)]
+
+
+# ---- Images ------------------------------------------------------------------------------------------------------
+
+
+def describe(root: Path, sample: Json) -> str:
+    return str(root / sample["path"]) + (f":{sample['member']}" if "member" in sample else "")
+
+
+def read_sample(root: Path, sample: Json) -> bytes:
+    """A file's bytes, or a member's, read in place from its tar."""
+    with open(os.path.join(root, sample["path"]), "rb") as file:
+        file.seek(sample.get("offset", 0))
+        return file.read(sample.get("size", -1))
+
+
+def decode_image(data: bytes) -> Image.Image:
+    """The one RGB of an image file: upright, 8 bits deep, on white. Raises ValueError with the cause."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        turn = UPRIGHT.get(image.getexif().get(0x0112, 1))
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"not an image, it starts {data[:24]!r}" if data else "the file is empty") from None
+    except Image.DecompressionBombError:
+        raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise ValueError(str(error)) from error
+    if turn is not None:
+        image = image.transpose(turn)
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no agreed range")
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        deep = np.asarray(image)
+        grey = np.where(deep == image.info.get("transparency", -1), 255, deep.clip(0, 65535) >> 8)
+        image = Image.fromarray(grey.astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def to_device(images: Tensor, device: torch.device, preprocess: Json) -> Tensor:
+    """uint8 [n, h, w, 3] -> normalised float [n, 3, h, w], channels last."""
+    images = images.to(device, non_blocking=True).permute(0, 3, 1, 2)
+    mean, std = (torch.tensor(preprocess[key]).view(3, 1, 1).to(device, non_blocking=True) for key in ("mean", "std"))
+    return images.float().div_(255).sub_(mean).div_(std)
+
+
+class EvalImages:
+    """Rows of a manifest -> uint8 [n, h, w, 3], resized and cropped by open_clip's own evaluation transform."""
+
+    def __init__(self, manifest: Manifest, preprocess: Json) -> None:
+        settings = open_clip.transform.PreprocessCfg(**preprocess)
+        self.manifest = manifest
+        self.resize = Compose(open_clip.transform.image_transform_v2(settings, is_train=False).transforms[:-2])
+        _ = manifest.root  # found once, not by each worker
+
+    def __getitem__(self, rows: Sequence[int]) -> Tensor:
+        return torch.from_numpy(np.stack([np.asarray(self.resize(self.manifest.image(row))) for row in rows]))
+
+
+@dataclasses.dataclass
+class FaultsAsValues(torch.utils.data.Dataset[Any]):
+    """Raised in a worker, a UserError would reach the user wrapped in a traceback."""
+
+    dataset: Any
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.dataset[key]
+        except UserError as error:
+            return UserError(str(error))
+
+
+def ignore_sigterm(worker: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # schedulers signal the whole job, and the trainer must save first
+
+
+def load(dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.device) -> Iterator[Any]:
+    """dataset[key] for each key, in order, made ahead by worker processes."""
+    gpu = device.type == "cuda"
+    loader = torch.utils.data.DataLoader(
+        FaultsAsValues(dataset),
+        batch_size=None,
+        sampler=keys,
+        num_workers=workers if workers is not None else min(12, cores()) if gpu else 0,
+        pin_memory=gpu,
+        worker_init_fn=ignore_sigterm,
+        generator=torch.Generator(),
+    )
+    batches = iter(loader)
+    try:
+        for batch in batches:
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch
+    finally:
+        if loader.num_workers:  # they ignore the SIGTERM that Python sends them at exit
+            batches._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def chunks(items: Any, size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+# ---- Mixtures ----------------------------------------------------------------------------------------------------
+
+
+@dataclasses.dataclass
+class Mixture:
+    """What was asked for. 02_make_splits.py turns it into rows."""
+
+    name: str
+    domains: list[str]
+    test_domain: str | None
+    allow: float
+    captions: str
+    imagenet_sketch: bool
+    keep_classes: int | None
+
+
+def add_mixture_args(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("mixture")
+    group.add_argument("--domains", metavar="all|A,B", help="the domains to train on; the natural one is always in")
+    group.add_argument("--test-domain", help="withhold its held-out classes, and cut the mixture to the fixed size")
+    group.add_argument("--allow", type=number(float, 0, 1), default=0, help="share of those classes' images left in")
+    group.add_argument("--captions", choices=["standard", "aligned"], default="standard")
+    group.add_argument("--imagenet-sketch", action="store_true", help="swap ImageNet-Sketch in for random rows")
+    group.add_argument("--keep-classes", type=number(int, 0), help="with it: seen classes that the test domain keeps")
+
+
+def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
+    if not args.domains:
+        raise UserError(f"name the mixture: --domains all, or some of {', '.join(data.domains)}")
+    everything = args.domains.strip() == "all"
+    domains = data.domains if everything else resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
+    test = resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
+    if test == data.natural:
+        raise UserError(f"{test} is the natural domain: choose another --test-domain")
+    if args.allow and test not in domains:
+        raise UserError("--allow needs a --test-domain that is among the --domains")
+    if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
+        raise UserError("--keep-classes needs --imagenet-sketch, a --test-domain among the --domains, and no --allow")
+    parts = [
+        "all" if domains == data.domains else "+".join(sorted(map(slug, domains))),
+        f"test-{slug(test)}" if test else "",
+        f"allow{args.allow:g}" if args.allow else "",
+        "aligned" if args.captions == "aligned" else "",
+        "insketch" if args.imagenet_sketch else "",
+        f"keep{args.keep_classes}" if args.keep_classes is not None else "",
+    ]
+    name = "_".join(filter(None, parts))
+    return Mixture(name, domains, test, float(args.allow), args.captions, args.imagenet_sketch, args.keep_classes)
+
+
+# ---- Models ------------------------------------------------------------------------------------------------------
+
+
+class OneQueryPool(AttentionPool2d):
+    """open_clip's attention pool, for the only query whose answer it returns.
+
+    With one query, the key and value projections move off the positions: q.(Wx + b) = (qW).x + q.b, and the
+    weighted sum of (Wx + b) is W(the weighted sum of x) + b.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(2).transpose(1, 2)
+        x = torch.cat([x.mean(1, keepdim=True), x], 1) + self.positional_embedding.to(x.dtype)  # [n, positions, c]
+        heads = (self.num_heads, -1)
+        query = self.q_proj(x[:, 0]).unflatten(1, heads)  # [n, heads, d]
+        query = query * query.shape[-1] ** -0.5
+        scores = torch.einsum("nhd,hdc->nhc", query, self.k_proj.weight.unflatten(0, heads)) @ x.transpose(1, 2)
+        scores = scores + (query * self.k_proj.bias.view(heads)).sum(-1, keepdim=True)
+        pooled = torch.einsum("nhc,hdc->nhd", scores.softmax(-1) @ x, self.v_proj.weight.unflatten(0, heads))
+        return self.c_proj(pooled.flatten(1) + self.v_proj.bias)
+
+
+class Classifier(nn.Module):
+    """The supervised baseline: an image tower, ReLU and one linear layer."""
+
+    def __init__(self, clip: Any, outputs: int) -> None:
+        super().__init__()
+        self.visual = clip.visual
+        self.head = nn.Linear(clip.embed_dim, outputs)
+
+
+def model_config(name: str) -> Json:
+    config: Json | None = open_clip.get_model_config(name)
+    if config is None:
+        raise UserError(
+            f"unknown model {name!r}; choose RN50, ViT-S-32, {', '.join(MODEL_CONFIGS)} "
+            "or another of open_clip.list_models()"
+        )
+    return config
+
+
+def create_model(name: str, objective: str = "clip", outputs: int = 0, **options: Any) -> Any:
+    """An open_clip model, untrained unless `options` say otherwise. Its weights keep open_clip's names."""
+    if objective == "siglip":
+        options |= {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
+    model = open_clip.create_model(name, **options)
+    if isinstance(model.visual, ModifiedResNet):
+        model.visual.attnpool.__class__ = OneQueryPool
+    model.visual.to(memory_format=torch.channels_last)
+    return Classifier(model, outputs) if objective == "supervised" else model
+
+
+def encode_image(visual: nn.Module, images: Tensor) -> Tensor:
+    """Unnormalised fp32 features. Some of open_clip's towers return their tokens too."""
+    output = visual(images)
+    pooled = output["pooled"] if isinstance(output, dict) else output[0] if isinstance(output, tuple) else output
+    return pooled.float()
+
+
+def encode_text(model: Any, tokens: Tensor) -> Tensor:
+    """model.encode_text(tokens, normalize=True) for host `tokens` [n, context], with each distinct prefix done once.
+
+    Under a causal mask a position depends only on the tokens up to it. So padding needs no work, and captions
+    share all the work on a common beginning. Only attention sees the captions laid out in rows.
+    """
+    device = model.logit_scale.device
+    causal = type(model) is open_clip.CLIP and model.attn_mask is not None and model.text_pool_type == "argmax"
+    if not causal or any(type(block) is not ResidualAttentionBlock for block in model.transformer.resblocks):
+        return F.normalize(model.encode_text(tokens.to(device)).float(), dim=-1)
+
+    # In sorted captions, a position is a new prefix from where the caption first differs from the one above.
+    captions, inverse = np.unique(tokens[:, : int(tokens.argmax(1).max()) + 1].numpy(), axis=0, return_inverse=True)
+    count, length = captions.shape
+    last = captions.argmax(1)  # the end token has the highest id
+    new = np.arange(length) <= last[:, None]
+    new[1:] &= np.logical_or.accumulate(captions[1:] != captions[:-1], axis=1)
+    prefix = np.maximum.accumulate(np.where(new, new.cumsum().reshape(new.shape) - 1, 0))  # [count, length]
+    cells, ends = np.flatnonzero(new), np.arange(count) * length + last
+    words, positions, layout, needed, final, order = (
+        torch.from_numpy(array).to(device, non_blocking=True)
+        for array in (captions[new], cells % length, prefix.ravel(), cells, ends, inverse.ravel())
+    )
+
+    x = model.token_embedding(words) + model.positional_embedding.index_select(0, positions)  # [prefixes, width]
+    for block in model.transformer.resblocks:
+        attention = block.attn
+        qkv = F.linear(block.ln_1(x), attention.in_proj_weight, attention.in_proj_bias).index_select(0, layout)
+        q, k, v = qkv.view(count, length, 3, attention.num_heads, -1).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(count * length, -1)
+        if block is model.transformer.resblocks[-1]:  # from here on, only the end token matters
+            x, needed = x.index_select(0, layout[final]), final
+        x = x + block.ls_1(attention.out_proj(mixed.index_select(0, needed)))
+        x = x + block.ls_2(block.mlp(block.ln_2(x)))
+    x, projection = model.ln_final(x), model.text_projection
+    if projection is not None:
+        x = projection(x) if isinstance(projection, nn.Linear) else x @ projection
+    return F.normalize(x.float(), dim=-1).index_select(0, order)
+
+
+@functools.cache
+def tokenizer(model_name: str) -> Any:
+    return open_clip.get_tokenizer(model_name)
+
+
+@functools.cache
+def prompt_tokens(model_name: str, class_name: str) -> Tensor:
+    return tokenizer(model_name)([prompt(class_name) for prompt in PROMPTS])
+
+
+@torch.no_grad()
+def class_embeddings(model: Any, model_name: str, classes: Sequence[str]) -> Tensor:
+    """[classes, dimensions]: the normalised mean of each class's normalised prompts."""
+    means = []
+    for names in chunks(classes, 16):
+        features = encode_text(model, torch.cat([prompt_tokens(model_name, name) for name in names]))
+        means.append(features.view(len(names), len(PROMPTS), -1).mean(1))
+    return F.normalize(torch.cat(means), dim=-1)
+
+
+def for_inference(visual: nn.Module) -> nn.Module:
+    """Fold a ResNet's BatchNorm into the convolution before it, in place."""
+    if isinstance(visual, ModifiedResNet):
+        for parent in list(visual.modules()):
+            children = list(parent.named_children())
+            for (first, conv), (second, norm) in zip(children, children[1:], strict=False):
+                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                    setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                    setattr(parent, second, nn.Identity())
+    return visual
+
+
+# ---- Losses, of unit-length features [batch, dimensions] ---------------------------------------------------------
+
+
+def clip_loss(images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
+    logits = scale * images @ texts.T
+    pairs = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
+
+
+def siglip_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    logits = scale * images @ texts.T + bias
+    signs = 2 * torch.eye(len(logits), device=logits.device) - 1
+    return -F.logsigmoid(signs * logits).sum() / len(logits)
+
+
+# ---- Runs --------------------------------------------------------------------------------------------------------
+
+
+@dataclasses.dataclass
+class Run:
+    """A finished training run, or an outside model and the folder that its results go to."""
+
+    folder: Path
+    config: Json
+
+    @property
+    def model_name(self) -> str:
+        return str(self.config["args"]["model"])
+
+    @property
+    def test_domain(self) -> str | None:
+        return self.config["mixture"]["test_domain"] if self.config["mixture"] else None
+
+    def load(self, device: torch.device, weights: Path | None = None) -> Any:
+        """The final model, or a snapshot, in eval mode."""
+        if "pretrained" in self.config:
+            if fingerprint_weights(self.config["pretrained"]) != self.config["data"]["weights"]:
+                raise UserError(f"{self.config['pretrained']} has moved or changed since {self.folder} was made")
+            model = load_outside(self.model_name, self.config["pretrained"])
+            if rank() == 0:
+                write_json(self.folder / "config.json", self.config)  # only now is it known to be good
+        else:
+            model = create_model(self.model_name, self.config["args"]["objective"], self.config["outputs"])
+            load_weights(model, weights or self.folder / "model.pt")
+        return model.to(device).eval().requires_grad_(False)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """A state dict, less whatever DistributedDataParallel, torch.compile or open_clip's trainer wrapped around it."""
+    content = load_tensors(path)
+    return {
+        re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", "")): value
+        for key, value in content.get("state_dict", content).items()
+    }
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    weights = read_weights(path)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        problems = [line.strip()[:200] for line in str(error).splitlines()[1:]]
+        raise UserError(f"{path} does not fit this model; check --model:{listing(problems, 5)}") from error
+    if not all(value.isfinite().all() for value in weights.values()):
+        raise UserError(f"{path} holds weights that are not finite")
+
+
+def load_outside(name: str, pretrained: str) -> Any:
+    """A model that was not trained here, from a file, an open_clip tag, or a name that brings its own weights."""
+    quick = bool(model_config(name).get("quick_gelu"))
+    twin = name.removesuffix("-quickgelu") if quick else f"{name}-quickgelu"
+    if Path(pretrained).is_file():
+        if twin in open_clip.list_models():
+            warn(
+                f"a checkpoint does not record its activation, and {name} uses {'QuickGELU' if quick else 'GELU'}. "
+                f"If it was trained with the other (OpenAI's use QuickGELU), pass --model {twin}"
+            )
+        siglip = "logit_bias" in read_weights(Path(pretrained))
+        model = create_model(name, "siglip" if siglip else "clip")
+        load_weights(model, Path(pretrained))
+        return model
+    if pretrained:
+        tag = open_clip.get_pretrained_cfg(name, pretrained)
+        if not tag:
+            tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
+            raise UserError(f"{pretrained} is neither a file nor one of {name}'s open_clip tags ({tags})")
+        if tag.get("quick_gelu", False) != quick:
+            raise UserError(f"QuickGELU mismatch: the {pretrained} weights need --model {twin}")
+    try:
+        return create_model(name, pretrained=pretrained or None, require_pretrained=True)
+    except RuntimeError as error:
+        raise UserError(f"cannot load {name}: {error}") from error
+
+
+def add_inference_args(parser: argparse.ArgumentParser) -> None:
+    add_work_args(parser)
+    parser.add_argument("--batch-size", type=number(int, 1), help="images at a time; results do not depend on it")
+    parser.add_argument("--workers", type=number(int, 0), help="loader processes (default: up to 12 on a GPU, else 0)")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
+    group = parser.add_argument_group("a model that was not trained here, in place of RUN")
+    group.add_argument("--model", help="an open_clip model name")
+    group.add_argument("--pretrained", default="", help="its checkpoint file or open_clip tag")
+    group.add_argument("--out", type=Path, help="folder for its results (default: under WORK/runs)")
+
+
+def open_runs(names: Sequence[str], args: argparse.Namespace, data: Domains) -> list[Run]:
+    """The runs named on the command line, by folder or by name, and the outside model if there is one."""
+    runs = []
+    for name in names:
+        folder = Path(name) if Path(name).is_dir() or os.sep in name else args.work / "runs" / name
+        config = read_json(folder / "config.json", "name a folder that 03_train.py wrote")
+        if "pretrained" not in config and not (folder / "model.pt").is_file():
+            raise UserError(f"{folder} has not finished training: rerun its 03_train.py command")
+        if config["data"]["domains"] != data.info["digest"]:
+            raise UserError(
+                f"{folder} was made with other data or held-out classes than {data.folder}: "
+                "pass its own --work, or rerun 01_build_captions.py as it was then"
+            )
+        if not any(run.folder.samefile(folder) for run in runs):
+            runs.append(Run(folder, config))
+    if args.model:
+        runs.append(outside_run(args, data))
+    elif args.pretrained or args.out or not runs:
+        raise UserError("name a RUN, or an outside model with --model and --pretrained")
+    return runs
+
+
+def fingerprint_weights(pretrained: str) -> str:
+    """A file's SHA-256. A tag stands for itself."""
+    if not Path(pretrained).is_file():
+        return pretrained
+    with open(pretrained, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def outside_run(args: argparse.Namespace, data: Domains) -> Run:
+    if not args.pretrained and ":" not in args.model:
+        raise UserError("--model needs --pretrained FILE or TAG")
+    pretrained = os.path.abspath(args.pretrained) if Path(args.pretrained).is_file() else args.pretrained
+    name = args.model if ":" in args.model else args.model.replace("/", "-")
+    config = {
+        "args": {"model": name, "objective": "outside", "base": "unknown", "seed": 0},
+        "pretrained": pretrained,
+        "mixture": None,
+        "data": {"domains": data.info["digest"], "weights": fingerprint_weights(pretrained)},
+        "withheld": dict.fromkeys(data.domains, False),  # nobody knows what it saw
+    }
+    folder = args.out or args.work / "runs" / slug(f"outside_{name}_{Path(pretrained).stem}")
+    if (folder / "config.json").exists():
+        saved = read_json(folder / "config.json")
+        if (saved["args"], saved["data"]) != (config["args"], config["data"]):
+            raise UserError(f"{folder} holds results of other weights or data: choose another --out")
+    return Run(folder, config)
