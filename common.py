@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import dataclasses
 import datetime
 import fcntl
@@ -18,6 +19,7 @@ import logging
 import math
 import os
 import pickle
+import platform
 import re
 import signal
 import sys
@@ -314,6 +316,11 @@ def launch(distributed: bool = True) -> torch.device:
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32
+    elif platform.libc_ver()[0] == "glibc":
+        # By default each large tensor is fresh memory from the kernel, and faulting it in is a fifth of a step.
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         if not distributed:
             raise UserError("this stage runs in one process: start it with python, not torchrun")
