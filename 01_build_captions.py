@@ -336,7 +336,9 @@ def read_imagenet_captions(args: argparse.Namespace) -> Source:
     if train is None:
         common.warn(f"{split} does not exist, so every record is used; the paper trains on its train part only")
     info = {"labels": len(imagenet_labels())}
-    return Source(args.images, rows, info | {"maps_to": read_mapping(mapping) if args.mapping or mapping.exists() else None})
+    return Source(
+        args.images, rows, info | {"maps_to": read_mapping(mapping) if args.mapping or mapping.exists() else None}
+    )
 
 
 def read_imagenet_val(args: argparse.Namespace) -> Source:
@@ -640,7 +642,9 @@ def parse_args() -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, about: str, read: Any) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=about, parents=[shared, checks] if read else [shared], allow_abbrev=False)
+        added = commands.add_parser(
+            name, help=about, parents=[shared, checks] if read else [shared], allow_abbrev=False
+        )
         added.set_defaults(read=read)
         return added
 
@@ -650,7 +654,9 @@ def parse_args() -> argparse.Namespace:
     domains.add_argument("--held-out", metavar="A,B", help="the held-out classes (default: DomainNet's)")
     base = command("base", "natural image-text pairs", read_base)
     base.add_argument("--name", required=True, help="what 03_train.py --base calls it")
-    base.add_argument("--source", type=Path, required=True, help="a TSV, a folder of shards, or ImageNet-Captions' JSON")
+    base.add_argument(
+        "--source", type=Path, required=True, help="a TSV, a folder of shards, or ImageNet-Captions' JSON"
+    )
     base.add_argument("--images", type=Path, help="ImageNet's train folder, or where a TSV's relative paths start")
     base.add_argument("--split", type=Path, help="ImageNet-Captions' split (default: beside the source)")
     base.add_argument("--mapping", type=Path, help="in_to_dn_mapping.json (default: beside the source)")

@@ -51,7 +51,9 @@ def cell_sizes(mixture: Mixture, data: Domains) -> dict[Cell, int]:
         return pool
 
     held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
-    budget = sum(n for cell, n in sizes.items() if cell[0] in (data.natural, mixture.test_domain) and cell not in held_out)
+    budget = sum(
+        n for cell, n in sizes.items() if cell[0] in (data.natural, mixture.test_domain) and cell not in held_out
+    )
     if mixture.allow == 0:
         pool = {cell: n for cell, n in pool.items() if cell not in held_out}
     total = sum(pool.values())
@@ -210,7 +212,9 @@ def export_tsv(path: Path, sources: dict[Manifest, np.ndarray], captions: str) -
     for manifest in sources:
         if "member" in manifest[0]:
             raise UserError(f"{manifest.name} lies in tars, which a TSV cannot name: export without --base")
-    roots = {manifest: manifest.root if manifest.data_root or manifest.info["checked"] else None for manifest in sources}
+    roots = {
+        manifest: manifest.root if manifest.data_root or manifest.info["checked"] else None for manifest in sources
+    }
     with common.atomic(path) as file:
         text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
         writer = csv.writer(text, delimiter="\t")
@@ -239,7 +243,9 @@ def main() -> None:
     if args.table and (args.domains or args.test_domain or args.export_tsv):
         raise UserError("--table stands in for the mixture flags, and cannot be exported: give one or the other")
     only_base = base and not (args.domains or args.test_domain or args.export_tsv)
-    mixtures = list(read_mixtures(args.table, data)) if args.table else [] if only_base else [common.parse_mixture(args, data)]
+    mixtures = (
+        list(read_mixtures(args.table, data)) if args.table else [] if only_base else [common.parse_mixture(args, data)]
+    )
     manifests: dict[str, Manifest] = {"domains": data}
     if any(mixture.imagenet_sketch for mixture in mixtures):
         manifests["imagenet-sketch"] = Manifest(args.work, "imagenet-sketch", args.data_root)

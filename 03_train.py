@@ -40,7 +40,15 @@ from torch.utils.checkpoint import checkpoint
 import common
 from common import Domains, Json, Manifest, Mixture, UserError
 
-DEFAULTS = {"epochs": 32, "batch_size": 1024, "lr": 1e-3, "warmup": 500, "weight_decay": 0.2, "beta2": 0.999, "eps": 1e-8}
+DEFAULTS = {
+    "epochs": 32,
+    "batch_size": 1024,
+    "lr": 1e-3,
+    "warmup": 500,
+    "weight_decay": 0.2,
+    "beta2": 0.999,
+    "eps": 1e-8,
+}
 WEB_DEFAULTS = {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}  # CC3M and CC12M
 VIT_DEFAULTS = {"beta2": 0.98, "eps": 1e-6}
 SUPERVISED_DEFAULTS = {"epochs": 90, "batch_size": 256, "lr": 0.01, "warmup": 0, "weight_decay": 1e-4}
@@ -143,7 +151,9 @@ class Samples:
         shard, i = self.shards[manifest.name][row // common.CACHE_SHARD], row % common.CACHE_SHARD
         try:
             start, end = cache_offsets(shard)[i : i + 2].tolist()
-            return common.decode_image(common.read_sample(Path(), {"path": shard, "offset": start, "size": end - start}))
+            return common.decode_image(
+                common.read_sample(Path(), {"path": shard, "offset": start, "size": end - start})
+            )
         except (OSError, ValueError) as error:
             raise UserError(f"{shard} is damaged ({error}): delete it and rerun 01_build_captions.py cache") from error
 
@@ -191,7 +201,9 @@ class BlipHeads(nn.Module):
             channels = self.grid(model.visual.eval(), torch.zeros(1, 3, *model.visual.image_size))[1].shape[-1]
         self.project = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, width))
         self.layers = nn.ModuleList(
-            nn.TransformerDecoderLayer(width, block.attn.num_heads, 4 * width, 0, "gelu", batch_first=True, norm_first=True)
+            nn.TransformerDecoderLayer(
+                width, block.attn.num_heads, 4 * width, 0, "gelu", batch_first=True, norm_first=True
+            )
             for _ in range(min(2, model.transformer.layers))
         )
         self.norm, self.match = nn.LayerNorm(width), nn.Linear(width, 2)
@@ -220,7 +232,9 @@ class BlipHeads(nn.Module):
         gumbel = -torch.empty(2, n, n, device=device).exponential_().clamp_(min=1e-20).log()
         wrong_text, wrong_image = (torch.stack([others, others.T]) + gumbel).argmax(2)  # draws from the softmax
         texts, images = torch.cat([own, wrong_text, own]), torch.cat([own, own, wrong_image])
-        pairs = self.decode(words.index_select(0, texts), memory.index_select(0, images), tgt_key_padding_mask=~real[texts])
+        pairs = self.decode(
+            words.index_select(0, texts), memory.index_select(0, images), tgt_key_padding_mask=~real[texts]
+        )
         matching = F.cross_entropy(self.match(pairs[:, 0]).float(), (torch.arange(3 * n, device=device) < n).long())
 
         future = torch.ones(length - 1, length - 1, dtype=torch.bool, device=device).triu(1)
@@ -605,11 +619,19 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
                 log.entries += [entry] * logged
                 bar.set_postfix_str(f"loss {entry['loss']:.3f}, {entry['samples_per_s']:,.0f} samples/s", refresh=False)
                 with common.together():
-                    if leader and not into_epoch and args.snapshot_every and epoch % args.snapshot_every == 0 and step < steps:
+                    if (
+                        leader
+                        and not into_epoch
+                        and args.snapshot_every
+                        and epoch % args.snapshot_every == 0
+                        and step < steps
+                    ):
                         trainer.save_weights(folder / "epochs" / f"{epoch}.pt")
                     if leader and save:
                         state = {name: part.state_dict() for name, part in trainer.parts.items()}
-                        common.save_tensors(folder / "last.pt", state | {"format": common.FORMAT, "step": step, "log": log.entries})
+                        common.save_tensors(
+                            folder / "last.pt", state | {"format": common.FORMAT, "step": step, "log": log.entries}
+                        )
                     if leader:
                         log.write(folder)
                 saved_at = time.monotonic() if save else saved_at
@@ -678,7 +700,9 @@ def main() -> None:
             begun = any((folder / name).exists() for name in ("last.pt", "model.pt", "eval.json", "analysis"))
             saved = common.read_json(folder / "config.json", "choose another --out") if begun else None
             if saved and ("pretrained" in saved or not any(folder.glob("*.pt"))):
-                raise UserError(f"{folder} holds results but no weights trained here: delete it, or choose another --out")
+                raise UserError(
+                    f"{folder} holds results but no weights trained here: delete it, or choose another --out"
+                )
             resolve_settings(args, saved, device)
             config = describe_run(args, mixture, sources, data)
             if saved:
@@ -698,12 +722,16 @@ def main() -> None:
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         torch.backends.cudnn.benchmark = True
         trainer, steps = Trainer(args, device, outputs), rows // args.batch_size * args.epochs
-        common.say(f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {trainer.recompute}")
+        common.say(
+            f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {trainer.recompute}"
+        )
         if args.warmup >= steps:
             common.warn(f"the warm-up ({args.warmup} steps) is longer than the run ({steps}): lower --warmup")
         with common.together():
             if common.rank() == 0 and not saved:
-                common.write_json(folder / "config.json", config | {"outputs": outputs, "steps": steps} | provenance(device))
+                common.write_json(
+                    folder / "config.json", config | {"outputs": outputs, "steps": steps} | provenance(device)
+                )
         try:
             train(trainer, samples, rows, args, stop)
         except torch.OutOfMemoryError as error:

@@ -59,7 +59,12 @@ class Scorer:
 
 @torch.no_grad()
 def predict(
-    scorers: list[Scorer], test_set: str, manifest: Manifest, rows: np.ndarray, device: torch.device, args: argparse.Namespace
+    scorers: list[Scorer],
+    test_set: str,
+    manifest: Manifest,
+    rows: np.ndarray,
+    device: torch.device,
+    args: argparse.Namespace,
 ) -> None:
     """Fill in each scorer's predictions for one test set. They must share a preprocessing."""
     preprocess = scorers[0].visual.preprocess_cfg
@@ -164,7 +169,12 @@ def save(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None, preci
 
     rows = np.concatenate([data.rows(domain, train=False) for domain in result["domains"]])
     predictions = np.concatenate([checkpoint.predictions[domain] for domain in result["domains"]])
-    arrays: dict[str, Any] = {"format": common.FORMAT, "row": rows, "domain": data.domain[rows], "label": data.label[rows]}
+    arrays: dict[str, Any] = {
+        "format": common.FORMAT,
+        "row": rows,
+        "domain": data.domain[rows],
+        "label": data.label[rows],
+    }
     arrays |= {"top5": predictions[:, :-1], "among_held_out": predictions[:, -1]}
     if result["imagenet"]:
         arrays["imagenet_top5"] = checkpoint.predictions[IMAGENET][:, :-1]
@@ -172,11 +182,15 @@ def save(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None, preci
         np.savez_compressed(file, **arrays)
     curve = sorted(map(common.read_json, run.folder.glob("epochs/*.json")), key=lambda point: point["epoch"])
     curve.append(curve_point(result, run.config["args"].get("epochs", 0)))
-    common.write_json(run.folder / "eval.json", {"test_set": data.info["digest"], "precision": precision} | result | {"epochs": curve})
+    common.write_json(
+        run.folder / "eval.json", {"test_set": data.info["digest"], "precision": precision} | result | {"epochs": curve}
+    )
 
     lines = [f"{run.folder.name}: balanced top-1 (%), held-out | seen"]
     for domain, scores in result["domains"].items():
-        held, seen = (f"{100 * scores[g]['balanced_top1']:5.1f}" if scores[g] else "    -" for g in ("held_out", "seen"))
+        held, seen = (
+            f"{100 * scores[g]['balanced_top1']:5.1f}" if scores[g] else "    -" for g in ("held_out", "seen")
+        )
         lines.append(f"  {domain:<16} {held} | {seen}" + ("" if scores["withheld"] else "  (not withheld)"))
     common.say("\n".join(lines))
 

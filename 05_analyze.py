@@ -267,7 +267,9 @@ def bottleneck_slopes(block: Any, x: Tensor, a: Tensor, clean: Tensor, up: Tenso
         sign1, sign2 = (signs[n].permute(0, 2, 3, 1)[:, None] for signs in (open1, open2))
         for start in range(0, len(up), at_once):
             u = slice(start, start + at_once)
-            change = (a[n, u].contiguous()[..., None] * first[u, None, None].contiguous()).mul_(sign1)  # [n, u, h, w, m]
+            change = (a[n, u].contiguous()[..., None] * first[u, None, None].contiguous()).mul_(
+                sign1
+            )  # [n, u, h, w, m]
             convolved = F.conv2d(change.flatten(0, 1).permute(0, 3, 1, 2), middle, padding=1)
             change = convolved.permute(0, 2, 3, 1).reshape(change.shape).mul_(sign2)
             pooled = block.avgpool(change.flatten(0, 1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -300,7 +302,9 @@ def edge_effects(
 
 def strongest_edges(effects: dict[str, Tensor]) -> dict[str, Tensor]:
     """For each kept downstream channel, the positions in `kept` of its upstream channels of largest signed effect."""
-    return {key: e.argsort(dim=1, descending=True, stable=True)[:, :EDGES_PER_NODE].clone() for key, e in effects.items()}
+    return {
+        key: e.argsort(dim=1, descending=True, stable=True)[:, :EDGES_PER_NODE].clone() for key, e in effects.items()
+    }
 
 
 def circuit_graph(kept: dict[str, Tensor], strongest: dict[str, Tensor]) -> Graph:
@@ -324,7 +328,9 @@ def faithfulness(
             generator = torch.Generator().manual_seed(SEED)
             for depth, (name, layer) in enumerate(chain.items()):
                 a = layer(a)
-                draws = [torch.randperm(a.shape[1], generator=generator)[: len(kept[name])] for _ in range(RANDOM_CIRCUITS)]
+                draws = [
+                    torch.randperm(a.shape[1], generator=generator)[: len(kept[name])] for _ in range(RANDOM_CIRCUITS)
+                ]
                 for i, channels in enumerate([slice(None), kept[name], *draws]):
                     x = torch.zeros_like(a)
                     x[:, channels] = a[:, channels]
@@ -382,7 +388,10 @@ def test_cells(data: Domains, labels: Sequence[int], limit: int | None = None) -
                 cells[domain, label, "all"] = found
             if len(found) >= 2:
                 shuffled = np.random.default_rng([SEED, label, data.domains.index(domain)]).permutation(found)
-                cells[domain, label, "half 1"], cells[domain, label, "half 2"] = shuffled[:half], shuffled[half : 2 * half]
+                cells[domain, label, "half 1"], cells[domain, label, "half 2"] = (
+                    shuffled[:half],
+                    shuffled[half : 2 * half],
+                )
     return cells
 
 
@@ -392,7 +401,9 @@ def average(scores: Sequence[Scores]) -> Scores | None:
     return {key: None if None in found else sum(found) / len(found) for key, found in values.items()} or None
 
 
-def compare(measure: Callable[[list[Cell], list[Cell]], Scores | None], cells: Iterable[Cell], data: Domains) -> list[Json]:
+def compare(
+    measure: Callable[[list[Cell], list[Cell]], Scores | None], cells: Iterable[Cell], data: Domains
+) -> list[Json]:
     """For each pair of domains and group of classes, four results of `measure`:
 
     score   the two domains, on all their images
@@ -614,7 +625,13 @@ def feature_examples(
 def analyze_sae(subject: Subject) -> Json:
     args, data, sets = subject.args, subject.data, training_sets(subject)
     words = vocabulary(sets, args.vocabulary)
-    settings = {"epochs": args.epochs, "batch_size": args.sae_batch, "lr": args.lr, "l1": args.l1, "precision": args.precision}
+    settings = {
+        "epochs": args.epochs,
+        "batch_size": args.sae_batch,
+        "lr": args.lr,
+        "l1": args.l1,
+        "precision": args.precision,
+    }
     sae = train_sae(write_embeddings(subject, sets), settings, subject.folder / "sae.pt", subject.device)
 
     rows = np.flatnonzero(~data.train)
@@ -692,7 +709,9 @@ def analyze_cka(subject: Subject) -> Json:
 
 def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, check: bool) -> Json:
     visual, steps, batch_size = subject.model.visual, subject.args.steps, subject.args.batch_size or 16
-    effects = {name: finite(e).cpu() for name, e in node_effects(visual, images, class_embedding, steps, batch_size).items()}
+    effects = {
+        name: finite(e).cpu() for name, e in node_effects(visual, images, class_embedding, steps, batch_size).items()
+    }
     kept = {name: channels.clone() for name, channels in kept_channels(effects).items()}
     edges = {key: finite(e).cpu() for key, e in edge_effects(visual, images, kept, steps, batch_size).items()}
     circuit: Json = {"format": common.FORMAT, "node_effects": effects, "kept": kept, "edges": strongest_edges(edges)}
@@ -747,7 +766,9 @@ def analyze_circuits(subject: Subject) -> Json:
     drawable = [c for c in args.labels if all((domain, c, "all") in cells for domain in (args.focus, data.natural))]
     if drawable:
         label = min(drawable, key=lambda c: not data.held_out[c])
-        circuits = {d: common.load_tensors(circuit_path(subject, (d, label, "all"))) for d in (args.focus, data.natural)}
+        circuits = {
+            d: common.load_tensors(circuit_path(subject, (d, label, "all"))) for d in (args.focus, data.natural)
+        }
         graphs = {domain: circuit_graph(circuit["kept"], circuit["edges"]) for domain, circuit in circuits.items()}
         example = {"class": data.classes[label], "graphs": graphs}  # a layer's nodes come strongest first
     means = {domain: torch.stack(found).mean(0).T.tolist() for domain, found in faithful.items()}

@@ -160,7 +160,9 @@ def prune(work: Path) -> None:
     size = sum(path.stat().st_size for path in scored)
     for path in scored:
         path.unlink()
-    print(f"deleted {len(scored)} scored snapshots ({size / 1e9:,.2f} GB); kept {len(snapshots) - len(scored)} unscored")
+    print(
+        f"deleted {len(scored)} scored snapshots ({size / 1e9:,.2f} GB); kept {len(snapshots) - len(scored)} unscored"
+    )
 
 
 def parse_args() -> argparse.Namespace:
