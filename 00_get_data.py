@@ -170,7 +170,7 @@ def glyph(character: str) -> Image.Image:
 def field(rng: np.random.Generator, cells: int, channels: int) -> np.ndarray:
     """Smooth noise around [0, 1], [channels, CANVAS, CANVAS]."""
     coarse = rng.random((channels, cells, cells), np.float32)
-    return np.stack([Image.fromarray(plane).resize((CANVAS, CANVAS), Image.Resampling.BICUBIC) for plane in coarse])
+    return np.array([Image.fromarray(plane).resize((CANVAS, CANVAS), Image.Resampling.BICUBIC) for plane in coarse])
 
 
 def silhouette(character: str, rng: np.random.Generator, fill: float, wobble: float) -> np.ndarray:

@@ -419,9 +419,9 @@ def index_tar(root: Path, path: str) -> list[Json]:
             try:
                 for member in tar:
                     whole = member.isfile() and member.offset_data + member.size <= size
-                    if whole and not any(map(is_junk, Path(member.name).parts)):
-                        if members.setdefault(member.name, member) is not member:
-                            rows.append({"path": path, "member": member.name, "fault": "in the tar twice"})
+                    wanted = whole and not any(map(is_junk, Path(member.name).parts))
+                    if wanted and members.setdefault(member.name, member) is not member:
+                        rows.append({"path": path, "member": member.name, "fault": "in the tar twice"})
                 with open(root / path, "rb") as file:  # tarfile takes a bad header for the end
                     file.seek(tar.offset)
                     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

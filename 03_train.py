@@ -376,7 +376,7 @@ def choose_recompute(objective: Objective, share: int, memory: float) -> str:
 def create_optimizer(objective: Objective, args: argparse.Namespace) -> torch.optim.Optimizer:
     if args.objective == "supervised":
         return torch.optim.SGD(objective.parameters(), args.lr, 0.9, weight_decay=args.weight_decay, nesterov=True)
-    plain, decayed = [], []
+    plain, decayed = list[Tensor](), list[Tensor]()
     for name, parameter in objective.named_parameters():
         exempt = parameter.ndim < 2 or any(word in name for word in ("bn", "ln", "bias", "logit_scale"))
         (plain if exempt else decayed).append(parameter)

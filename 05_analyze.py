@@ -321,7 +321,7 @@ def circuit_graph(kept: dict[str, Tensor], strongest: dict[str, Tensor]) -> Grap
 def faithfulness(
     visual: nn.Module, images: Tensor, class_embedding: Tensor, kept: dict[str, Tensor], batch_size: int = 16
 ) -> Tensor:
-    """[layers, 3]: the mean class score with a whole layer, with only its kept channels, and with as many random ones."""
+    """[layers, 3]: the mean class score with a whole layer, only its kept channels, and as many random ones."""
     chain, scores = layers(visual), torch.zeros(len(kept), 2 + RANDOM_CIRCUITS)
     with frozen(visual):
         for a in images.split(batch_size):
@@ -331,7 +331,7 @@ def faithfulness(
                 draws = [
                     torch.randperm(a.shape[1], generator=generator)[: len(kept[name])] for _ in range(RANDOM_CIRCUITS)
                 ]
-                for i, channels in enumerate([slice(None), kept[name], *draws]):
+                for i, channels in enumerate([torch.arange(a.shape[1]), kept[name], *draws]):
                     x = torch.zeros_like(a)
                     x[:, channels] = a[:, channels]
                     embeddings = F.normalize(through([*chain.values()][depth + 1 :], x), dim=-1)
@@ -378,7 +378,7 @@ def wl_similarity(a: Graph, b: Graph, rounds: int) -> float:
 
 
 def test_cells(data: Domains, labels: Sequence[int], limit: int | None = None) -> dict[Cell, np.ndarray]:
-    """Each cell's first `limit` test rows, and two disjoint random halves. A class's halves are equal in all domains."""
+    """Each cell's first `limit` test rows, and two disjoint random halves, of one size in all domains."""
     cells, rows = {}, {domain: data.rows(domain, train=False) for domain in data.domains}
     for label in labels:
         own = {domain: found[data.label[found] == label][:limit] for domain, found in rows.items()}

@@ -729,7 +729,7 @@ def class_embeddings(model: Any, model_name: str, classes: Sequence[str]) -> Ten
     return F.normalize(torch.cat(means), dim=-1)
 
 
-def for_inference(visual: nn.Module) -> nn.Module:
+def for_inference(visual: nn.Module) -> Any:
     """Fold a ResNet's BatchNorm into the convolution before it, in place."""
     if isinstance(visual, ModifiedResNet):
         for parent in list(visual.modules()):
@@ -848,7 +848,7 @@ def add_inference_args(parser: argparse.ArgumentParser) -> None:
 
 def open_runs(names: Sequence[str], args: argparse.Namespace, data: Domains) -> list[Run]:
     """The runs named on the command line, by folder or by name, and the outside model if there is one."""
-    runs = []
+    runs: list[Run] = []
     for name in names:
         folder = Path(name) if Path(name).is_dir() or os.sep in name else args.work / "runs" / name
         config = read_json(folder / "config.json", "name a folder that 03_train.py wrote")
