@@ -15,6 +15,7 @@ circuits save their work as they go, and a rerun continues it.
 import argparse
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib.util
@@ -202,14 +203,20 @@ def feature_overlap(counts_a: Tensor, counts_b: Tensor) -> float:
 def path_to_zero(a: Tensor, steps: int, batch_size: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of (which image, its activations scaled by 1 - j / steps), for every image and each j from `start`."""
     for pairs in common.chunks(torch.arange(start * len(a), steps * len(a), device=a.device), batch_size):
-        which, scale = pairs % len(a), 1 - (pairs // len(a)).to(a.dtype) / steps
+        which, scale = pairs % len(a), (steps - pairs // len(a)).to(a.dtype) / steps
         yield which, a[which] * scale.view(-1, *[1] * (a.ndim - 1))
 
 
 def node_effects(
-    visual: nn.Module, images: Tensor, class_embedding: Tensor, steps: int = 10, batch_size: int = 16
+    visual: nn.Module, images: Tensor, class_embedding: Tensor, steps: int = 10, batch_size: int = 16, fp64: bool = True
 ) -> dict[str, Tensor]:
-    """Layer -> [channels]: integrated gradients of the class score, as the layer goes to zero."""
+    """Layer -> [channels]: integrated gradients of the class score, as the layer goes to zero.
+
+    In fp32, a ReLU within rounding of zero falls either way, which can move an effect by 0.1 % of its layer's largest.
+    """
+    if fp64:
+        inputs = copy.deepcopy(visual).double(), images.double(), class_embedding.double()
+        return {name: e.to(images.dtype) for name, e in node_effects(*inputs, steps, batch_size, fp64=False).items()}
     chain, effects = layers(visual), dict[str, Any]()
     with frozen(visual):
         for a in images.split(batch_size):
@@ -710,7 +717,8 @@ def analyze_cka(subject: Subject) -> Json:
 def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, check: bool) -> Json:
     visual, steps, batch_size = subject.model.visual, subject.args.steps, subject.args.batch_size or 16
     effects = {
-        name: finite(e).cpu() for name, e in node_effects(visual, images, class_embedding, steps, batch_size).items()
+        name: finite(e).cpu()
+        for name, e in node_effects(visual, images, class_embedding, steps, batch_size, subject.args.fp64).items()
     }
     kept = {name: channels.clone() for name, channels in kept_channels(effects).items()}
     edges = {key: finite(e).cpu() for key, e in edge_effects(visual, images, kept, steps, batch_size).items()}
@@ -722,7 +730,9 @@ def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, chec
 
 
 def circuit_path(subject: Subject, cell: Cell) -> Path:
-    folder = subject.folder / f"circuits-{subject.args.images}images-{subject.args.steps}steps"
+    folder = subject.folder / (
+        f"circuits-{subject.args.images}images-{subject.args.steps}steps" + "-fp64" * subject.args.fp64
+    )
     return folder / common.slug(cell[0]) / f"{cell[1]}-{common.slug(cell[2])}.pt"
 
 
@@ -773,7 +783,7 @@ def analyze_circuits(subject: Subject) -> Json:
         example = {"class": data.classes[label], "graphs": graphs}  # a layer's nodes come strongest first
     means = {domain: torch.stack(found).mean(0).T.tolist() for domain, found in faithful.items()}
     return {
-        "settings": {"images": args.images, "steps": args.steps},
+        "settings": {"images": args.images, "steps": args.steps, "fp64": args.fp64},
         "layers": names,
         "pairs": compare(class_by_class(measure), cells, data),
         "faithfulness": {d: dict(zip(("whole", "kept", "random"), rows, strict=True)) for d, rows in means.items()},
@@ -803,6 +813,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     group = parser.add_argument_group("circuits")
     group.add_argument("--images", type=count, default=50, help="per class and domain")
     group.add_argument("--steps", type=common.number(int, 2), default=10, help="of the integrated gradients")
+    group.add_argument("--fp64", action="store_true", help="node effects in float64: slower, and free of rounding luck")
     return parser.parse_intermixed_args(argv)
 
 

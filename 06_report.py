@@ -19,6 +19,7 @@ import io
 import itertools
 import math
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,11 @@ from common import Domains, Json, UserError
 SETUPS = ("natural-only", "leave-out", "CG low", "CG high")
 BOUNDS = ("CG low, upper bound", "CG high, upper bound")
 CONTRASTS = (("leave-out", "natural-only"), ("CG high", "CG low"), ("leave-out", "CG low"), ("leave-out", "CG high"))
+GLOSSARY = (
+    "Every setup trains on the natural domain, and is tested on one other domain's held-out classes. Natural-only "
+    "adds nothing. Leave-out adds every domain but the test domain. CG low adds the test domain's seen classes, and "
+    "CG high every domain, less the test domain's held-out classes. CG is compositional generalization."
+)
 CLAIMS = (
     "1. Domain diversity is essential.",
     "2. Seeing part of the test domain can be worse than seeing none.",
@@ -96,37 +102,40 @@ class Estimate(NamedTuple):
 Sample = tuple[np.ndarray, np.ndarray]  # one test set: values [seeds, images], and labels [images]
 
 
-def balanced_mean(samples: Sequence[Sample]) -> tuple[float, float, float]:
+def balanced_mean(samples: Sequence[Sample], paired: bool) -> tuple[float, float, float]:
     """The mean over test sets of the mean over classes and seeds, its variance, and Student's t for 95 %.
 
     The variance is that of redrawing each class's images plus that of redrawing the seeds. Noise particular to an
     image under one seed is in both, so the interval errs on the wide side.
     """
-    by_seed, of_images, images = np.zeros(len(samples[0][0])), 0.0, 0
+    by_seed, images = np.zeros(len(samples[0][0])), sum(len(labels) for _, labels in samples)
+    terms = []  # (variance, degrees of freedom)
     for values, labels in samples:
         classes = [values[:, labels == label] for label in np.unique(labels)]
-        weight, images = 1 / (len(samples) * len(classes)), images + len(labels)
+        weight, overall = 1 / (len(samples) * len(classes)), values.mean(0).var()
         for own in classes:
             by_seed += weight * own.mean(1)
-            spread = own.mean(0).var(ddof=1) if own.shape[1] > 1 else values.mean(0).var()
-            of_images += weight**2 * spread / own.shape[1]
-    of_images += 2 / images**2  # as if two more images differed: a unanimous handful is not certainty
-    seeds = len(by_seed)
-    of_seeds = by_seed.var(ddof=1) / seeds if seeds > 1 else 0
-    freedom = (of_images + of_seeds) ** 2 / (of_images**2 / max(1, images - 1) + of_seeds**2 / max(1, seeds - 1))
-    return float(by_seed.mean()), float(of_images + of_seeds), float(stats.t.ppf(0.975, freedom))
+            n = own.shape[1]  # a few images say little about their class's spread, so it borrows two from the rest
+            terms.append((weight**2 * (n * own.mean(0).var() + 2 * overall) / (n + 1) / n, n + 1))
+    if len(by_seed) > 1:
+        terms.append((by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
+    # A unanimous handful is not certainty: as if two more pairs disagreed, or at least one image did.
+    terms.append((2 / images**2 if paired else max(0, 1 / images**2 - sum(v for v, _ in terms)), images))
+    variance = sum(v for v, _ in terms)
+    freedom = variance**2 / sum(v**2 / own for v, own in terms)  # Welch and Satterthwaite
+    return float(by_seed.mean()), float(variance), float(stats.t.ppf(0.975, freedom))
 
 
 def difference(samples: Sequence[Sample]) -> Estimate:
     """Of values that are paired differences, in percentage points."""
-    mean, variance, t = balanced_mean(samples)
+    mean, variance, t = balanced_mean(samples, paired=True)
     reach = t * math.sqrt(variance)
     return Estimate(100 * mean, 100 * max(-1, mean - reach), 100 * min(1, mean + reach))
 
 
 def proportion(sample: Sample) -> Estimate:
     """Of hits, in percent: Wilson's interval, at the number of images that would give this variance."""
-    p, variance, t = balanced_mean([sample])
+    p, variance, t = balanced_mean([sample], paired=False)
     counts = np.unique(sample[1], return_counts=True)[1]
     n = p * (1 - p) / variance if 1e-9 < p < 1 - 1e-9 else len(counts) ** 2 / (1 / counts).sum()
     centre, reach = (p + t**2 / (2 * n)), t * math.sqrt(max(0, p * (1 - p)) / n + t**2 / (4 * n**2))
@@ -400,14 +409,13 @@ class Page:
         self.parts.append(f'<{tag} class="{style}">{html.escape(content)}</{tag}>'.replace(' class=""', "", 1))
 
     @contextlib.contextmanager
-    def section(self, title: str, folded: bool = False) -> Iterator[None]:
-        """A section that stays empty is left out."""
+    def section(self, title: str, tag: str = "h2") -> Iterator[None]:
+        """A section that stays empty is left out. One whose tag is `summary` starts folded."""
         start = len(self.parts)
         yield
         if len(self.parts) > start:
-            title = html.escape(title)
-            self.parts.insert(start, f"<details><summary>{title}</summary>" if folded else f"<h2>{title}</h2>")
-            self.parts += ["</details>"] * folded
+            self.parts.insert(start, "<details>" * (tag == "summary") + f"<{tag}>{html.escape(title)}</{tag}>")
+            self.parts += ["</details>"] * (tag == "summary")
 
     def attach(self, content: str, caption: str, stem: str, files: dict[str, bytes]) -> None:
         while any(f"{stem}.{kind}" in self.files for kind in files):
@@ -556,48 +564,54 @@ def samples(study: Study, page: Page) -> None:
 # ---- Sections: accuracy ------------------------------------------------------------------------------------------
 
 
-def setups(study: Study, page: Page, name: str, recipes: Sequence[Recipe]) -> None:
-    """The setups side by side, for each recipe and test domain, and their paired differences."""
-    rows, contrasts, bars = list[Json](), list[Json](), []
-    for recipe in recipes:
-        label, domains = str(recipe) if len(recipes) > 1 else None, []
-        for domain in study.tests:
-            runs = {setup: study.setup(setup, domain, recipe) for setup in SETUPS + BOUNDS}
+def draw_setups(rows: list[Json], names: Sequence[str]) -> Figure:
+    """A panel for each test domain, and in it a group of bars for each recipe."""
+    domains, groups = (list(dict.fromkeys(row[key] for row in rows)) for key in ("test domain", "training"))
+    figure, axes = panels(domains, max(2.8, 1.4 * len(groups)), 2.8, sharey=True)
+    for row, (i, setup) in itertools.product(rows, enumerate(names)):
+        if estimate := row[setup]:
+            ax = axes[domains.index(row["test domain"])]
+            x = groups.index(row["training"]) * (len(names) + 1) + i - (len(names) - 1) / 2
+            hollow = {"fill": False, "hatch": "///", "edgecolor": colour(SETUPS.index(setup.partition(",")[0]))}
+            style = hollow if setup in BOUNDS else {"color": colour(SETUPS.index(setup))}
+            ax.bar(x, estimate.value, yerr=error_bars([estimate]), label=setup, **style)
+            ax.annotate(f"{estimate.value:.0f}", (x, estimate.high), (0, 2), textcoords="offset points", ha="center")
+    for ax in axes:
+        ax.set_xticks(np.arange(len(groups)) * (len(names) + 1), [textwrap.fill(group or "", 18) for group in groups])
+        ax.set_xlim(-len(names) / 2 - 0.2, (len(groups) - 1) * (len(names) + 1) + len(names) / 2 + 0.2)
+    axes[0].set(ylabel=ACCURACY, ylim=(0, 1.1 * max(row[s].high for row in rows for s in names if row[s])))
+    legend(figure)
+    return figure
+
+
+def setups(study: Study, page: Page, name: str, recipes: dict[Recipe, str | None], tests: Sequence[str]) -> None:
+    """The setups side by side, for each labelled recipe and test domain, and their paired differences."""
+    rows, contrasts, fewest = list[Json](), list[Json](), math.inf
+    names = SETUPS + BOUNDS if len(recipes) == 1 else SETUPS
+    for recipe, label in recipes.items():
+        domains = []
+        for domain in tests:
+            runs = {setup: study.setup(setup, domain, recipe) for setup in names}
             found = {setup: study.accuracy(seeds, study.test_rows(domain)) for setup, seeds in runs.items()}
             if any(found.values()):
                 counts = sorted({len(seeds) for seeds in runs.values() if seeds})
-                sizes = {
-                    "images": len(study.test_rows(domain)),
-                    "seeds": " to ".join(map(str, counts[:: max(1, len(counts) - 1)])),
-                }
+                sizes = {"images": len(study.test_rows(domain)), "seeds": " or ".join(map(str, counts))}
                 rows.append({"training": label, "test domain": domain} | sizes | found)
-                bars.append((f"{domain}\n{label}" if label else domain, found))
                 domains.append(domain)
+                fewest = min(fewest, counts[0])
         for chosen in [[domain] for domain in domains] + [domains] * (len(domains) > 1):
             found = {f"{a} − {b}": study.between(a, b, chosen, recipe)[0] for a, b in CONTRASTS}
             if any(found.values()):
                 contrasts.append({"training": label, "test domain": "mean" if chosen[1:] else chosen[0]} | found)
     if not rows:
         return
-    figure, axes = panels(
-        [title.replace(", base", ",\nbase") for title, _ in bars], 2.8 if len(bars) != 5 else 2.25, 2.6, sharey=True
-    )
-    for ax, (_, found) in zip(axes, bars, strict=True):
-        for i, (setup, e) in enumerate(found.items()):
-            if e:
-                bound = {"fill": False, "hatch": "///", "edgecolor": colour(i - 2)} if setup in BOUNDS else {}
-                ax.bar(i, e.value, yerr=error_bars([e]), color=colour(i), label=setup, **bound)
-                ax.annotate(f"{e.value:.1f}", (i, e.high), (0, 2), textcoords="offset points", ha="center", fontsize=8)
-        ax.set(xticks=[], xlim=(-0.6, 5.6 if any(row[setup] for row in rows for setup in BOUNDS) else 3.6))
-    axes[0].set(ylabel=ACCURACY, ylim=(0, 1.1 * max(e.high for _, found in bars for e in found.values() if e)))
-    legend(figure)
-    notes = " Upper bounds trained on the held-out classes: they are not generalization." * any(
-        row[setup] for row in rows for setup in BOUNDS
-    )
-    notes += " With one seed, seed variance is unknown, and the interval covers the test images alone." * any(
-        row["seeds"].split()[0] == "1" for row in rows
-    )
-    page.figure(name, figure, f"Balanced top-1 on the test domain's held-out classes, with 95 % intervals.{notes}")
+    present = [setup for setup in names if any(row[setup] for row in rows)]
+    caption = "Balanced top-1 on the test domain's held-out classes, with 95 % intervals."
+    if {*present} & {*BOUNDS}:
+        caption += " Upper bounds trained on the held-out classes: they are not generalization."
+    if fewest == 1:
+        caption += " With one seed, seed variance is unknown, and the interval covers the test images alone."
+    page.figure(name, draw_setups(rows, present), caption)
     page.table(name, rows, "The same, in percent.")
     page.table(f"{name}-contrasts", contrasts, "Differences in points, paired by test image and seed.")
 
@@ -678,7 +692,7 @@ def per_class(study: Study, page: Page) -> None:
             ax.hlines(np.arange(1, len(names)) - 0.5, -4, 104, "#ddd", linewidth=0.6)
         legend(figure)
         page.figure("per-class", figure, "Each held-out class, averaged over seeds.")
-    with page.section("Every class", folded=True):
+    with page.section("Every class", "summary"):
         page.table("per-class", rows, "Top-1 (%), averaged over seeds.")
 
 
@@ -693,11 +707,10 @@ class Point(NamedTuple):
 
 
 def sweep(study: Study, page: Page, name: str, axis: str, points: list[Point], caption: str) -> None:
-    """Shown once a run exists that the main experiment does not have. A series of numbers is joined by a line."""
-    points = [
-        point for point in points if study.accuracy(study.find(point.mix, point.domain), study.test_rows(point.domain))
-    ]
-    if all(point.mix in [study.mix(setup, point.domain) for setup in SETUPS + BOUNDS] for point in points):
+    """For the test domains with a run that the main experiment lacks. A series of numbers is joined by a line."""
+    points = [p for p in points if study.find(p.mix, p.domain) and len(study.test_rows(p.domain))]
+    swept = {p.domain for p in points if p.mix not in [study.mix(setup, p.domain) for setup in SETUPS + BOUNDS]}
+    if not (points := [point for point in points if point.domain in swept]):
         return
     rows: list[Json] = []
     for domain, series, x, mix, reference in points:
@@ -710,7 +723,8 @@ def sweep(study: Study, page: Page, name: str, axis: str, points: list[Point], c
         if mix == study.mix(reference, domain):
             rows[-1] |= {"compared with": None, "paired difference": None}
     domains, names = (list(dict.fromkeys(row[key] for row in rows)) for key in ("test domain", "setup"))
-    figure, axes = panels(domains, 5.5 if isinstance(points[0].x, str) else 3.6, 3.2)
+    size = (5.5, 1.2 + 0.4 * len(rows) / len(domains)) if isinstance(points[0].x, str) else (3.6, 3.0)
+    figure, axes = panels(domains, *size)
     for (ax, domain), (i, series) in itertools.product(zip(axes, domains, strict=True), enumerate(names)):
         if own := [row for row in rows if (row["test domain"], row["setup"]) == (domain, series)]:
             x, y = [row[axis] for row in own], [row[ACCURACY] for row in own]
@@ -722,7 +736,7 @@ def sweep(study: Study, page: Page, name: str, axis: str, points: list[Point], c
             if isinstance(x[0], str):
                 ax.errorbar([e.value for e in y], x, xerr=error_bars(y), fmt="o", **style)
                 ax.set(xlabel=ACCURACY, ylabel=axis)
-                ax.margins(y=0.1)
+                ax.margins(y=0.2)
                 ax.yaxis.set_inverted(True)
             else:
                 ax.errorbar(x, [e.value for e in y], error_bars(y), fmt="o-", **style)
@@ -769,16 +783,18 @@ def sweeps(study: Study, page: Page) -> None:
 
 
 def variants(study: Study, page: Page) -> None:
-    kinds = collections.defaultdict(list)
+    kinds: dict[str, list[Recipe]] = {"model": [], "base": [], "objective": [], "": []}
     for recipe in sorted(study.runs.keys() - {study.main}):
         changed = [field for field in Recipe._fields[:3] if getattr(recipe, field) != getattr(study.main, field)]
-        kinds[
-            {"model": "towers", "base": "bases", "objective": "objectives"}.get("+".join(changed), "other settings")
-        ].append(recipe)
-    for kind in ("towers", "bases", "objectives", "other settings"):
-        if kind in kinds:
-            with page.section(kind.capitalize()):
-                setups(study, page, kind, [study.main, *kinds[kind]])
+        kinds[changed[0] if len(changed) == 1 else ""].append(recipe)
+    for name, (field, recipes) in zip(("towers", "bases", "objectives", "other settings"), kinds.items(), strict=True):
+        labels: dict[Recipe, str | None] = {
+            recipe: ", ".join(filter(None, (getattr(recipe, field), recipe.others))) if field else str(recipe)
+            for recipe in (study.main, *recipes)
+        }
+        tests = [d for d in study.tests if any(mix.test_domain == d for r in recipes for mix in study.runs[r])]
+        with page.section(name.capitalize()):
+            setups(study, page, name, labels, tests)
 
 
 def published(study: Study, page: Page) -> None:
@@ -822,9 +838,8 @@ def audit(study: Study, page: Page) -> None:
     if unaudited:
         page.text(f"Not audited (run 01 without --skip-images, then 02): {', '.join(sorted(unaudited))}.")
     if rows:
-        page.text(
-            f"Up to {max(row['with a copy'] for row in rows)} held-out test images of a run have a copy or near copy in its training data."
-        )
+        most = max(row["with a copy"] for row in rows)
+        page.text(f"Up to {most} held-out test images of a run have a copy or near copy in its training data.")
     elif read.cache_info().currsize > len(unaudited):
         page.text("In the audited training data, 0 images copy or nearly copy a held-out test image.")
     page.table("audit", rows, "Held-out balanced top-1 (%). The pairs are listed in splits/*.audit.json.")
@@ -844,7 +859,7 @@ def sharing(study: Study, page: Page) -> None:
             plots.append((f"{recipe}\n{correlation}", measure, points))
     if not plots:
         return
-    figure, axes = panels([title for title, _, _ in plots], 3.8, 3.4)
+    figure, axes = panels([title for title, _, _ in plots], 3.8, 3.4, sharey=True)
     entries = {}
     for ax, (_, measure, points) in zip(axes, plots, strict=True):
         for point in points:
@@ -868,7 +883,7 @@ def similarities(study: Study, page: Page) -> None:
             about = {"run": result.name, "measure": measure, "domain": domain or "all pairs", "classes": GROUPS[group]}
             scores = {v[0]: similarity(analysis, domain, metrics(analysis), group, k) for k, v in REFERENCES.items()}
             rows.append(about | scores)
-    with page.section("Every similarity, with its references", folded=True):
+    with page.section("Every similarity, with its references", "summary"):
         page.table("similarities", rows, "The domain against each other domain. A dash is an undefined score.", 3)
 
 
@@ -1025,7 +1040,7 @@ def analyses(study: Study, page: Page) -> None:
         alike = (study.recipe(result), result.mixture["name"]) if result.mixture else result.name
         if kinds and not (kinds == ["cka"] and alike in drawn):  # further seeds are in the table
             drawn.add(alike)
-            with page.section(f"{result.name}: {', '.join(kinds)}", folded=kinds == ["cka"]):
+            with page.section(f"{result.name}: {', '.join(kinds)}", "summary" if kinds == ["cka"] else "h3"):
                 for kind in kinds:
                     if_readable(page, shows[kind], study, page, result.name, result.analyses[kind])
 
@@ -1046,7 +1061,7 @@ def runs(study: Study, page: Page) -> None:
     others -= {r.name for mixes in study.runs.values() for r in mixes.get(study.mix("natural-only", ""), {}).values()}
     caption = "Balanced top-1 (%). Held-out scores measure generalization only where the third column says no."
     page.table("other-runs", [row for row in rows if row["run"] in others], f"Runs without a test domain. {caption}")
-    with page.section("Every run on every domain", folded=True):
+    with page.section("Every run on every domain", "summary"):
         page.table("scores", rows, caption)
     rows = [
         {"run": r.name, "rows": r.config["data"].get("rows"), "steps": r.config.get("steps")}
@@ -1059,7 +1074,7 @@ def runs(study: Study, page: Page) -> None:
         for r in study.results
         if r.scores
     ]
-    with page.section("How each run was made", folded=True):
+    with page.section("How each run was made", "summary"):
         page.table("runs", rows, "The settings are in each run's config.json.")
 
 
@@ -1097,9 +1112,10 @@ def build(study: Study, with_published: bool) -> Page:
         if lacking:
             page.text(f"This study is unfinished: the last section lists {len(lacking)} missing results.")
     with page.section("The data"):
+        page.text(GLOSSARY)
         if_readable(page, samples, study, page)
     with page.section(f"The setups: {study.main}"):
-        setups(study, page, "main", [study.main])
+        setups(study, page, "main", {study.main: None}, study.tests)
         failures(study, page)
         robustness(study, page)
         per_class(study, page)

@@ -90,7 +90,7 @@ else ifeq ($(STUDY),demo)
   MAKEFLAGS += -j$(JOBS)
   THREADS = OMP_NUM_THREADS=1
 else ifeq ($(STUDY),custom)
-  ifneq ($(origin DOMAINS_ROOT),command line)
+  ifeq ($(origin DOMAINS_ROOT),file)
     $(error STUDY=custom needs DOMAINS_ROOT=<folder>, NATURAL=<domain> and HELD_OUT=<class>,<class>)
   endif
   WORK = work/custom
