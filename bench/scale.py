@@ -1,0 +1,137 @@
+"""Start-up time and memory as the data grows: `python bench/scale.py`. Linux only, as it reads /proc."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from speed import ROOT, apart, common, peak, photo, python
+
+train, analyze = map(importlib.import_module, ("03_train", "05_analyze"))
+
+
+def held_gb(pid: int | str) -> float:
+    """The proportional set size of a process and its children: pages that they share count once."""
+    total = 0.0
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError, IndexError):
+        total += int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) * 1024e-9
+        total += sum(map(held_gb, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    return total
+
+
+def make_tree(work: Path, per_cell: int) -> None:
+    image = photo(np.random.default_rng(0))
+    for cell in range(8):
+        (folder := work / "tree" / f"d{cell % 2}" / f"c{cell // 2}").mkdir(parents=True, exist_ok=True)
+        for i in range(per_cell):
+            image.rotate(37 * cell + i).save(folder / f"{i}.jpg")
+    python("01_build_captions.py", "domains", "--root", work / "tree", "--natural=d0", "--held-out=c0", "--work", work)
+
+
+class RowsOnly:
+    """What the loader reads of the index, without the images, so that a whole epoch takes minutes."""
+
+    def __init__(self, manifest: common.Manifest) -> None:
+        self.manifest = manifest
+
+    def __getitem__(self, key: tuple[int, list[int]]) -> int:
+        return sum(len(self.manifest[row]["caption"]) for row in key[1])
+
+
+def epoch_memory(work: Path) -> list[float]:
+    manifest, args = (
+        common.Manifest(work, "base-big"),
+        argparse.Namespace(batch_size=2048, micro_batch=2048, epochs=1, seed=0),
+    )
+    batches = common.load(RowsOnly(manifest), train.sample_order(len(manifest), args, 0), 2, torch.device("cpu"))
+    return [held_gb(os.getpid()) for i, _ in enumerate(batches, 1) if i % (len(manifest) // 2048 // 5) == 0]
+
+
+def base_set(work: Path, rows: int) -> None:
+    make_tree(work, 2)
+    with open(work / "big.tsv", "w") as table:
+        table.write("filepath\ttitle\n")
+        table.writelines(
+            f"tree/d0/c0/{i % 2}.jpg\tcaption number {i}, about as long as a real one is\n" for i in range(rows)
+        )
+    start = time.monotonic()
+    _, memory = python(
+        "01_build_captions.py", "base", "--name=big", "--source", work / "big.tsv", "--skip-images", "--work", work
+    )
+    print(f"{rows:,} rows: indexed in {time.monotonic() - start:.0f} s, in {memory / 1e9:.2f} GB")
+    python("02_make_splits.py", "--domains", "all", "--work", work)
+    flags = "--base big --domains all --model RN-tiny --batch-size 64 --workers 2"
+    command = [
+        sys.executable,
+        str(ROOT / "03_train.py"),
+        *flags.split(),
+        "--work",
+        str(work),
+        "--out",
+        str(work / "run"),
+    ]
+    start = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while not (work / "run" / "log.jsonl").exists() and process.poll() is None:
+            time.sleep(0.1)
+        first = time.monotonic() - start
+        time.sleep(10)
+        print(f"  first step after {first:.1f} s; the trainer and two workers hold {held_gb(process.pid):.2f} GB")
+        process.terminate()
+    print(
+        "  after each fifth of an epoch over the index (GB):",
+        *(f"{gb:.2f}" for gb in apart(epoch_memory, work)),
+        flush=True,
+    )
+
+
+def circuit_memory(count: int) -> float:
+    device = common.launch()
+    visual, images = (
+        common.create_model("RN50").visual.to(device).eval(),
+        torch.randn(count, 3, 224, 224, device=device),
+    )
+    target = torch.nn.functional.normalize(torch.randn(1024, device=device), dim=0)
+    steps, batch = (10, 16) if count == 1 else (2, 2)  # two steps keep many images affordable
+    analyze.edge_effects(
+        visual,
+        images,
+        analyze.kept_channels(analyze.node_effects(visual, images, target, steps, batch, fp64=False)),
+        steps,
+        batch,
+    )
+    return peak(resource.getrusage(resource.RUSAGE_SELF))
+
+
+def analyses(work: Path) -> None:
+    torch.save(common.create_model("RN50").state_dict(), work / "rn50.pt")
+    for per_cell in (10, 100):
+        make_tree(work, per_cell)
+        outside = ["--model", "RN50", "--pretrained", work / "rn50.pt", "--out", work / str(per_cell), "--work", work]
+        print(
+            f"RN50 CKA on {8 * per_cell * 3 // 10} images: {python('05_analyze.py', 'cka', *outside)[1] / 1e9:.2f} GB"
+        )
+    for count, how in ((1, "the defaults"), (2, "2 steps, batches of 2"), (6, "2 steps, batches of 2")):
+        print(f"RN50 circuit of {count} image(s), {how}: {apart(circuit_memory, count) / 1e9:.2f} GB", flush=True)
+
+
+def main() -> None:
+    parser = common.new_parser(__doc__)
+    parser.add_argument("--rows", type=int, nargs="*", default=[1_200_000, 12_000_000])
+    for rows in parser.parse_args().rows:
+        with tempfile.TemporaryDirectory() as work:
+            base_set(Path(work), rows)
+    with tempfile.TemporaryDirectory() as work:
+        analyses(Path(work))
+
+
+if __name__ == "__main__":
+    main()

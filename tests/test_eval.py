@@ -1,0 +1,129 @@
+import os
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+from helpers import STAGES, TRAIN, domains_args, picture, read, refused, stage, weights, write
+from PIL import Image
+from safetensors.torch import save_file
+from sklearn import metrics
+
+import common
+
+
+def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
+    stage(4, run, "--work", work, "--batch-size", 7, "--workers", 1)
+    data, found = common.Domains(work), np.load(run / "predictions.npz")
+    model, _, transform = open_clip.create_model_and_transforms("RN-tiny", str(run / "model.pt"))
+    images = torch.stack([transform(Image.open(data.root / data[row]["path"])) for row in found["row"]])
+    with torch.no_grad():
+        classifier = open_clip.build_zero_shot_classifier(
+            model.eval(), open_clip.tokenize, data.classes, common.PROMPTS
+        )
+        logits = model.encode_image(images, normalize=True) @ classifier
+    assert len(found["row"]) == 72 and not data.train[found["row"]].any()
+    assert (found["top5"] == logits.topk(5).indices.numpy()).all()
+    assert (found["among_held_out"] == np.where(data.held_out, logits, -np.inf).argmax(1)).all()
+
+    scores, held = read(run / "eval.json"), (found["domain"] == 2) & data.held_out[found["label"]]
+    assert {d: s["withheld"] for d, s in scores["domains"].items()} == {
+        "cartoon": False,
+        "photo": False,
+        "sketch": True,
+    }
+    sketch, labels = scores["domains"]["sketch"]["held_out"], found["label"][held]
+    assert sketch["balanced_top1"] == pytest.approx(np.mean(found["top5"][held, 0] == labels))
+    assert sketch["predicted_as_seen"] == pytest.approx(np.mean(~data.held_out[found["top5"][held, 0]]))
+    assert sketch["balanced_top1_among_held_out"] == pytest.approx(np.mean(found["among_held_out"][held] == labels))
+    assert [point["epoch"] for point in scores["epochs"]] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_metrics_equal_scikit_learns(seed):
+    rng = np.random.default_rng(seed)
+    labels, logits = rng.choice([1, 2, 5, 9], 60, p=[0.6, 0.2, 0.1, 0.1]), rng.normal(size=(60, 10))
+    logits[np.arange(60), labels] += 1
+    top, present = np.argsort(-logits)[:, :5], {"labels": np.unique(labels), "average": "macro"}
+    found = STAGES[4].metrics(labels, top, list("abcdefghij"))
+    assert found["balanced_top1"] == pytest.approx(metrics.recall_score(labels, top[:, 0], **present))
+    assert found["macro_f1"] == pytest.approx(metrics.f1_score(labels, top[:, 0], **present))
+    assert found["top1"] == pytest.approx(metrics.accuracy_score(labels, top[:, 0]))
+    balance = 1 / np.bincount(labels)[labels]
+    top5 = metrics.top_k_accuracy_score(labels, logits, k=5, labels=range(10), sample_weight=balance)
+    assert found["balanced_top5"] == pytest.approx(top5)
+
+
+def test_many_checkpoints_in_one_call_equal_one_at_a_time(work, run, monkeypatch):
+    stage(3, *TRAIN, "--model", "ViT-tiny", "--work", work, "--out", work / "vit")
+    stage(4, run, work / "vit", "--work", work)
+    together = [read(folder / "eval.json") for folder in (run, work / "vit")]
+    monkeypatch.setattr(STAGES[4], "GROUP", 1)
+    for folder, expected in zip((run, work / "vit"), together, strict=True):
+        for path in folder.glob("epochs/*.json"):
+            path.unlink()
+        stage(4, folder, "--work", work)
+        assert read(folder / "eval.json") == expected
+
+
+def test_an_upper_bound_is_not_withheld(work):
+    stage(2, "--domains", "all", "--test-domain", "sketch", "--allow", 0.05, "--work", work)
+    stage(3, *TRAIN, "--allow", 0.05, "--epochs", 1, "--work", work, "--out", work / "r")
+    stage(4, work / "r", "--work", work, "--final-only")
+    assert read(work / "r" / "eval.json")["domains"]["sketch"]["withheld"] is False
+
+
+def test_imagenet_is_scored_by_index(work, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "imagenet_classes", lambda: ["moon", "star", "star"])
+    write(tmp_path / "val" / "n01440764" / "a.JPEG", picture(0, "moon"))
+    write(tmp_path / "val" / "n01484850" / "b.JPEG", picture(0, "star"))
+    assert "01_build_captions.py imagenet-val" in refused(4, run, "--imagenet", "--work", work)
+    stage(1, "imagenet-val", "--source", tmp_path / "val", "--work", work)
+    stage(4, run, "--imagenet", "--work", work)
+    scores, top = read(run / "eval.json"), np.load(run / "predictions.npz")["imagenet_top5"][:, 0]
+    assert scores["imagenet"]["per_class"] == {"0 moon": top[0] == 0, "2 star": top[1] == 2}
+    assert all(point["imagenet"] is not None for point in scores["epochs"])
+
+
+def test_unfinished_runs_and_other_test_sets_are_refused(work, run, world):
+    assert "name a RUN" in refused(4, "--work", work)
+    assert "name a folder that 03_train.py wrote" in refused(4, "nothing", "--work", work)
+    stage(1, *domains_args(world / "tree", work), "--held-out", "heart")
+    assert "other data or held-out classes" in refused(4, run, "--work", work)
+    (run / "model.pt").unlink()
+    assert "has not finished" in refused(4, run, "--work", work)
+
+
+@pytest.mark.parametrize("form", ["module.", "_orig_mod.", "module._orig_mod.", "trainer", "safetensors"])
+def test_outside_checkpoints_load(form, work, run):
+    state, path = weights(run), work / ("w.safetensors" if form == "safetensors" else "w.pt")
+    if form == "safetensors":
+        save_file(state, path)
+    elif form == "trainer":
+        torch.save({"epoch": 1, "name": "x", "state_dict": {f"module.{k}": v for k, v in state.items()}}, path)
+    else:
+        torch.save({form + key: value for key, value in state.items()}, path)
+    stage(4, run, "--model", "RN-tiny", "--pretrained", path, "--out", work / "o", "--final-only", "--work", work)
+    ours, theirs = (np.load(folder / "predictions.npz")["top5"] for folder in (run, work / "o"))
+    assert (ours == theirs).all()
+    assert not any(scores["withheld"] for scores in read(work / "o" / "eval.json")["domains"].values())
+
+
+def test_outside_checkpoints_load_strictly_and_run_no_code(work, run):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(work / "ran"),)
+
+    torch.save({"state_dict": Payload()}, work / "code.pt")
+    torch.save({k: v for k, v in weights(run).items() if k != "text_projection"}, work / "short.pt")
+    write(work / "page.pt", "<html>")
+    for name, message in (("code", "never run"), ("short", "text_projection"), ("page", "damaged"), ("no", "neither")):
+        assert message in refused(4, "--model", "RN-tiny", "--pretrained", work / f"{name}.pt", "--work", work)
+
+
+def test_a_quickgelu_mismatch_is_not_silent(work, run, monkeypatch, capsys):
+    assert "--model RN50-quickgelu" in refused(4, "--model", "RN50", "--pretrained", "openai", "--work", work)
+    twin = common.MODEL_CONFIGS["RN-tiny"] | {"quick_gelu": True}
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "RN-tiny-quickgelu", twin)
+    stage(4, "--model", "RN-tiny", "--pretrained", run / "model.pt", "--work", work)
+    assert "pass --model RN-tiny-quickgelu" in capsys.readouterr().err

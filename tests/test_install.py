@@ -1,0 +1,49 @@
+"""The wheel, and single stages, away from the checkout."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, RUN, SCRIPTS, TRAIN, read, stage
+
+
+def test_the_wheel_runs_stages_torchrun_and_make_in_any_folder(work, tmp_path):
+    site = tmp_path / "site packages"
+    install = ["pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, ROOT]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+
+    def call(*command):
+        options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "timeout": 600}
+        return subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 2]
+    call(*torchrun, "-m", "clipstudy", "train", *TRAIN)
+    assert read(work / "runs" / RUN / "config.json")["hardware"]["processes"] == 2
+    stage(4, RUN, "--final-only", "--work", work)
+    call(site / "bin" / "clipstudy", "report", "WORK=work")
+    assert "CG high" in (work / "report" / "tables" / "main.csv").read_text()
+    commands = call(site / "bin" / "clipstudy", "quick", "-n")
+    assert (
+        commands.count(f"'{sys.executable}' '{site}/clipstudy/scripts/03_train.py'") == 4 and ".venv " not in commands
+    )
+
+
+@pytest.mark.parametrize("script", [*SCRIPTS, ROOT / "common.py"], ids=lambda path: path.name)
+def test_a_stage_needs_no_file_of_ours_but_common(script):
+    nodes = list(ast.walk(ast.parse(script.read_bytes())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert {name.split(".")[0] for name in names} & {path.stem for path in ROOT.iterdir()} <= {"common"}
+    assert "import_module" not in script.read_text()
+
+
+def test_a_copied_stage_runs_and_fails_without_a_traceback(work, run, tmp_path):
+    for name in ("04_eval.py", "common.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    subprocess.run([sys.executable, "04_eval.py", RUN, "--final-only"], cwd=tmp_path, check=True)
+    assert (run / "eval.json").exists()
+    failed = subprocess.run([sys.executable, "04_eval.py", "other"], cwd=tmp_path, capture_output=True, text=True)
+    assert (failed.returncode, failed.stdout, failed.stderr.count("\n")) == (1, "", 1)

@@ -1,0 +1,182 @@
+"""The Makefile's own rules: the paper's list of runs, and a miniature study through all of them."""
+
+import collections
+import csv
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, STAGES, picture, read, reference, snapshot, stage, write
+
+import common
+
+EXPERIMENTS = [
+    "main",
+    "upper",
+    "diversity",
+    "allow",
+    "overlap",
+    "towers",
+    "bases",
+    "objectives",
+    "features",
+    "quickdraw",
+]
+DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    """make(*arguments) -> (exit code, output, the stages that ran), in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    shim = write(tmp_path / "python", f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/quick_python.py" "$@"\n')
+    shim.chmod(0o755)
+
+    def make(*arguments):
+        command, ran = ["make", "-f", ROOT / "Makefile", f"SRC={ROOT}/", f"PYTHON={shim}", *arguments], []
+        with socket.create_server(("127.0.0.1", 0)) as server, open("log", "w") as log:
+            server.settimeout(0.05)
+            environment = os.environ | {"STAGE_PORT": str(server.getsockname()[1])}
+            with subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
+                while process.poll() is None:
+                    try:
+                        connection = server.accept()[0]
+                    except TimeoutError:
+                        continue
+                    with connection:
+                        script, *flags = json.loads(connection.makefile().readline())
+                        ran.append(int(Path(script).name[:2]))
+                        try:
+                            failure = stage(ran[-1], *flags)
+                        except (Exception, SystemExit) as error:
+                            failure = repr(error)
+                        connection.sendall(json.dumps(failure).encode() + b"\n")
+        return process.returncode, Path("log").read_text(), ran
+
+    return make
+
+
+def trainings(output):
+    lines = [
+        shlex.split(line.partition("03_train.py")[2].lstrip("'"))
+        for line in output.splitlines()
+        if "03_train.py" in line
+    ]
+    return [STAGES[3].parse_args(line) for line in lines]
+
+
+def test_the_paper_study_lists_each_run_once_with_the_default_settings(make):
+    code, output, ran = make("-n", "reproduce", "STUDY=paper", "DATA=/datasets", "GPUS=4")
+    runs = trainings(output)
+    assert (code, ran) == (0, []) and output.count("--nproc_per_node 4") == len(runs) + 1  # and the circuits
+    assert len({str(run) for run in runs}) == len(runs)
+    assert all(getattr(run, key) is None for run in runs for key in STAGES[3].DEFAULTS)
+    variant = 1 + 3 * 2  # natural-only, and three setups for clipart and sketch
+    assert collections.Counter((run.model, run.objective, run.base) for run in runs) == {
+        ("RN50", "clip", "imagenet-captions"): 3 * (16 + 10 + 18 + 24 + 10 + 1),
+        ("ViT-S-32", "clip", "imagenet-captions"): 3 * variant,
+        ("swin_tiny_patch4_window7_224", "clip", "imagenet-captions"): 3 * variant,
+        ("RN50", "clip", "cc3m"): variant,
+        ("RN50", "clip", "cc12m"): variant,
+        ("RN50", "siglip", "imagenet-captions"): 3 * variant,
+        ("RN50", "blip", "imagenet-captions"): 3 * variant,
+        ("RN50", "supervised", "imagenet-captions"): 3 * 16,
+    }
+    assert sorted(map(str, trainings(make("jobs", "STUDY=paper", "DATA=/datasets")[1]))) == sorted(map(str, runs))
+
+
+def test_the_paper_studys_mixtures_are_the_authors(make):
+    def key(domains, test, allow, captions):
+        return frozenset(DOMAINS if domains == "all" else domains.split(",")), test or "-", float(allow), captions
+
+    rows = csv.DictReader(reference("reference/mixtures.tsv").read_text().splitlines(), delimiter="\t")
+    runs = [run for run in trainings(make("jobs", "STUDY=paper")[1]) if not run.imagenet_sketch]
+    assert {key(r.domains, r.test_domain, r.allow, r.captions) for r in runs} == {
+        key(*[*row.values()][:4]) for row in rows
+    }
+
+
+def test_a_missing_dataset_stops_the_study_and_plan_needs_none(make, tmp_path):
+    for name in ("domainnet/x", "cc3m/x", "cc12m/x"):
+        write(tmp_path / "data" / name, "")
+    code, output, ran = make("reproduce", "STUDY=paper")
+    assert code and not ran and "can run without them: bases features" in output
+    code, output, ran = make("plan", "STUDY=paper", "SAMPLES_PER_S=1000")
+    assert (code, ran) == (0, []) and "data/imagenet/train" in output and not (tmp_path / "work").exists()
+    samples = 48 * 620_000 * 32
+    assert f"main 48 0 48 {samples / 1e6:.1f} {samples / 1000 / 3600:.1f}" in " ".join(output.split())
+
+
+def test_the_paper_study_on_miniature_datasets(make, tmp_path, monkeypatch):
+    get_data = STAGES[0]
+    held_out = dict(zip(common.HELD_OUT, get_data.PICTOGRAMS.values(), strict=False))
+    monkeypatch.setattr(get_data, "PICTOGRAMS", held_out | {"sun": "☀", "star": "★", "moon": "☾"})
+    monkeypatch.setattr(get_data, "IMAGENET_ONLY", {281: "🐱", 345: "🐮"})
+    monkeypatch.setattr(get_data, "photos", lambda rng, _, photos=get_data.photos: photos(rng, 1))
+    for name in ("TRAIN_IMAGES", "NATURAL_IMAGES", "TEST_IMAGES"):
+        monkeypatch.setattr(get_data, name, 1)
+    monkeypatch.setattr(common, "PROMPTS", common.PROMPTS[:2])
+    monkeypatch.setattr(common, "prompt_tokens", common.prompt_tokens.__wrapped__)
+    stage(0, "demo", "--out", "my data")
+    write(tmp_path / "my data/imagenet/val/n01440764/a.JPEG", picture(0))
+    settings = (
+        "STUDY=paper MODEL=RN-tiny TOWERS=ViT-tiny SEEDS=0 TEST_DOMAINS=sketch VARIANT_SETUPS=cg-high ALLOWS=0.05"
+    )
+    settings += " ADDED.sketch=clipart SKETCH_ADDED_TO=cg-high SKETCH_CLASSES=1 EPOCHS=1 BATCH=16 FLAGS.sae=--epochs=1"
+    settings += " FLAGS.embeddings=--projection=pca TRAIN_FLAGS=--precision=fp32"
+    study = [*settings.split(), "FLAGS.circuits=--classes axe --steps 2", "DATA=my data"]
+
+    code, output, ran = make("reproduce", *study)
+    assert code == 0 and output.endswith("Report: work/report/index.html\n"), output[-2000:]
+    plan, work = read(tmp_path / "work/plan.json")["experiments"], tmp_path / "work"
+    names = {name for names in plan.values() for name in names}
+    assert list(plan) == EXPERIMENTS and ran.count(3) == ran.count(4) == len(names)
+    assert {path.parent.name for path in work.glob("runs/*/eval.json")} == names
+    figures = {path.stem.split("-RN")[0] for path in work.glob("report/figures/*.pdf")}
+    assert figures >= {
+        "main",
+        "diversity",
+        "allow",
+        "overlap",
+        "towers",
+        "bases",
+        "objectives",
+        "sae",
+        "aligned",
+        "circuit",
+    }
+    assert (work / "report/tables/published.tex").exists() and not (work / "report/tables/missing.csv").exists()
+
+    assert make("reproduce", *study)[::2] == (0, []) and make("jobs", *study)[1] == ""
+    stage(3, "--base", "cc3m", "--domains", "all", "--model", "RN-tiny", "--batch-size", 64, "--epochs", 1)
+    code, output, _ = make("main", *study, "EPOCHS=64")
+    assert code and "--epochs: was 1, now 64" in output
+
+    before = snapshot(work)
+    make("prune", *study)
+    assert before.items() - snapshot(work).items() == {(k, before[k]) for k in (f"runs/{n}/epochs/0.pt" for n in names)}
+    (tmp_path / "my data").rename(tmp_path / "local")
+    assert make("reproduce", *study, "DATA=local")[::2] == (0, [])
+
+
+def test_names_stay_text_in_make(make, world, tmp_path):
+    tree = shutil.copytree(world / "tree", tmp_path / "it's $x$ 50%")
+    (tree / "sketch").rename(tree / "Line $(art)")
+    for domain in tree.iterdir():
+        for old, new in (("star", "$x$"), ("moon", "50%_a"), ("heart", "<b> `id`;=1+1")):
+            (domain / old).rename(domain / new)
+    study = ["STUDY=custom", f"DOMAINS_ROOT={tree}", "NATURAL=photo", "HELD_OUT=$x$,50%_a,<b> `id`;=1+1"]
+    code, output, _ = make("quick", *study, "TEST_DOMAINS=Line $(art)", "MODEL=RN-tiny", "EPOCHS=1", "BATCH=32")
+    assert code == 0, output
+    assert read(tmp_path / "work/custom/manifests/domains/manifest.json")["held_out"] == [
+        "$x$",
+        "50% a",
+        "<b> `id`;=1+1",
+    ]
+    assert "Line $(art)" in (tmp_path / "work/custom/report/tables/main.csv").read_text()

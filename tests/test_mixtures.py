@@ -1,0 +1,174 @@
+"""02_make_splits.py: the rows of each mixture, the audit and the export."""
+
+import collections
+import csv
+import hashlib
+import io
+import math
+import random
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+from helpers import MIXTURE, STAGES, domains_args, encoded, picture, read, reference, refused, rows_of, stage, write
+from PIL import Image
+
+import common
+
+splits = STAGES[2]
+
+
+def chosen(work, name):
+    return read(work / "splits" / f"{name}.json")["rows"]
+
+
+def test_all_69_mixtures_equal_the_authors(tmp_path):
+    table = reference("reference/mixtures.tsv")
+    with tarfile.open(reference("data/domainnet_lists.tar.xz")) as tar:
+        tar.extractall(tmp_path / "lists", filter="data")
+    stage(1, "domains", "--root", next(tmp_path.rglob("real_train.txt")).parent, "--skip-images", "--work", tmp_path)
+    stage(2, "--table", table, "--work", tmp_path)
+    rows, expected = rows_of(tmp_path, "domains"), list(csv.DictReader(table.read_text().splitlines(), delimiter="\t"))
+    assert len(expected) == 69
+    for mixture, line in zip(splits.read_mixtures(table, common.Domains(tmp_path)), expected, strict=True):
+        lines = [
+            f"{rows[i]['path']}\t{common.caption(rows[i], mixture.captions)}\n"
+            for i in chosen(tmp_path, mixture.name)["domains"]
+        ]
+        assert hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()[:16] == line["rows_sha256"], mixture.name
+
+
+def naive(rows, domains, test, allow, held_out):
+    """Section by section as docs/protocol.md words it, on lists of rows."""
+    train = [row for row in rows if row["split"] == "train"]
+    special = [row for row in train if row["domain"] == test and row["label"] in held_out]
+    pool = [row for row in train if row["domain"] in domains and (allow or row not in special)]
+    budget = sum(row["domain"] in ("real", test) for row in train) - len(special)
+    cells, sizes = collections.defaultdict(list), collections.Counter(row["domain"] for row in train)
+    for row in pool:
+        cells[row["domain"], row["label"]].append(row["path"])
+    share, kept = budget / len(pool), []
+    if 0 < allow < 1:
+        for label in held_out:
+            cell = cells.pop((test, label), [])
+            kept += cell[: math.ceil(allow * share * len(cell))]
+        share = (budget - len(kept)) / (len(pool) - len(special))
+    cut = [cells[key][: math.ceil(share * len(cells[key]))] for key in sorted(cells, key=lambda k: (-sizes[k[0]], *k))]
+    while len(kept) + sum(map(len, cut)) > budget:
+        for cell in cut:
+            if cell and len(kept) + sum(map(len, cut)) > budget:
+                cell.pop()
+    return sorted(kept + sum(cut, []))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_datasets_are_cut_as_the_protocol_says(seed, tmp_path):
+    rng = random.Random(seed)
+    for domain in ("a", "b", "real", "t"):
+        for split, fewest in (("train", 0 if domain == "t" else 8), ("test", 1)):
+            lines = [f"{domain}/c{c}/{split}{i}.jpg {c}\n" for c in range(6) for i in range(rng.randint(fewest, 16))]
+            write(tmp_path / f"{domain}_{split}.txt", "".join(rng.sample(lines, len(lines))))
+    stage(1, "domains", "--root", tmp_path, "--held-out", "c1,c4", "--skip-images", "--work", tmp_path)
+    rows = rows_of(tmp_path, "domains")
+    for domains, allow in (
+        ("a,b,real", 0),
+        ("real,t", 0),
+        ("a,b,real,t", 0),
+        ("real,t", 0.3),
+        ("a,real,t", 0.6),
+        ("a,real,t", 1),
+    ):
+        stage(2, "--domains", domains, "--test-domain", "t", "--allow", allow, "--work", tmp_path)
+        name = domains.replace("a,b,real,t", "all").replace(",", "+") + "_test-t" + f"_allow{allow}" * bool(allow)
+        found = sorted(rows[i]["path"] for i in chosen(tmp_path, name)["domains"])
+        assert found == naive(rows, domains.split(","), "t", allow, (1, 4))
+
+
+def test_making_a_mixture_prints_what_it_holds(work, capsys):
+    stage(2, "--domains", "sketch", "--test-domain", "sketch", "--base", "web", "--work", work)
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["sketch", "28", "0", "28"] in lines and ["total", "56", "28", "84"] in lines
+    assert list(chosen(work, "photo+sketch_test-sketch")) == ["domains"]
+
+
+def test_faults_stop_everything_before_any_write(work):
+    message = refused(2, "--domains", "photo", "--test-domain", "sketch", "--work", work)
+    assert "56 training rows" in message and "budget of 84" in message
+    table = write(work / "t.csv", '\ufeffDomains,Test Domain\r\n"photo,cartoon",sketch\r\n\r\nall,skatch\r\n')
+    assert "t.csv, line 4: unknown domain 'skatch'" in refused(2, "--table", table, "--work", work)
+    assert "run 01_build_captions.py domains first" in refused(2, *MIXTURE, "--work", work / "empty")
+
+
+def test_imagenet_sketch_keeps_the_size_and_the_sweep_is_nested(work):
+    for i in range(20):
+        write(work / "s" / "n01631663" / f"{i}.JPEG", picture(i, "gear", "sketch"))
+    stage(1, "imagenet-sketch", "--source", work / "s", "--mapping", write(work / "m.json", "{}"), "--work", work)
+    data, whole, classes = common.Domains(work), set(chosen(work, "all_test-sketch")["domains"]), []
+    for keep in (None, 3, 1):
+        stage(2, *MIXTURE, "--imagenet-sketch", *(["--keep-classes", keep] if keep else []), "--work", work)
+        rows = chosen(work, "all_test-sketch_insketch" + f"_keep{keep}" * bool(keep))
+        assert (len(rows["domains"]), len(rows["imagenet-sketch"])) == (64, 20) and {*rows["domains"]} < whole
+        classes.append({data.label[row] for row in rows["domains"] if data.domain[row] == 2})
+    assert len(classes[1]) == 3 and len(classes[2]) == 1 and classes[2] < classes[1]
+
+
+def test_the_export_is_what_open_clips_trainer_reads(work, world):
+    from open_clip_train.data import CsvDataset
+
+    stage(2, *MIXTURE, "--base", "web", "--export-tsv", work / "out.tsv", "--work", work)
+    dataset, rows = CsvDataset(work / "out.tsv", None, "filepath", "title"), rows_of(work, "domains")
+    expected = [(str(world / "base" / row["path"]), row["caption"]) for row in rows_of(work, "base-web")]
+    expected += [
+        (str(world / "tree" / rows[i]["path"]), rows[i]["caption"]) for i in chosen(work, "all_test-sketch")["domains"]
+    ]
+    assert list(zip(dataset.images, dataset.captions, strict=True)) == expected
+
+
+def test_the_audit_names_copies_and_changes_no_mixture(world, prepared, tmp_path):
+    data, tree = common.Domains(prepared), shutil.copytree(world / "tree", tmp_path / "tree")
+    tests = [data[row]["path"] for row in data.rows("sketch", train=False) if data.held_out[data.label[row]]]
+    exact, near = (Image.open(tree / path) for path in tests[:2])
+    victim = data[chosen(prepared, "all_test-sketch")["domains"][0]]["path"]
+    write(tree / victim, encoded(exact))
+    write(tmp_path / "near.jpg", encoded(near.resize((90, 90), Image.Resampling.LANCZOS), "JPEG", quality=60))
+    stage(1, *domains_args(tree, tmp_path))
+    stage(
+        1,
+        "base",
+        "--name",
+        "b",
+        "--source",
+        write(tmp_path / "t.tsv", "filepath\ttitle\nnear.jpg\tx"),
+        "--work",
+        tmp_path,
+    )
+    stage(2, *MIXTURE, "--base", "b", "--work", tmp_path)
+    for name, expected in (("all_test-sketch", (victim, tests[0], True)), ("base-b", ("near.jpg", tests[1], False))):
+        assert expected in [
+            (m["train"], m["test"], m["exact"]) for m in read(tmp_path / "splits" / f"{name}.audit.json")["matches"]
+        ]
+    assert chosen(tmp_path, "all_test-sketch") == chosen(prepared, "all_test-sketch")
+
+
+def unit_looks(images):
+    looks = np.array([STAGES[1].look(image) for image in images], np.float32)
+    return looks / np.linalg.norm(looks, axis=1, keepdims=True)
+
+
+def test_sparse_line_drawings_do_not_match_each_other():
+    images = [Image.open(io.BytesIO(picture(0, name, "quickdraw"))) for name in STAGES[0].PICTOGRAMS]
+    assert np.triu(unit_looks(images) @ unit_looks(images).T, 1).max() < splits.NEAR_COPY
+
+
+def test_pacs_sketches_match_their_copies_and_hardly_each_other():
+    with tarfile.open(reference("data/pacs64.tar.gz")) as tar:
+        images = [common.decode_image(tar.extractfile(m).read()) for m in tar if m.isfile() and "/sketch/" in m.name]
+    copies = [common.decode_image(encoded(image.resize((48, 48)), "JPEG", quality=70)) for image in images]
+    looks = unit_looks(images)
+    matches, found = (
+        np.sum(np.triu(looks @ looks.T, 1) >= splits.NEAR_COPY),
+        np.mean((looks * unit_looks(copies)).sum(1) >= splits.NEAR_COPY),
+    )
+    print(f"{matches} matching pairs among {len(images)} sketches; {found:.2%} of copies found")
+    assert matches <= 10 and found > 0.99

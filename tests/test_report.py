@@ -1,0 +1,187 @@
+"""06_report.py on result files with known contents."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import STAGES, TINY, picture, read, refused, stage, write
+from scipy import stats
+
+import common
+
+report = STAGES[6]
+SETUPS = {
+    "natural-only": "real",
+    "leave-out": "other,real sketch",
+    "CG low": "real,sketch sketch",
+    "CG high": "all sketch",
+}
+
+
+@pytest.fixture
+def study(tmp_path):
+    """Lists of three domains, eight classes and 50 test images a cell; no images."""
+    for domain in ("other", "real", "sketch"):
+        for split in ("train", "test"):
+            lines = [f"{domain}/c{c}/{split}{i}.jpg {c}\n" for c in range(8) for i in range(50)]
+            write(tmp_path / f"{domain}_{split}.txt", "".join(lines))
+    stage(1, "domains", "--root", tmp_path, "--held-out", "c0,c1,c2,c3", "--skip-images", "--work", tmp_path)
+    return common.Domains(tmp_path)
+
+
+def plant(data, mixture, right, *flags, seed=0, cka=None, withheld=None, **settings):
+    """A run that gets the first `right` of each cell's 50 test images right, saved by 04's own code."""
+    parser = common.new_parser(None)
+    common.add_mixture_args(parser)
+    domains, *test = mixture.split()
+    mix = common.parse_mixture(
+        parser.parse_args(["--domains", domains, *(f"--test-domain={t}" for t in test), *flags]), data
+    )
+    config = {
+        "args": {"model": "RN50", "objective": "clip", "base": "none", "seed": seed, "epochs": 1} | settings,
+        "mixture": vars(mix),
+        "data": {"domains": data.info["digest"], "mixture": mix.name},
+        "withheld": {"other": False, "real": False, "sketch": not mix.allow if withheld is None else withheld},
+    }
+    folder = data.work / "runs" / f"{mix.name}_{seed}{''.join(map(str, settings.values()))}"
+    common.write_json(folder / "config.json", config)
+    labels = data.label[data.rows("real", train=False)]
+    top = np.where(np.arange(400) % 50 < right, labels, (labels + 1) % 8)[:, None].repeat(6, 1)
+    checkpoint = STAGES[4].Checkpoint(common.Run(folder, config), None, [], dict.fromkeys(data.domains, top))
+    STAGES[4].save(checkpoint, data, None, "fp32")
+    if cka is not None:
+        score = {"linear/a": -cka, "linear/b": cka, "linear/c": -cka}
+        pairs = [{"domains": ["real", "sketch"], "group": "held_out", "score": score}]
+        common.write_json(
+            folder / "analysis" / "cka.json", {"classes": data.classes, "layers": [*"abc"], "pairs": pairs}
+        )
+    return folder
+
+
+def table(work, name):
+    return list(csv.DictReader((work / "report" / "tables" / f"{name}.csv").read_text("utf-8-sig").splitlines()))
+
+
+def claims(data):
+    page = report.Page()
+    report.claims(report.Study(data), page)
+    return list(csv.DictReader(page.files["tables/claims.csv"].decode("utf-8-sig").splitlines()))
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(5, "supported"), (-5, "contradicted"), (0, "undecided")])
+def test_each_claim_can_get_each_verdict(step, verdict, study):
+    runs = [(SETUPS[setup], rank, []) for setup, rank in zip(SETUPS, (-2, 1, -1, 0), strict=True)]
+    runs += [("all sketch", rank, ["--imagenet-sketch", f"--keep-classes={keep}"]) for rank, keep in ((2, 1), (-3, 3))]
+    for mixture, rank, flags in runs:
+        plant(study, mixture, 25 + step * rank, *flags, cka=rank / 10)
+    rows = claims(study)
+    assert [row["verdict"] for row in rows] == [verdict] * 5
+    assert [float(row["value"]) for row in rows[:4]] == pytest.approx([6 * step, 2 * step, 4 * step, 4 * step])
+    assert "seed variance is unknown" in rows[0]["from"]
+
+
+def test_the_first_claim_needs_both_contrasts_and_seeds_widen_intervals(study):
+    for mixture, right in zip(SETUPS.values(), (10, 30, 20, 10), strict=True):
+        plant(study, mixture, right)
+    assert [row["verdict"] for row in claims(study)[:3]] == ["undecided", "undecided", "supported"]
+    plant(study, SETUPS["leave-out"], 18, seed=1)
+    assert claims(study)[2]["verdict"] == "supported"  # an unpaired seed is not used
+    plant(study, SETUPS["CG low"], 20, seed=1)
+    assert (claims(study)[2]["verdict"], claims(study)[2]["from"]) == ("undecided", "sketch; 2 seeds")
+
+
+@pytest.mark.parametrize(("seeds", "seed_noise"), [(1, 0), (3, 0), (3, 0.05)])
+def test_intervals_cover_the_truth(seeds, seed_noise):
+    rng, covered = np.random.default_rng(0), np.zeros(2)
+    labels, chance = np.repeat(range(6), [5, 10, 20, 40, 60, 100]), np.linspace(0.2, 0.6, 6)
+    for _ in range(400):
+        difficulty = rng.random(len(labels))
+        a, b = (1.0 * (difficulty < chance[labels] + gain + rng.normal(0, seed_noise, (seeds, 1))) for gain in (0.2, 0))
+        found = report.proportion((b, labels)), report.difference([(a - b, labels)])
+        covered += [e.low <= truth <= e.high for e, truth in zip(found, (40, 20), strict=True)]
+    assert (covered / 400 > 0.9).all() and (covered / 400 < 0.995).all()
+
+
+def test_one_class_and_one_seed_give_wilsons_interval():
+    found = report.proportion((1.0 * (np.arange(500) < 100)[None], np.zeros(500)))
+    assert found[1:] == pytest.approx(100 * np.array(stats.binomtest(100, 500).proportion_ci(method="wilson")), abs=0.1)
+
+
+def test_tables_hold_the_planted_numbers_and_no_leaked_run_is_a_headline(study):
+    for mixture, right in zip(SETUPS.values(), (10, 30, 5, 25), strict=True):
+        plant(study, mixture, right, withheld=right != 5)
+    plant(study, "all sketch", 45, "--allow=1")
+    plant(study, "all sketch", 35, "--allow=0.2")
+    plant(study, "all sketch", 1, epochs=64)
+    plant(study, "all sketch", 15, model="ViT-S-32")
+    stage(6, "--published", "--work", study.work)
+    (row,) = table(study.work, "main")
+    assert [row.get(setup) for setup in (*SETUPS, "CG high, upper bound")] == ["20.0", "60.0", None, "50.0", "90.0"]
+    assert [row["held-out balanced top-1 (%)"] for row in table(study.work, "allow")] == ["50.0", "70.0", "90.0"]
+    assert [table(study.work, name)[1]["CG high"] for name in ("towers", "other_settings")] == ["30.0", "2.0"]
+    assert table(study.work, "failures")[0]["predicted as a seen class"] == "20.0"
+    assert table(study.work, "missing")[0]["run"] == "CG low for sketch"
+    page = (study.work / "report" / "index.html").read_text()
+    assert "second-hand" in page and "they are not generalization" in page and "Not audited" in page
+
+
+def test_an_unfinished_study_lists_what_is_missing(study):
+    stage(6, "--work", study.work)
+    assert {row["verdict"] for row in table(study.work, "claims")} == {"undecided"}
+    (plant(study, "real", 5) / "eval.json").unlink()
+    common.write_json(study.work / "plan.json", {"experiments": {"main": ["real_0", "later"]}})
+    stage(6, "--work", study.work)
+    assert [[*row.values()][:2] for row in table(study.work, "missing")] == [
+        ["later", "not started"],
+        ["real_0", "training has not finished"],
+    ]
+
+
+def test_accuracy_is_also_given_without_copied_test_images(study):
+    plant(study, "all sketch", 10)
+    matches = [{"domain": "sketch", "test_row": int(row)} for row in study.rows("sketch", train=False)[:10]]
+    audit = {"checked": True, "manifests": {"domains": study.info["digest"]}, "matches": matches}
+    common.write_json(study.work / "splits" / "all_test-sketch.audit.json", audit)
+    stage(6, "--work", study.work)
+    (row,) = table(study.work, "audit")
+    assert (row["with a copy"], row["accuracy"], row["without them"]) == ("10", "20.0", "15.0")
+
+
+@pytest.mark.parametrize("key", ["domains", "mixture", "test_set"])
+def test_runs_on_other_data_are_not_pooled(key, study):
+    plant(study, "real", 5)
+    folder = plant(study, "real", 5, seed=1)
+    path = folder / ("eval.json" if key == "test_set" else "config.json")
+    content = read(path)
+    content.get("data", content)[key] = "other"
+    write(path, json.dumps(content))
+    message = refused(6, "--work", study.work)
+    assert "cannot be pooled" in message and "real_1" in message
+
+
+def test_names_stay_text_everywhere(tmp_path):
+    names = ["<b>", "=1+1", r"$\x$", "50%_a", "_{}&#"]
+    for d, domain in enumerate(["photo", "<i>$x$"]):
+        for c, name in enumerate(names):
+            for i in range(6):
+                write(tmp_path / "tree" / domain / name / f"=<b>{i}.jpg", picture([d, c, i]))
+    here, mixture = ["--work", tmp_path], ["--domains", "all", "--test-domain", "<i>$x$"]
+    stage(1, "domains", "--root", tmp_path / "tree", "--natural", "photo", "--held-out", ",".join(names[:4]), *here)
+    stage(2, *mixture, *here)
+    stage(3, "--base", "none", *mixture, *TINY, *here)
+    (run,) = tmp_path.glob("runs/*")
+    stage(4, run, *here)
+    stage(6, *here)  # matplotlib would fail on \x if it read mathematics
+    page, latex = ((tmp_path / "report" / name).read_text() for name in ("index.html", "tables/per-class.tex"))
+    assert "<b>" not in page and "<i>" not in page and "&lt;b&gt;" in page
+    assert "'=1+1" in [row["class"] for row in table(tmp_path, "per-class")]
+    assert all(text in latex for text in (r"50\% a", r"\textless{}b", r"\$\textbackslash{}x\$", r"\{\}\&\#"))
+    assert 'src="data:' in page and 'src="figures' not in page
+    assert {p.stem for p in tmp_path.glob("report/figures/*.pdf")} == {"samples", "main", "robustness", "per-class"}
+
+    shutil.rmtree(tmp_path / "tree")
+    stage(6, *here)
+    assert "Images are not shown" in (tmp_path / "report" / "index.html").read_text()
+    assert not (tmp_path / "report/figures/samples.png").exists()
