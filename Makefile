@@ -84,7 +84,7 @@ else ifeq ($(STUDY),demo)
   ADDED.clipart = quickdraw painting+sketch
   FLAGS.embeddings = --projection pca
   FLAGS.sae = --epochs 100 --sae-batch 256 --lr 1e-3
-  FLAGS.circuits = --images 10 --batch-size 100
+  FLAGS.circuits = --images 10 --batch-size 100 --classes $(HELD_OUT),airplane,bishop,cloud,clover
   # Tiny models gain little from threads, so one runs on each core.
   JOBS := $(shell n=$$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
   MAKEFLAGS += -j$(JOBS)

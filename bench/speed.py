@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import platform
@@ -40,6 +41,8 @@ sys.path.insert(0, str(ROOT))
 import common  # noqa: E402
 
 train, evaluate, analyze = map(importlib.import_module, ("03_train", "04_eval", "05_analyze"))
+
+logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns about every untrained model
 
 # How many of CC3M's 15,833 validation captions have 7, 8, 9 ... tokens, the start and end tokens included.
 LENGTHS = (
@@ -174,7 +177,7 @@ def train_rates(setting: Setting, ours: bool, paper: bool) -> Timing:
             data = ["--train-data", work / "train.tsv", "--logs", out]
             output, memory = python("-m", "open_clip_train.main", *shared, *flags.split(), *data)
             rates = [batch / float(step) for step in re.findall(r"Batch \(t\): ([\d.]+)", output)]
-    return Timing(rates[1:], memory)
+    return Timing(rates[1:], memory, apart(first_step, setting, ours))
 
 
 def first_step(setting: Setting, ours: bool) -> Any:
@@ -196,11 +199,7 @@ def first_step(setting: Setting, ours: bool) -> Any:
 
 
 def training(setting: Setting, paper: bool) -> list[Timing]:
-    rounds = [[train_rates(setting, ours, paper) for ours in (True, False)] for _ in range(2)]
-    return [
-        Timing(a.rates + b.rates, max(a.memory, b.memory), apart(first_step, setting, ours))
-        for ours, a, b in zip((True, False), *rounds, strict=True)
-    ]
+    return [train_rates(setting, ours, paper) for ours in (True, False)]
 
 
 # ---- The other rows ----------------------------------------------------------------------------------------------
@@ -252,7 +251,7 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
     """The answer is the last checkpoint's features."""
     data, device, features = common.Domains(setting.work), setting.device, []
     rows, batch, workers = (
-        (np.arange(2048) % PHOTOS, 256, min(12, common.cores())) if setting.gpu else (np.arange(32), 16, 0)
+        (np.arange(2048) % PHOTOS, 256, min(12, common.cores())) if setting.gpu else (np.arange(16), 16, 0)
     )
     models = [rn50(setting, ours, seed) for seed in range(CHECKPOINTS)]
     models[-1].visual.register_forward_hook(lambda _, __, output: features.append(output))
@@ -350,11 +349,11 @@ def spread(rates: list[float]) -> str:
 def main() -> None:
     parser = common.new_parser(__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--classes", type=int, help="for the classifier (default: 345 on a GPU, 8 on a CPU)")
+    parser.add_argument("--classes", type=int, help="for the classifier (default: 345 on a GPU, 5 or 3 on a CPU)")
     parser.add_argument("--compile", action="store_true", help="torch.compile in our trainer and the fastest peer")
     args, gpu = parser.parse_args(), torch.cuda.is_available()
     gflops, device = apart(matmul_gflops, gpu), torch.device("cuda" if gpu else "cpu")
-    micro, steps, classes = (16 if gflops > 120 else 8, 3, 8 if gflops > 120 else 4)
+    micro, steps, classes = (16, 4, 5) if gflops > 120 else (8, 3, 3)
     if gpu:
         micro, steps, classes = 128 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 32, 40, 345
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else []
