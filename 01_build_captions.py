@@ -128,7 +128,7 @@ def url_list(path: Path) -> UserError:
     )
 
 
-def read_table(path: Path, columns: tuple[str, str]) -> Iterator[tuple[str, str, str]]:
+def read_table(path: Path, columns: tuple[str, str], images: Path | None = None) -> Iterator[tuple[str, str, str]]:
     """(where, first column, second column) for each row of a tab- or comma-separated table with a header."""
     with open(path, "rb") as file:
         header: list[str] = []
@@ -151,7 +151,7 @@ def read_table(path: Path, columns: tuple[str, str]) -> Iterator[tuple[str, str,
                     )
                 first, second = map(header.index, columns)
                 continue
-            fields, more_lines = split_row(line, file, delimiter, first, where)
+            fields, more_lines = split_row(line, file, delimiter, first, images or path.parent, where)
             line_number += more_lines
             if len(fields) <= max(first, second) or any(fields[len(header) :]):
                 raise UserError(
@@ -161,7 +161,9 @@ def read_table(path: Path, columns: tuple[str, str]) -> Iterator[tuple[str, str,
             yield where, fields[first].strip(), fields[second]
 
 
-def split_row(line: str, file: IO[bytes], delimiter: str, path_column: int, where: str) -> tuple[list[str], int]:
+def split_row(
+    line: str, file: IO[bytes], delimiter: str, path_column: int, images: Path, where: str
+) -> tuple[list[str], int]:
     """A row's fields, and how many more lines it took.
 
     Quotes are CSV quoting if they close properly before the next row. Otherwise they are text.
@@ -173,7 +175,8 @@ def split_row(line: str, file: IO[bytes], delimiter: str, path_column: int, wher
             for raw in file:
                 following = text_of(raw, f"after {where}")
                 fields = following.split(delimiter)
-                if len(fields) > max(1, path_column) and is_image(fields[path_column].strip().strip('"')):
+                name = fields[path_column].strip().strip('"') if len(fields) > max(1, path_column) else ""
+                if is_image(name) or os.path.isfile(images / name) or os.path.isfile(name):
                     return
                 yield following
 
@@ -265,6 +268,14 @@ def read_domains(args: argparse.Namespace) -> Source:
             f"{root} is not DomainNet, so name its natural domain (--natural, one of {', '.join(domains)}) "
             f"and the classes to hold out (--held-out, some of {', '.join(classes)})"
         )
+    if not (listed or args.held_out):
+        raise UserError(
+            f"{root} lacks DomainNet's lists (real_train.txt ...), which define its test set: put them there, as "
+            "00_get_data.py does. To split the folders 70/30 instead, name the classes with --held-out"
+        )
+    common.say(f"{', '.join(domains)}: split " + ("by their lists" if listed else "70/30, as there are no lists"))
+    if unlisted := [f for f in folders if f not in domains and {*subfolders(root / f)} & {*class_folders}]:
+        common.warn(f"left out, as they have no lists or no images: {', '.join(unlisted)}")
     natural = common.resolve(args.natural or common.NATURAL, domains, "domain")
     held_out = common.resolve_all(args.held_out or ",".join(common.HELD_OUT), classes, "class")
     if held_out == classes:
@@ -370,7 +381,7 @@ def read_imagenet_sketch(args: argparse.Namespace) -> Source:
 
 def read_tsv(path: Path, images: Path | None) -> Source:
     """Relative paths start at --images, or at the table's folder, or at the current one."""
-    table = functools.partial(read_table, path, ("filepath", "title"))
+    table = functools.partial(read_table, path, ("filepath", "title"), images)
     first = next(table(), ("", "", ""))[1]
     if URL.match(first):
         raise url_list(path)
@@ -584,6 +595,12 @@ def write_manifest(name: str, source: Source, args: argparse.Namespace) -> None:
                 raise UserError(f"found no images for {name}; docs/datasets.md shows the expected layout")
             digest = content.hexdigest()[:16]
             if header.exists() and common.read_json(header)["digest"] != digest:
+                runs = args.work.glob("runs/*/config.json") if args.protect_runs else ()
+                if any(name in common.read_json(path)["data"] for path in runs):
+                    raise UserError(
+                        f"{args.work} has runs made with other data or held-out classes than {name} would now "
+                        "have. Restore those, or use another --work (WORK= with Make)"
+                    )
                 common.warn(f"{name} has changed: runs made before can no longer be resumed or pooled with new ones")
                 header.unlink()
         with common.atomic(folder / "index.npy") as file:
@@ -637,6 +654,7 @@ def parse_args() -> argparse.Namespace:
     checks = common.new_parser(None, add_help=False)
     checks.add_argument("--skip-images", action="store_true", help="open no image; there is then no audit")
     checks.add_argument("--drop-unreadable", action="store_true", help="drop, and count, broken samples")
+    checks.add_argument("--protect-runs", action="store_true", help="refuse to change a manifest that runs depend on")
 
     parser = common.new_parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)

@@ -4,7 +4,8 @@
     python 03_train.py --base none --domains photo,sketch --test-domain sketch --model RN-tiny --batch-size 64
 
 The result depends on --batch-size and --micro-batch, but not on how many processes or workers share the work.
-Run the same command again to resume.
+The default micro-batch shrinks if a process's share of the batch is smaller; that gets a warning. Run the same
+command again to resume.
 
 Reads WORK/manifests and WORK/splits. Writes config.json, log.jsonl, last.pt, epochs/N.pt and at the end model.pt,
 in WORK/runs/NAME.
@@ -410,7 +411,8 @@ class Trainer:
             self.model.visual.compile()
         self.loss: nn.Module = self.objective
         if common.world_size() > 1:
-            self.loss = nn.parallel.DistributedDataParallel(self.objective, [device] if device.type == "cuda" else None)
+            # Given device_ids, it would move the inputs to the GPU, and the tokens must stay on the host.
+            self.loss = nn.parallel.DistributedDataParallel(self.objective)
         self.optimizer = create_optimizer(self.objective, args)
         self.scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
         self.parts: Json = {"weights": self.objective, "optimizer": self.optimizer, "scaler": self.scaler}
@@ -457,8 +459,11 @@ def resolve_settings(args: argparse.Namespace, saved: Json | None, device: torch
     defaults: Json = DEFAULTS | (WEB_DEFAULTS if args.base.lower() in ("cc3m", "cc12m") else {})
     defaults |= (VIT_DEFAULTS if "vit" in args.model.lower() else {}) | (SUPERVISED_DEFAULTS if supervised else {})
     share = (args.batch_size or defaults["batch_size"]) // world
-    defaults["micro_batch"] = max(1, min(share, SUPERVISED_MICRO_BATCH if supervised else MICRO_BATCH))
+    usual = SUPERVISED_MICRO_BATCH if supervised else MICRO_BATCH
+    defaults["micro_batch"] = max(1, min(share, usual))
     defaults["precision"] = best_precision(device)
+    if world > 1 and share < usual and not (saved or args.micro_batch):
+        common.warn(f"--micro-batch is only {share} on {world} processes: pass the same to runs that you compare")
     if saved:
         defaults |= {key: saved["args"][key] for key in ("micro_batch", "precision")}
     for key, value in defaults.items():

@@ -240,9 +240,9 @@ class Study:
                 if seeds.setdefault(result.args["seed"], result) is not result:
                     self.repeats.append(result.name)
 
-        def standing(recipe: Recipe) -> tuple[bool, int]:
+        def standing(recipe: Recipe) -> tuple[bool, bool, int]:
             names = {result.name for seeds in self.runs[recipe].values() for result in seeds.values()}
-            return not names.isdisjoint(self.plan.get("main", ())), len(self.runs[recipe])
+            return not names.isdisjoint(self.plan.get("main", ())), recipe.objective == "clip", len(self.runs[recipe])
 
         self.main = max(self.runs, key=standing, default=Recipe("no model", "", "none", ""))
         tested = {mix.test_domain for mixes in self.runs.values() for mix in mixes}
@@ -292,9 +292,12 @@ class Study:
     def contrast(self, *terms: tuple[str, Seeds, Seeds]) -> tuple[Estimate | None, list[str], int]:
         """The mean of (domain, a, b)'s a - b, paired by image and seed; the domains that have both; the seeds."""
         usable = [(d, a, b) for d, a, b in terms if a.keys() & b.keys() and len(self.test_rows(d))]
-        seeds = sorted(set.intersection(*(a.keys() & b.keys() for _, a, b in usable))) if usable else []
-        if not seeds:
+        if not usable:
             return None, [], 0
+        shared = [a.keys() & b.keys() for _, a, b in usable]
+        if len(seeds := sorted(set.intersection(*shared))) < 2:  # a domain that lags must not hide seed variance
+            seeds = max(map(sorted, shared), key=len)
+            usable = [term for term, own in zip(usable, shared, strict=True) if own >= {*seeds}]
         samples = []
         for domain, a, b in usable:
             first, second = (self.hits([side[seed] for seed in seeds], self.test_rows(domain)) for side in (a, b))
@@ -320,6 +323,16 @@ def similarity(analysis: Json, domain: str | None, names: Sequence[str], group: 
     """The mean of these metrics, for `domain` against each other domain, or for all pairs."""
     pairs = [p[kind] for p in analysis["pairs"] if p["group"] == group and domain in (None, *p["domains"]) and p[kind]]
     return mean_of([scores[name] for scores in pairs for name in names])
+
+
+def group_name(data: Domains, analysis: Json, group: str) -> str:
+    """Says so if the analysis was of only some of the group's classes."""
+    members = {
+        c for c, held in zip(data.classes, data.held_out, strict=True) if group != ("seen" if held else "held_out")
+    }
+    count = len(members & {*analysis["classes"]})
+    name = f"{GROUPS[group]} classes"
+    return name if count == len(members) else f"{count} of {len(members)} {name.removeprefix('all ')}"
 
 
 def middle_third(analysis: Json, prefix: str) -> list[str]:
@@ -512,16 +525,19 @@ def claims(study: Study, page: Page) -> None:
         basis = f"{seeds} seeds" if seeds > 1 else "one seed, so seed variance is unknown"
         return row(claim, contrast, estimate, f"{', '.join(domains)}; {basis}" if estimate else "runs are missing")
 
+    first, second = (study.between(a, b, study.tests)[1] for a, b in CONTRASTS[:2])
+    both = [domain for domain in first if domain in second]  # the first claim's contrasts are about the same domains
     rows = [
-        paired(claim, f"{a} − {b}", *study.between(a, b, study.tests))
+        paired(claim, f"{a} − {b}", *study.between(a, b, study.tests if claim else both))
         for claim, (a, b) in zip((0, 0, 1), CONTRASTS, strict=False)
     ]
+    planned = [int(n) for name in study.plan.get("overlap", ()) for n in re.findall(r"_keep(\d+)_seed\d+$", name)]
     terms = []
     for domain in study.tests:
         full = study.mix("CG high", domain)._replace(imagenet_sketch=True)
         sweep = [m for m in study.runs.get(study.main, ()) if m != full and m._replace(keep_classes=None) == full]
-        if sweep:
-            smallest = min(sweep, key=lambda mix: mix.keep_classes or 0)
+        if sweep:  # a sweep that is under way has not reached its smallest overlap
+            smallest = full._replace(keep_classes=min([*planned, *(mix.keep_classes or 0 for mix in sweep)]))
             terms.append((domain, study.find(smallest, domain), study.setup("CG high", domain)))
     overlap = f"smallest overlap (seen classes kept: {smallest.keep_classes})" if terms else "smallest overlap"
     rows.append(paired(2, f"{overlap} − CG high", *study.contrast(*terms)))
@@ -529,7 +545,10 @@ def claims(study: Study, page: Page) -> None:
     basis = f"{len(points)} points from {len({point['mix'] for point in points})} mixtures"
     lacking = "needs CKA, on four held-out classes or more, of three runs or more that differ"
     rows.append(row(3, "rank correlation of accuracy with held-out CKA", rho, basis if rho else lacking))
-    for own in rows:
+    scored = {result.name for result in study.results if result.scores}
+    for own, experiment in zip(rows, ("main", "main", "main", "overlap", "main"), strict=True):
+        if own["value"] and (pending := {*study.plan.get(experiment, ())} - scored):
+            own["from"] += f"; provisional, as {len(pending)} runs of {experiment} are missing"
         own["verdict"] = verdict(*(other["value"] for other in rows if other["claim"] == own["claim"]))
     page.table(
         "claims",
@@ -774,7 +793,7 @@ def sweeps(study: Study, page: Page) -> None:
         sweep(study, page, "diversity", "other domains", diversity, caption)
     with page.section("Letting held-out classes in"):
         caption = "Above 0 %, runs trained on the test domain's held-out classes: those scores are not generalization."
-        sweep(study, page, "allow", "held-out training images let in (%)", allow, caption)
+        sweep(study, page, "allow", "held-out images, % of the upper bound's", allow, caption)
     with page.section("Class overlap"):
         caption = "ImageNet-Sketch shows the test domain with classes that are never queried, in place of other rows."
         sweep(study, page, "overlap", "mixture", overlap, caption)
@@ -880,7 +899,8 @@ def similarities(study: Study, page: Page) -> None:
     for result, (measure, (name, metrics)), group in itertools.product(study.results, MEASURES.items(), GROUPS):
         if analysis := result.analyses.get(name):
             domain = analysis["test_domain"]
-            about = {"run": result.name, "measure": measure, "domain": domain or "all pairs", "classes": GROUPS[group]}
+            about = {"run": result.name, "measure": measure, "domain": domain or "all pairs"}
+            about["classes"] = group_name(study.data, analysis, group)
             scores = {v[0]: similarity(analysis, domain, metrics(analysis), group, k) for k, v in REFERENCES.items()}
             rows.append(about | scores)
     with page.section("Every similarity, with its references", "summary"):
@@ -892,7 +912,8 @@ def layer_curves(analysis: Json, study: Study, kinds: dict[str, str]) -> Figure:
     layers, domain = analysis["layers"], analysis["test_domain"]
     views = [(domain, "held_out"), (domain, "seen"), ("", "all")]
     titles = [
-        f"{'each domain' if d == '' else d or 'any domain'} against the rest, {GROUPS[g]} classes" for d, g in views
+        f"{'each domain' if d == '' else d or 'any domain'} against the rest, {group_name(study.data, analysis, g)}"
+        for d, g in views
     ]
     figure, axes = panels(titles * len(kinds), 3.7, 2.7, sharey=True, sharex=True)
     for ax, (prefix, (focus, group)) in zip(axes, itertools.product(kinds, views), strict=True):
@@ -935,9 +956,9 @@ def show_embeddings(study: Study, page: Page, name: str, analysis: Json) -> None
     page.table(f"distances-{name}", rows, "Euclidean distances between domains.", 3)
 
 
-def bars_with_references(analysis: Json, metrics: dict[str, str]) -> Figure:
+def bars_with_references(analysis: Json, data: Domains, metrics: dict[str, str]) -> Figure:
     domain, groups = analysis["test_domain"], ("held_out", "seen")
-    titles = [f"{domain or 'any domain'} against the rest, {GROUPS[group]} classes" for group in groups]
+    titles = [f"{domain or 'any domain'} against the rest, {group_name(data, analysis, group)}" for group in groups]
     figure, axes = panels(titles, 3.8, 2.4, sharey=True)
     for ax, group in zip(axes, groups, strict=True):
         for i, (kind, (label, shade, _)) in enumerate(REFERENCES.items()):
@@ -954,7 +975,7 @@ def bars_with_references(analysis: Json, metrics: dict[str, str]) -> Figure:
 def show_sae(study: Study, page: Page, name: str, analysis: Json) -> None:
     health = {key.replace("_", " "): analysis[key] for key in ("explained_variance", "active_per_image", "dead_share")}
     page.table(f"sae-{name}", [{"features": len(analysis["names"])} | health], "The autoencoder, on test images.", 3)
-    figure = bars_with_references(analysis, {"sharing": "feature sharing"})
+    figure = bars_with_references(analysis, study.data, {"sharing": "feature sharing"})
     page.figure(f"sae-{name}", figure, "The share of a class's most frequent features that two domains have in common.")
     for title, group in itertools.groupby(analysis["examples"], lambda example: example["class"]):
         examples = list(group)
@@ -1006,7 +1027,9 @@ def show_circuits(study: Study, page: Page, name: str, analysis: Json) -> None:
     layers, faithful = analysis["layers"], analysis["faithfulness"]
     figure = layer_curves(analysis, study, {"nodes": "Jaccard of kept channels"})
     page.figure(f"nodes-{name}", figure, f"Node similarity by layer, over {len(analysis['classes'])} classes.")
-    figure = bars_with_references(analysis, {"edges": "edge Jaccard", "wl1": "WL 1", "wl2": "WL 2", "wl3": "WL 3"})
+    figure = bars_with_references(
+        analysis, study.data, {"edges": "edge Jaccard", "wl1": "WL 1", "wl2": "WL 2", "wl3": "WL 3"}
+    )
     page.figure(
         f"circuits-{name}", figure, "Similarity of whole circuits: their edges, and the Weisfeiler-Lehman kernel."
     )
@@ -1086,6 +1109,9 @@ def missing(study: Study) -> list[Json]:
             trained = result and (not result.mixture or (result.folder / "model.pt").exists())
             state = "not evaluated" if trained else "training has not finished" if result else "not started"
             rows.append({"run": name, "state": state, "experiments": " ".join(wanted) or None})
+        elif wanted and study.recipe(result)[:3] == study.main[:3] and study.recipe(result) != study.main:
+            state = f"left out of the main figures: trained with {study.recipe(result).others}"
+            rows.append({"run": name, "state": state, "experiments": " ".join(wanted)})
         elif name in study.repeats:
             rows.append({"run": name, "state": "left out: it repeats another run's seed", "experiments": None})
     for domain, setup in itertools.product(study.tests if not study.plan else (), SETUPS):
@@ -1110,7 +1136,12 @@ def build(study: Study, with_published: bool) -> Page:
     with page.section("The paper's claims, on these results"):
         claims(study, page)
         if lacking:
-            page.text(f"This study is unfinished: the last section lists {len(lacking)} missing results.")
+            absent = {row["run"] for row in lacking}
+            done = [experiment for experiment, names in study.plan.items() if absent.isdisjoint(names)]
+            page.text(
+                f"Complete: {', '.join(done)}. " * bool(done)
+                + f"The last section lists {len(lacking)} runs that are missing."
+            )
     with page.section("The data"):
         page.text(GLOSSARY)
         if_readable(page, samples, study, page)

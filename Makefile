@@ -11,9 +11,10 @@ joined = $(subst $(space),$1,$(strip $2))
 words_of = $(subst $(comma), ,$1)
 flag = $(if $2,$1 $2)
 
-# Names and paths are text: a $ in them is not Make's.
+# Names and paths are text: a $ in them is not Make's. Some shells leave the ~ of DATA=~/x to us.
+at_home = $(if $(filter ~/%,$(firstword $1)),$(subst |~/,$(HOME)/,|$1),$1)
 $(foreach v,SRC PYTHON DATA DOMAINS_ROOT BASE_SOURCE NATURAL HELD_OUT TEST_DOMAINS,\
-  $(if $(filter command,$(origin $v)),$(eval override $v := $$(value $v))))
+  $(if $(filter command,$(origin $v)),$(eval override $v := $$(call at_home,$$(value $v)))))
 
 SRC := $(dir $(lastword $(MAKEFILE_LIST)))
 PYTHON =
@@ -52,6 +53,7 @@ ADDED.clipart = sketch quickdraw painting infograph quickdraw+sketch infograph+s
   painting+quickdraw+sketch infograph+painting+sketch
 FLAGS.embeddings = --projection umap
 GPUS = 1
+LAUNCH_ONE = $(LAUNCH)
 # These are set here so that a variable of the same name in the environment cannot change a study.
 $(foreach v,LAUNCH HELD_OUT BASE_SOURCE EPOCHS BATCH LR WARMUP SUPERVISED_LR SAMPLES_PER_S \
   BUILD_FLAGS TRAIN_FLAGS EVAL_FLAGS BENCH_FLAGS SMALL DRAWN MOVED IMAGENET THREADS,$(eval $v =))
@@ -114,6 +116,8 @@ ifeq ($(strip $(DOMAINS)),)
   $(error $(DOMAINS_ROOT) does not hold <domain>/<class>/<image> folders: check DOMAINS_ROOT)
 else ifneq ($(words $(natural)),1)
   $(error NATURAL must be one of: $(DOMAINS))
+else ifneq ($(and $(BASE_SOURCE),$(filter none imagenet-captions,$(BASE))),)
+  $(error BASE_SOURCE needs a name for the base set: add BASE=<name>)
 else ifeq ($(tests),)
   $(error TEST_DOMAINS must be some of: $(filter-out $(natural),$(DOMAINS)))
 endif
@@ -132,7 +136,7 @@ cg-high = all test-$1
 
 # $(call runs,MIXTURE[,ANALYSES[,MODEL[,OBJECTIVE[,BASE]]]]) adds one run per seed to the experiment $e.
 runs = $(call seeded,$1,$2,$(or $3,$(MODEL)),$(or $4,clip),$(or $5,$(BASE)))
-seeded = $(foreach seed,$(if $(filter $(WEB_BASES),$5),$(firstword $(seeds)),$(seeds)),$(eval $(add_run)))
+seeded = $(foreach seed,$(if $(filter-out $(BASE),$(filter $(WEB_BASES),$5)),$(firstword $(seeds)),$(seeds)),$(eval $(add_run)))
 seeds = $(call words_of,$(SEEDS))
 variants = $(foreach t,$1,$(foreach s,$(VARIANT_SETUPS),$(call runs,$(call $s,$t),,$2,$3,$4)))
 both_cg = $(foreach s,cg-low cg-high,$(call runs,$(call $s,$1) allow$2))
@@ -160,8 +164,9 @@ mixture_flags = --domains $(subst +,$(comma),$(firstword $1)) $(foreach w,$(word
 part = $(or $(patsubst $1%,%,$(filter $1%,$(wordlist 2,9,$2))),-)
 mixture_row = $(subst +,$(comma),$(firstword $1)) $(call part,test-,$1) $(call part,allow,$1) \
   $(if $(filter aligned,$1),aligned,-) $(if $(filter insketch,$1),yes,-) $(call part,keep,$1)
-settings = $(call flag,--epochs,$(EPOCHS)) $(call flag,--batch-size,$(BATCH)) $(SMALL) $(TRAIN_FLAGS) $(if \
-  $(filter supervised,$1),$(call flag,--lr,$(SUPERVISED_LR)),$(call flag,--lr,$(LR)) $(call flag,--warmup,$(WARMUP)))
+settings = $(call flag,--epochs,$(EPOCHS)) $(call flag,--batch-size,$(BATCH)) $(SMALL) $(if \
+  $(filter supervised,$1),$(call flag,--lr,$(SUPERVISED_LR)),$(call flag,--lr,$(LR)) $(call flag,--warmup,$(WARMUP))) \
+  $(TRAIN_FLAGS)
 
 # Named as 03_train.py names it, so a run that experiments share is one target. Only CKA is repeated for each seed.
 name = $(subst /,-,$3)_$4_$5_$(call joined,_,$1)_seed$(seed)
@@ -295,7 +300,7 @@ portable = $(subst '$(subst ','\'',$(DATA))/,'DATA/,$(call build,$1))
 
 define manifest_rule
 $(WORK)/manifests/$1/manifest.json: $$(call changed,$(WORK)/manifests/$1/manifest.json,$$(call portable,$1)) | datasets $(SETUP)
-	$$(call stage,01_build_captions.py) $$(call build,$1) --work $(WORK)
+	$$(call stage,01_build_captions.py) $$(call build,$1) --protect-runs --work $(WORK)
 	$$(call remember,$$(call portable,$1))
 endef
 
@@ -322,14 +327,15 @@ $2/model.pt: $(manifests.$1) $$(call changed,$2/model.pt,$$(train.$1)) | $(split
 	$$(call remember,$$(train.$1))
 	$$(freshen)
 $2/eval.json: $2/model.pt $(if $(IMAGENET),$(WORK)/manifests/imagenet-val/manifest.json) $$(call changed,$2/eval.json,$$(EVAL))
-	$$(call stage,04_eval.py,$$(LAUNCH)) $2 $$(EVAL) $$(HERE)
+	$$(call stage,04_eval.py,$$(LAUNCH_ONE)) $2 $$(EVAL) $$(HERE)
 	$$(call remember,$$(EVAL))
 	$$(freshen)
 endef
 
 define analysis_rule
 $1: $3/model.pt $$(call changed,$1,$$(FLAGS.$2))
-	$$(call stage,05_analyze.py,$$(LAUNCH),$(if $(filter circuits,$2),$$(TORCHRUN))) $2 $3 $$(FLAGS.$2) $$(HERE)
+	$$(call stage,05_analyze.py,$(if $(filter circuits,$2),$$(LAUNCH),$$(LAUNCH_ONE)),$(if \
+	  $(filter circuits,$2),$$(TORCHRUN))) $2 $3 $$(FLAGS.$2) $$(HERE)
 	$$(call remember,$$(FLAGS.$2))
 	$$(freshen)
 endef

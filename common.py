@@ -580,7 +580,7 @@ def add_mixture_args(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("mixture")
     group.add_argument("--domains", metavar="all|A,B", help="the domains to train on; the natural one is always in")
     group.add_argument("--test-domain", help="withhold its held-out classes, and cut the mixture to the fixed size")
-    group.add_argument("--allow", type=number(float, 0, 1), default=0, help="share of those classes' images left in")
+    group.add_argument("--allow", type=number(float, 0, 1), default=0, help="let them in, up to 1 for the upper bound")
     group.add_argument("--captions", choices=["standard", "aligned"], default="standard")
     group.add_argument("--imagenet-sketch", action="store_true", help="swap ImageNet-Sketch in for random rows")
     group.add_argument("--keep-classes", type=number(int, 0), help="with it: seen classes that the test domain keeps")
@@ -779,7 +779,7 @@ class Run:
         if "pretrained" in self.config:
             if fingerprint_weights(self.config["pretrained"]) != self.config["data"]["weights"]:
                 raise UserError(f"{self.config['pretrained']} has moved or changed since {self.folder} was made")
-            model = load_outside(self.model_name, self.config["pretrained"])
+            model = load_outside(self.model_name, self.config["pretrained"], self.config["args"]["like"])
             if rank() == 0:
                 write_json(self.folder / "config.json", self.config)  # only now is it known to be good
         else:
@@ -808,27 +808,38 @@ def load_weights(model: nn.Module, path: Path) -> None:
         raise UserError(f"{path} holds weights that are not finite")
 
 
-def load_outside(name: str, pretrained: str) -> Any:
-    """A model that was not trained here, from a file, an open_clip tag, or a name that brings its own weights."""
-    quick = bool(model_config(name).get("quick_gelu"))
+def load_outside(name: str, pretrained: str, like: str = "") -> Any:
+    """A model that was not trained here, from a file, an open_clip tag, or a name that brings its own weights.
+
+    A file records neither its activation nor its preprocessing. `like` names a tag that has the same.
+    """
+    quick, from_file = bool(model_config(name).get("quick_gelu")), Path(pretrained).is_file()
     twin = name.removesuffix("-quickgelu") if quick else f"{name}-quickgelu"
-    if Path(pretrained).is_file():
-        if twin in open_clip.list_models():
+    tags, tag = open_clip.list_pretrained_tags_by_model(name), like if from_file else pretrained
+    if like and not from_file:
+        raise UserError("--like goes with a --pretrained file")
+    if tag and not open_clip.get_pretrained_cfg(name, tag):
+        kind = "not" if like else "neither a file nor"
+        raise UserError(f"{tag} is {kind} one of {name}'s open_clip tags ({', '.join(tags) or 'none'})")
+    if tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False) != quick:
+        raise UserError(f"QuickGELU mismatch: the {tag} weights need --model {twin}")
+    if from_file:
+        model = create_model(name, "siglip" if "logit_bias" in read_weights(Path(pretrained)) else "clip")
+        load_weights(model, Path(pretrained))
+        usual = model.visual.preprocess_cfg
+
+        def preprocess(tag: str) -> Json:
+            return usual | {k: v for k, v in open_clip.get_pretrained_cfg(name, tag).items() if k in usual}
+
+        model.visual.preprocess_cfg = preprocess(like)
+        if not like and twin in open_clip.list_models():
             warn(
                 f"a checkpoint does not record its activation, and {name} uses {'QuickGELU' if quick else 'GELU'}. "
                 f"If it was trained with the other (OpenAI's use QuickGELU), pass --model {twin}"
             )
-        siglip = "logit_bias" in read_weights(Path(pretrained))
-        model = create_model(name, "siglip" if siglip else "clip")
-        load_weights(model, Path(pretrained))
+        if not like and (others := [t for t in tags if preprocess(t) != usual]):
+            warn(f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, pass --like TAG")
         return model
-    if pretrained:
-        tag = open_clip.get_pretrained_cfg(name, pretrained)
-        if not tag:
-            tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
-            raise UserError(f"{pretrained} is neither a file nor one of {name}'s open_clip tags ({tags})")
-        if tag.get("quick_gelu", False) != quick:
-            raise UserError(f"QuickGELU mismatch: the {pretrained} weights need --model {twin}")
     try:
         return create_model(name, pretrained=pretrained or None, require_pretrained=True)
     except RuntimeError as error:
@@ -843,6 +854,7 @@ def add_inference_args(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a model that was not trained here, in place of RUN")
     group.add_argument("--model", help="an open_clip model name")
     group.add_argument("--pretrained", default="", help="its checkpoint file or open_clip tag")
+    group.add_argument("--like", default="", metavar="TAG", help="preprocess images as for this open_clip tag")
     group.add_argument("--out", type=Path, help="folder for its results (default: under WORK/runs)")
 
 
@@ -863,7 +875,7 @@ def open_runs(names: Sequence[str], args: argparse.Namespace, data: Domains) -> 
             runs.append(Run(folder, config))
     if args.model:
         runs.append(outside_run(args, data))
-    elif args.pretrained or args.out or not runs:
+    elif args.pretrained or args.like or args.out or not runs:
         raise UserError("name a RUN, or an outside model with --model and --pretrained")
     return runs
 
@@ -882,7 +894,7 @@ def outside_run(args: argparse.Namespace, data: Domains) -> Run:
     pretrained = os.path.abspath(args.pretrained) if Path(args.pretrained).is_file() else args.pretrained
     name = args.model if ":" in args.model else args.model.replace("/", "-")
     config = {
-        "args": {"model": name, "objective": "outside", "base": "unknown", "seed": 0},
+        "args": {"model": name, "objective": "outside", "base": "unknown", "seed": 0, "like": args.like},
         "pretrained": pretrained,
         "mixture": None,
         "data": {"domains": data.info["digest"], "weights": fingerprint_weights(pretrained)},

@@ -77,6 +77,8 @@ def missing_datasets(runs: list[Run], args: argparse.Namespace) -> dict[str, lis
     missing: dict[str, list[Path]] = {}
     for run in runs:
         needed = [args.domains_root]
+        if args.domains_root == args.data / "domainnet" and args.domains_root.exists():
+            needed = [args.domains_root / "real_train.txt"]
         if run.base == args.base:
             needed.append(args.base_source)
         elif run.base != "none":

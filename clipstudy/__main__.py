@@ -29,8 +29,9 @@ def main() -> None:
         print(__doc__.format(stages=", ".join(STAGES)))
         return
     name, rest = arguments[0].replace("_", "-"), arguments[1:]
-    make_report = name == "report" and rest and all("=" in word and not word.startswith("-") for word in rest)
-    if name in STAGES and not make_report:
+    # `report` is a target too, which it is when given variables, or when there is only Make's demo to report on.
+    variables = "=" in rest[0] and not rest[0].startswith("-") if rest else not Path("work/manifests").is_dir()
+    if name in STAGES and not (name == "report" and variables):
         os.execv(sys.executable, [sys.executable, str(scripts / STAGES[name]), *rest])
     if name in ("setup", "test", "check", "bench"):
         sys.exit(f"error: `make {name}` is for a clone of the repository")

@@ -10,6 +10,10 @@ from helpers import ROOT, RUN, TRAIN, read, stage
 
 
 def exercise(work):
+    if torch.cuda.device_count() > 1:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 2]
+        flags = [*TRAIN, "--objective", "blip", "--work", work, "--out", f"{work}/two"]
+        subprocess.run([*map(str, [*torchrun, ROOT / "03_train.py", *flags])], check=True)
     for precision in ("bf16", "fp16") if torch.cuda.is_available() else ("bf16",):
         for objective, model in (("clip", "RN-tiny"), ("blip", "ViT-tiny")):
             flags = ["--precision", precision, "--objective", objective, "--model", model, "--recompute", "blocks"]

@@ -127,3 +127,12 @@ def test_a_quickgelu_mismatch_is_not_silent(work, run, monkeypatch, capsys):
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "RN-tiny-quickgelu", twin)
     stage(4, "--model", "RN-tiny", "--pretrained", run / "model.pt", "--work", work)
     assert "pass --model RN-tiny-quickgelu" in capsys.readouterr().err
+
+
+def test_a_file_can_borrow_a_tags_preprocessing(run, monkeypatch, capsys):
+    tag = {"mean": (0.5, 0.5, 0.5), "resize_mode": "squash", "url": ""}
+    monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "RN-tiny", {"halves": tag})
+    assert common.load_outside("RN-tiny", str(run / "model.pt")).visual.preprocess_cfg["resize_mode"] == "shortest"
+    assert "If these weights are halves, pass --like" in capsys.readouterr().err
+    found = common.load_outside("RN-tiny", str(run / "model.pt"), "halves").visual.preprocess_cfg
+    assert (found["mean"], found["resize_mode"], found["size"]) == ((0.5, 0.5, 0.5), "squash", (32, 32))

@@ -102,8 +102,16 @@ def test_the_paper_studys_mixtures_are_the_authors(make):
     }
 
 
+def test_variables_are_obeyed_or_refused(make, monkeypatch):
+    runs = trainings(make("jobs", "EXPERIMENTS=upper", "BASE=cc3m", "SEEDS=0,1", "TRAIN_FLAGS=--lr 0.5")[1])
+    assert {(run.base, run.seed, run.lr) for run in runs} == {("cc3m", 0, 0.5), ("cc3m", 1, 0.5)}
+    assert "add BASE=<name>" in make("jobs", "BASE=none", "BASE_SOURCE=x")[1]
+    monkeypatch.setenv("HOME", "/home/me")
+    assert "--data-root '/home/me/my sets'" in make("jobs", "STUDY=paper", "DATA=~/my sets")[1]
+
+
 def test_a_missing_dataset_stops_the_study_and_plan_needs_none(make, tmp_path):
-    for name in ("domainnet/x", "cc3m/x", "cc12m/x"):
+    for name in ("domainnet/real_train.txt", "cc3m/x", "cc12m/x"):
         write(tmp_path / "data" / name, "")
     code, output, ran = make("reproduce", "STUDY=paper")
     assert code and not ran and "can run without them: bases features" in output
@@ -159,6 +167,8 @@ def test_the_paper_study_on_miniature_datasets(make, tmp_path, monkeypatch):
     assert code and "--epochs: was 1, now 64" in output
 
     before = snapshot(work)
+    code, output, _ = make("main", *study, "HELD_OUT=axe")
+    assert code and "other data or held-out classes" in output and snapshot(work) == before
     make("prune", *study)
     assert before.items() - snapshot(work).items() == {(k, before[k]) for k in (f"runs/{n}/epochs/0.pt" for n in names)}
     (tmp_path / "my data").rename(tmp_path / "local")

@@ -120,6 +120,18 @@ def test_a_faulty_list_is_named_with_its_line(line, cause, tmp_path):
     assert f"real_test.txt, line 2: {cause}" in refused(1, *command)
 
 
+def test_missing_lists_never_change_the_test_set_in_silence(tmp_path, monkeypatch, capsys):
+    command = write_lists(tmp_path)
+    write(tmp_path / "clipart/zebra/1.jpg", picture(0))
+    stage(1, *command)
+    assert "no lists or no images: clipart" in capsys.readouterr().err
+    for path in tmp_path.glob("*.txt"):
+        path.unlink()
+    monkeypatch.setattr(common, "HELD_OUT", ["zebra"])
+    shutil.rmtree(tmp_path / "work")
+    assert "lacks DomainNet's lists" in refused(1, "domains", "--root", tmp_path, "--work", tmp_path / "work")
+
+
 def test_unknown_names_and_folders_are_refused(world, tmp_path):
     command = domains_args(world / "tree", tmp_path)
     assert "unknown class 'dog'" in refused(1, *command, "--held-out", "dog")
@@ -208,6 +220,13 @@ def test_tables_as_people_save_them(table, tmp_path):
 def test_a_faulty_table_is_named_with_its_cause(table, message, tmp_path):
     write(tmp_path / "a.jpg", picture(0))
     assert message in base_refused(write(tmp_path / "t.tsv", table), tmp_path)
+
+
+def test_a_lone_quote_swallows_no_row_of_images_without_suffixes(tmp_path):
+    for name in "abc":
+        write(tmp_path / name, picture(0))
+    table = write(tmp_path / "t.tsv", 'filepath\ttitle\na\t"hello\nb\tx\nc\ta pizza of 12"\n')
+    assert [row["caption"] for row in base(table, tmp_path)] == ['"hello', "x", 'a pizza of 12"']
 
 
 def test_a_cut_tar_and_a_missing_caption_are_faults(tmp_path):

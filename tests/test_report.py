@@ -43,7 +43,11 @@ def plant(data, mixture, right, *flags, seed=0, cka=None, withheld=None, **setti
         "args": {"model": "RN50", "objective": "clip", "base": "none", "seed": seed, "epochs": 1} | settings,
         "mixture": vars(mix),
         "data": {"domains": data.info["digest"], "mixture": mix.name},
-        "withheld": {"other": False, "real": False, "sketch": not mix.allow if withheld is None else withheld},
+        "withheld": {
+            "other": test == ["other"],
+            "real": False,
+            "sketch": not mix.allow if withheld is None else withheld,
+        },
     }
     folder = data.work / "runs" / f"{mix.name}_{seed}{''.join(map(str, settings.values()))}"
     common.write_json(folder / "config.json", config)
@@ -92,6 +96,25 @@ def test_the_first_claim_needs_both_contrasts_and_seeds_widen_intervals(study):
     assert (claims(study)[2]["verdict"], claims(study)[2]["from"]) == ("undecided", "sketch; 2 seeds")
 
 
+def test_a_study_under_way_gives_no_early_verdict(study):
+    for seed, right in enumerate((40, 10, 20)):
+        plant(study, SETUPS["leave-out"], right, seed=seed)
+        plant(study, SETUPS["CG low"], 20, seed=seed)
+    plant(study, "real,sketch other", 40)
+    plant(study, "other,real other", 20)
+    plant(study, "all sketch", 10)
+    plant(study, "all sketch", 40, "--imagenet-sketch", "--keep-classes=3")
+    common.write_json(study.work / "plan.json", {"experiments": {"main": ["x"], "overlap": ["x_keep1_seed0"]}})
+    rows = claims(study)
+    assert [row["verdict"] for row in rows] == ["undecided"] * 5
+    assert rows[2]["from"].startswith("sketch; 3 seeds; provisional") and rows[3]["from"] == "runs are missing"
+
+
+def test_a_subset_of_classes_is_named_as_one(study):
+    names = [report.group_name(study, {"classes": ["c0", "c1", "c2", "c3", "c4"]}, group) for group in report.GROUPS]
+    assert names == ["held-out classes", "1 of 4 seen classes", "5 of 8 classes"]
+
+
 @pytest.mark.parametrize(("seeds", "seed_noise"), [(1, 0), (3, 0), (3, 0.05)])
 def test_intervals_cover_the_truth(seeds, seed_noise):
     rng, covered = np.random.default_rng(0), np.zeros(2)
@@ -115,6 +138,7 @@ def test_tables_hold_the_planted_numbers_and_no_leaked_run_is_a_headline(study):
     plant(study, "all sketch", 45, "--allow=1")
     plant(study, "all sketch", 35, "--allow=0.2")
     plant(study, "all sketch", 1, epochs=64)
+    plant(study, "all sketch", 1, "--allow=0.2", objective="supervised")
     plant(study, "all sketch", 15, model="ViT-S-32")
     stage(6, "--published", "--work", study.work)
     (row,) = table(study.work, "main")
