@@ -140,6 +140,8 @@ def read_table(path: Path, columns: tuple[str, str], images: Path | None = None)
             if not line.strip(' \t\r\n,"'):
                 continue
             if not header:
+                if "\r" in line.strip():
+                    raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
                 delimiter = "\t" if "\t" in line else ","
                 header = [name.strip().strip('"').lower() for name in line.split(delimiter)]
                 if any(header.count(name) != 1 for name in columns):

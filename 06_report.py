@@ -587,16 +587,18 @@ def draw_setups(rows: list[Json], names: Sequence[str]) -> Figure:
     """A panel for each test domain, and in it a group of bars for each recipe."""
     domains, groups = (list(dict.fromkeys(row[key] for row in rows)) for key in ("test domain", "training"))
     figure, axes = panels(domains, max(2.8, 1.4 * len(groups)), 2.8, sharey=True)
-    for row, (i, setup) in itertools.product(rows, enumerate(names)):
+    for row, setup in itertools.product(rows, names):
         if estimate := row[setup]:
             ax = axes[domains.index(row["test domain"])]
-            x = groups.index(row["training"]) * (len(names) + 1) + i - (len(names) - 1) / 2
+            own = [name for name in names if row[name]]
+            x = groups.index(row["training"]) * (len(names) + 1) + own.index(setup) - (len(own) - 1) / 2
             hollow = {"fill": False, "hatch": "///", "edgecolor": colour(SETUPS.index(setup.partition(",")[0]))}
             style = hollow if setup in BOUNDS else {"color": colour(SETUPS.index(setup))}
             ax.bar(x, estimate.value, yerr=error_bars([estimate]), label=setup, **style)
             ax.annotate(f"{estimate.value:.0f}", (x, estimate.high), (0, 2), textcoords="offset points", ha="center")
     for ax in axes:
         ax.set_xticks(np.arange(len(groups)) * (len(names) + 1), [textwrap.fill(group or "", 18) for group in groups])
+        ax.tick_params(bottom=False)
         ax.set_xlim(-len(names) / 2 - 0.2, (len(groups) - 1) * (len(names) + 1) + len(names) / 2 + 0.2)
     axes[0].set(ylabel=ACCURACY, ylim=(0, 1.1 * max(row[s].high for row in rows for s in names if row[s])))
     legend(figure)
@@ -659,7 +661,8 @@ def failures(study: Study, page: Page) -> None:
         "failures",
         rows,
         "Balanced top-1 (%), then more on the held-out test images. A model that predicts seen classes for them, yet "
-        "does well when only held-out classes compete, recognises them but ties the domain to its seen classes.",
+        "does well when only held-out classes compete, recognises them but ties the domain to its seen classes. "
+        "A held-out score far above the seen one is a bias the other way, towards the held-out classes.",
     )
 
 
@@ -1033,7 +1036,7 @@ def show_circuits(study: Study, page: Page, name: str, analysis: Json) -> None:
     page.figure(
         f"circuits-{name}", figure, "Similarity of whole circuits: their edges, and the Weisfeiler-Lehman kernel."
     )
-    figure, axes = panels(list(faithful), height=2.3, sharex=True, sharey=True)
+    figure, axes = panels(list(faithful), height=2.7, sharey=True)
     lines = {
         "whole": ("whole layer", COLOURS[7]),
         "kept": ("kept channels", COLOURS[1]),

@@ -214,8 +214,9 @@ def test_tables_as_people_save_them(table, tmp_path):
         (b"filepath\ttitle\na.jpg\tcaf\xe9\n", "t.tsv, line 2: not UTF-8"),
         ("filepath\ttitle\na.jpg\t" + "x" * 100_001, "over the limit"),
         ("filepath\ttitle\n", "found no images"),
+        ("filepath\ttitle\ra.jpg\tx\r", "lone CR"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_faulty_table_is_named_with_its_cause(table, message, tmp_path):
     write(tmp_path / "a.jpg", picture(0))
