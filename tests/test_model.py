@@ -1,6 +1,7 @@
 """Every fast path of the model and the training step, against stock open_clip or the plain computation."""
 
 import copy
+import functools
 import io
 import math
 import random
@@ -34,9 +35,9 @@ def batch(n, size=32, objective="clip"):
     return images, torch.arange(n) % 5 if objective == "supervised" else open_clip.tokenize(captions(n))
 
 
-def trainer(model="RN-tiny", objective="clip", n=8, micro=8, recompute="never"):
+def trainer(model="RN-tiny", objective="clip", n=8, micro=8, recompute="never", *more):
     flags = f"--model {model} --objective {objective} --batch-size {n} --micro-batch {micro} --recompute {recompute}"
-    args = train.parse_args(["--base", "none", "--precision", "fp32", *flags.split()])
+    args = train.parse_args(["--base", "none", "--precision", "fp32", *flags.split(), *more])
     train.resolve_settings(args, None, CPU)
     return train.Trainer(args, CPU, outputs=5)
 
@@ -140,6 +141,14 @@ def test_two_processes_equal_one(name, objective, tmp_path):
     expected = compute()
     for i in range(2):
         assert_near(torch.load(tmp_path / f"{i}.pt"), expected)
+
+
+def test_compiling_equals_not_compiling(monkeypatch):
+    """The traced graphs, under recomputation. Generating their C++ would take minutes."""
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    plain, compiled = (trainer("RN-tiny", "clip", 8, 4, "micro-batches", *flags) for flags in ([], ["--compile"]))
+    assert_near(gradients(compiled, batch(8))[1], gradients(plain, batch(8))[1])
+    assert_near(dict(compiled.model.visual.named_buffers()), dict(plain.model.visual.named_buffers()))
 
 
 def test_drop_path_changes_with_the_step_and_repeats_within_it():
