@@ -631,7 +631,7 @@ def shrink(manifest: common.Manifest, rows: range) -> list[bytes]:
         scale = CACHE_SIDE / min(image.size)
         if scale < 1:
             size = (round(image.width * scale), round(image.height * scale))
-            image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
+            image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90, comment=common.CACHE_MARK)
         results.append(file.getvalue() or common.read_sample(manifest.root, manifest[row]))
     return results
 

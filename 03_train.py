@@ -37,6 +37,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torchvision.io import decode_jpeg
 
 import common
 from common import Domains, Json, Manifest, Mixture, UserError
@@ -125,6 +126,10 @@ def cache_offsets(shard: Path) -> np.ndarray:
     return np.load(shard.with_suffix(".npy"), mmap_mode="r")
 
 
+def as_tensor(image: Image.Image) -> Tensor:
+    return torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(image.height, -1, 3).permute(2, 0, 1)
+
+
 class Samples:
     """(epoch, sample numbers) -> a micro-batch. A crop depends only on the seed, the epoch and the sample."""
 
@@ -146,16 +151,18 @@ class Samples:
             number -= len(rows)
         raise IndexError(number)
 
-    def image(self, manifest: Manifest, row: int) -> Image.Image:
+    def pixels(self, manifest: Manifest, row: int) -> Tensor:
+        """uint8 [3, h, w], channels last."""
         if not self.args.image_cache:
-            return manifest.image(row)
+            return as_tensor(manifest.image(row))
         shard, i = self.shards[manifest.name][row // common.CACHE_SHARD], row % common.CACHE_SHARD
         try:
             start, end = cache_offsets(shard)[i : i + 2].tolist()
-            return common.decode_image(
-                common.read_sample(Path(), {"path": shard, "offset": start, "size": end - start})
-            )
-        except (OSError, ValueError) as error:
+            data = common.read_sample(Path(), {"path": shard, "offset": start, "size": end - start})
+            if common.CACHE_MARK in data[:48]:  # a plain RGB JPEG, which needs none of decode_image's care
+                return decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+            return as_tensor(common.decode_image(data))
+        except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"{shard} is damaged ({error}): delete it and rerun 01_build_captions.py cache") from error
 
     def __getitem__(self, key: tuple[int, list[int]]) -> Batch:
@@ -163,15 +170,14 @@ class Samples:
         images, targets = torch.empty(len(numbers), *self.size, 3, dtype=torch.uint8), []
         for i, number in enumerate(numbers):
             manifest, row = self.locate(number)
-            image = self.image(manifest, row)
+            pixels = self.pixels(manifest, row)
             if self.args.crop:
                 rng = random.Random(f"{self.args.seed} {epoch} {number}")
-                left, top, w, h = crop_box(image.width, image.height, self.args.crop, rng)
-                image = image.crop((left, top, left + w, top + h))
-            pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(1, image.height, -1, 3)
-            # torch's uint8 resize follows Pillow's filter, several times faster.
-            resized = F.interpolate(pixels.permute(0, 3, 1, 2), self.size, mode="bicubic", antialias=True)
-            images[i] = resized[0].permute(1, 2, 0)
+                left, top, w, h = crop_box(pixels.shape[2], pixels.shape[1], self.args.crop, rng)
+                pixels = pixels[:, top : top + h, left : left + w]
+            # torch's uint8 resize follows Pillow's filter, several times faster if the channels are last.
+            pixels = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+            images[i] = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
             if self.labels:
                 targets.append(torch.tensor(self.labels[manifest.name][manifest[row]["label"]]))
             else:

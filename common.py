@@ -56,6 +56,7 @@ HELD_OUT = (
 MAX_PIXELS = 175_000_000
 FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # of an image; see 01_build_captions.py
 CACHE_SHARD = 65_536  # images in each file of the image cache
+CACHE_MARK = b"clipstudy cache"  # the comment in the JPEGs that stage 01 encodes for it
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 UPRIGHT = {  # EXIF orientation -> the turn that undoes it
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -349,7 +349,7 @@ def test_the_cache_scales_the_short_side_to_256(tmp_path):
     stage(1, "cache", "base-b", "--work", tmp_path)
     (tmp_path / "a.png").unlink()
     manifest = common.Manifest(tmp_path, "base-b")
-    cached = train.Samples({manifest: range(1)}, train.parse_args(["--base", "b", "--image-cache"]), (8, 8)).image(
-        manifest, 0
-    )
-    assert np.abs(np.asarray(cached, float) - np.asarray(image.resize((341, 256)))).mean() < 2
+    samples = train.Samples({manifest: range(1)}, train.parse_args(["--base", "b", "--image-cache"]), (8, 8))
+    cached, stored = samples.pixels(manifest, 0).permute(1, 2, 0).numpy(), manifest.cache_shards()[0].read_bytes()
+    assert common.CACHE_MARK in stored[:48] and (cached == np.asarray(common.decode_image(stored))).all()
+    assert np.abs(cached.astype(float) - np.asarray(image.resize((341, 256)))).mean() < 2
