@@ -34,10 +34,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import torchvision
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from torchvision.io import decode_jpeg
 
 import common
 from common import Domains, Json, Manifest, Mixture, UserError
@@ -160,7 +160,7 @@ class Samples:
             start, end = cache_offsets(shard)[i : i + 2].tolist()
             data = common.read_sample(Path(), {"path": shard, "offset": start, "size": end - start})
             if common.CACHE_MARK in data[:48]:  # a plain RGB JPEG, which needs none of decode_image's care
-                return decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+                return torchvision.io.decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8))
             return as_tensor(common.decode_image(data))
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"{shard} is damaged ({error}): delete it and rerun 01_build_captions.py cache") from error
