@@ -232,6 +232,7 @@ class Study:
         self.results = [Result(path.parent) for path in sorted(data.work.glob("runs/[!.]*/config.json"))]
         refuse_mixed_data(self.results, data)
         self.runs: dict[Recipe, dict[Mix, Seeds]] = {}
+        self.all_test_rows = {domain: data.rows(domain, train=False) for domain in data.domains}
         self.repeats = []
         for result in self.results:
             if result.mixture and result.scores:
@@ -276,7 +277,7 @@ class Study:
         return self.find(self.mix(setup, domain), domain, recipe)
 
     def test_rows(self, domain: str, held_out: bool = True) -> np.ndarray:
-        rows = self.data.rows(domain, train=False)
+        rows = self.all_test_rows[domain]
         return np.asarray(rows[self.data.held_out[self.data.label[rows]] == held_out])
 
     def hits(self, results: Sequence[Result], rows: np.ndarray) -> np.ndarray:
@@ -668,7 +669,7 @@ def failures(study: Study, page: Page) -> None:
 
 def robustness(study: Study, page: Page) -> None:
     runs = [run for run in main_runs(study, SETUPS) if len(study.test_rows(run[0]))]
-    if not runs or not len(study.data.rows(study.data.natural, train=False)):
+    if not runs or not len(study.all_test_rows[study.data.natural]):
         return
     domains = list(dict.fromkeys(domain for domain, _, _ in runs))
     figure, axes = panels(domains, sharey=True)
@@ -1112,8 +1113,8 @@ def missing(study: Study) -> list[Json]:
             trained = result and (not result.mixture or (result.folder / "model.pt").exists())
             state = "not evaluated" if trained else "training has not finished" if result else "not started"
             rows.append({"run": name, "state": state, "experiments": " ".join(wanted) or None})
-        elif wanted and study.recipe(result)[:3] == study.main[:3] and study.recipe(result) != study.main:
-            state = f"left out of the main figures: trained with {study.recipe(result).others}"
+        elif wanted and (recipe := study.recipe(result)) != study.main and recipe[:3] == study.main[:3]:
+            state = f"left out of the main figures: trained with {recipe.others}"
             rows.append({"run": name, "state": state, "experiments": " ".join(wanted)})
         elif name in study.repeats:
             rows.append({"run": name, "state": "left out: it repeats another run's seed", "experiments": None})
