@@ -15,6 +15,7 @@ import argparse
 import collections
 import csv
 import dataclasses
+import filecmp
 import functools
 import hashlib
 import io
@@ -37,7 +38,7 @@ from scipy.fft import dctn
 from timm.data import ImageNetInfo
 
 import common
-from common import Json, UserError
+from common import Json, UserError, file_state
 
 TEMPLATES = (
     "{article}{term} of a {name}",
@@ -526,12 +527,7 @@ def fingerprint(root: Path, row: Json) -> str:
         image = common.decode_image(common.read_sample(root, row))
     except (OSError, ValueError) as error:
         return f"!{getattr(error, 'strerror', None) or error}"
-    exact = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:8]
-    return (exact + look(image).tobytes()).hex()
-
-
-def file_state(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+    return (common.pixel_hash(image) + look(image).tobytes()).hex()
 
 
 def check_chunk(root: Path, rows: list[Json], pool: Any, saved: Path) -> list[str]:
@@ -566,61 +562,111 @@ def checked_rows(source: Source, args: argparse.Namespace, saved: Path) -> Itera
 # ---- Writing -----------------------------------------------------------------------------------------------------
 
 
+@dataclasses.dataclass
+class Written:
+    """What is learnt while a manifest's rows are written."""
+
+    content: Any  # a running hash of the rows and their pixels
+    index: bytearray = dataclasses.field(default_factory=bytearray)  # of INDEX
+    files: bytearray = dataclasses.field(default_factory=bytearray)  # of common.FILE_STATE
+    faults: list[str] = dataclasses.field(default_factory=list)
+    rows: int = 0
+    empty_captions: int = 0
+    first_path: str = ""
+
+
+def write_rows(source: Source, args: argparse.Namespace, folder: Path, lines: IO[bytes], prints: IO[bytes]) -> Written:
+    root = Path(os.path.abspath(source.root))
+    domains = {domain: i for i, domain in enumerate(source.info.get("domains", []))}
+    total = len(source.rows) if isinstance(source.rows, list) else None
+    written = Written(hashlib.sha256(json.dumps(source.info | {"notice": None}, sort_keys=True).encode()))
+    start, last_path = 0, None
+    rows = checked_rows(source, args, folder / "checked")
+    for row, mark in common.progress(rows, folder.name, total=total, unit=" images"):
+        if "fault" in row:
+            written.faults.append(f"{common.describe(root, row)}: {row['fault']}")
+            continue
+        line = json.dumps(row).encode() + b"\n"
+        domain, train = domains.get(row.get("domain"), -1), row.get("split") != "test"
+        written.index += struct.pack("<qiih?", start, len(line), row.get("label", -1), domain, train)
+        if row["path"] != last_path and not args.skip_images:  # a tar is one file of many rows
+            written.files += struct.pack("<qqq", written.rows, *file_state(root / row["path"]) or (0, 0))
+        start += lines.write(line)
+        prints.write(mark)
+        written.content.update(line + mark[:8])
+        written.rows += 1
+        written.empty_captions += not row.get("caption", "-").strip()
+        written.first_path, last_path = written.first_path or row["path"], row["path"]
+
+    if written.faults and not (args.drop_unreadable and written.rows):
+        remedy = "Mend them, or pass --drop-unreadable" if written.rows else "Check the dataset's path"
+        raise UserError(f"{len(written.faults):,} samples cannot be used. {remedy}:{common.listing(written.faults)}")
+    if not written.rows:
+        raise UserError(f"found no images for {folder.name}; docs/datasets.md shows the expected layout")
+    return written
+
+
+def same_data(before: Json, source: Source, content: str, checked: bool, rows: tuple[Path, Path]) -> bool:
+    """Is this the data of the manifest that is there? Pixels count only if they were read both times."""
+    if before["checked"] == checked:
+        return bool(before.get("content", before["digest"]) == content)
+    same_info = all(before.get(key) == value for key, value in source.info.items() if key != "notice")
+    return same_info and rows[0].exists() and filecmp.cmp(*rows, shallow=False)
+
+
+def refuse_orphans(name: str, work: Path) -> None:
+    if any(name in common.read_json(path)["data"] for path in work.glob("runs/*/config.json")):
+        raise UserError(
+            f"{work} has runs made with other data or held-out classes than {name} would now have. "
+            "Restore those, or use another --work (WORK= with Make)"
+        )
+
+
 def write_manifest(name: str, source: Source, args: argparse.Namespace) -> None:
     """manifest.json vouches for the other files: it goes before they change, and comes back after."""
     folder, root = args.work / "manifests" / name, Path(os.path.abspath(source.root))
-    header, saved = folder / "manifest.json", folder / "checked"
-    content = hashlib.sha256(json.dumps(source.info | {"notice": None}, sort_keys=True).encode())
-    domains = {domain: i for i, domain in enumerate(source.info.get("domains", []))}
-    index, faults, empty, first = bytearray(), [], 0, None
-    entry = struct.Struct("<qiih?")  # INDEX
-    total = len(source.rows) if isinstance(source.rows, list) else None
+    header, rows_file, prints_file = folder / "manifest.json", folder / "rows.jsonl", folder / "fingerprints.bin"
     with common.lock(folder / ".lock"):
-        with common.atomic(folder / "rows.jsonl") as lines, common.atomic(folder / "fingerprints.bin") as prints:
-            start = 0
-            for row, mark in common.progress(checked_rows(source, args, saved), name, total=total, unit=" images"):
-                if "fault" in row:
-                    faults.append(f"{common.describe(root, row)}: {row['fault']}")
-                    continue
-                line = json.dumps(row).encode() + b"\n"
-                domain, train = domains.get(row.get("domain"), -1), row.get("split") != "test"
-                index += entry.pack(start, len(line), row.get("label", -1), domain, train)
-                start += lines.write(line)
-                prints.write(mark)
-                content.update(line + mark[:8])
-                empty += not row.get("caption", "-").strip()
-                first = first or row["path"]
-            if faults and not (args.drop_unreadable and first):
-                remedy = "Mend them, or pass --drop-unreadable" if first else "Check the dataset's path"
-                raise UserError(f"{len(faults):,} samples cannot be used. {remedy}:{common.listing(faults)}")
-            if first is None:
-                raise UserError(f"found no images for {name}; docs/datasets.md shows the expected layout")
-            digest = content.hexdigest()[:16]
-            if header.exists() and common.read_json(header)["digest"] != digest:
-                runs = args.work.glob("runs/*/config.json") if args.protect_runs else ()
-                if any(name in common.read_json(path)["data"] for path in runs):
-                    raise UserError(
-                        f"{args.work} has runs made with other data or held-out classes than {name} would now "
-                        "have. Restore those, or use another --work (WORK= with Make)"
-                    )
+        with common.atomic(rows_file) as lines, common.atomic(prints_file) as prints:
+            written = write_rows(source, args, folder, lines, prints)
+            lines.flush()
+            digest = content = written.content.hexdigest()[:16]
+            checked = not args.skip_images
+            before = common.read_json(header) if header.exists() else None
+            if before and same_data(before, source, content, checked, (rows_file, Path(lines.name))):
+                digest = before["digest"]  # runs know their data by it, so an audit that comes later keeps it
+                if before["checked"] and not checked:  # and what was checked stays checked
+                    checked, content = True, before.get("content", digest)
+                    prints.write(prints_file.read_bytes())
+            elif before:
+                if args.protect_runs:
+                    refuse_orphans(name, args.work)
                 common.warn(f"{name} has changed: runs made before can no longer be resumed or pooled with new ones")
                 header.unlink()
+
         with common.atomic(folder / "index.npy") as file:
-            np.save(file, np.frombuffer(index, INDEX))
-        common.write_json(folder / "dropped.json", {"dropped": faults})
-        work, state = Path(os.path.abspath(args.work)), file_state(root / first)
+            np.save(file, np.frombuffer(written.index, INDEX))
+        if not args.skip_images:
+            with common.atomic(folder / "files.npy") as file:
+                np.save(file, np.frombuffer(written.files, common.FILE_STATE))
+        common.write_json(folder / "dropped.json", {"dropped": written.faults})
+        work, state = Path(os.path.abspath(args.work)), file_state(root / written.first_path)
         summary = {
             "digest": digest,
+            "content": content,
             "root": str(root.relative_to(work) if root.is_relative_to(work) else root),
             "first_file_bytes": state[0] if state else None,
-            "rows": len(index) // INDEX.itemsize,
-            "checked": not args.skip_images,
-            "dropped": len(faults),
-            "empty_captions": empty,
+            "rows": written.rows,
+            "checked": checked,
+            "dropped": len(written.faults),
+            "empty_captions": written.empty_captions,
         }
         common.write_json(header, summary | source.info)
-        shutil.rmtree(saved, ignore_errors=True)
-    common.say(f"{name}: {summary['rows']:,} rows, {empty:,} empty captions kept, {len(faults):,} dropped -> {folder}")
+        shutil.rmtree(folder / "checked", ignore_errors=True)
+    common.say(
+        f"{name}: {written.rows:,} rows, {written.empty_captions:,} empty captions kept, "
+        f"{len(written.faults):,} dropped -> {folder}"
+    )
 
 
 def shrink(manifest: common.Manifest, rows: range) -> list[bytes]:
@@ -637,6 +683,8 @@ def shrink(manifest: common.Manifest, rows: range) -> list[bytes]:
 
 
 def write_cache(manifest: common.Manifest, workers: int) -> None:
+    if not all(path.exists() for path in manifest.cache_shards()):
+        manifest.require_unchanged()  # training trusts the cache
     shards = list(zip(manifest.cache_shards(), common.chunks(range(len(manifest)), common.CACHE_SHARD), strict=True))
     with common.lock(shards[0][0].with_name(".lock")), multiprocessing.Pool(workers) as pool:
         for path, rows in common.progress(shards, f"caching {manifest.name}", unit=" files"):
@@ -699,7 +747,8 @@ def main() -> None:
         return
     if args.command == "base" and (args.name != common.slug(args.name) or args.name in ("", "none")):
         raise UserError("--name takes letters, digits, - and _, and cannot be 'none'")
-    write_manifest(f"base-{args.name}" if args.command == "base" else args.command, args.read(args), args)
+    name = common.BASE_PREFIX + args.name if args.command == "base" else args.command
+    write_manifest(name, args.read(args), args)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python 02_make_splits.py --domains all --test-domain sketch --base cc3m
     python 02_make_splits.py --domains all --base cc3m --export-tsv for_open_clip.tsv
-    python 02_make_splits.py --table mixtures.tsv
+    python 02_make_splits.py --table mixtures.tsv --fold 0 1 2
 
 Reads WORK/manifests. Writes WORK/splits/NAME.json, which lists row numbers and never the base set, and
 NAME.audit.json. The audit only reports: it never changes a mixture.
@@ -15,7 +15,7 @@ import functools
 import io
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ from common import Domains, Json, Manifest, Mixture, UserError
 
 SKETCH_SEED = 42
 NEAR_COPY = 0.97  # cosine between perceptual fingerprints; docs/protocol.md has the measured error rates
-TABLE_COLUMNS = ("domains", "test_domain", "allow", "captions", "imagenet_sketch", "keep_classes")
+TABLE_COLUMNS = ("domains", *(field.name for field in common.MIXTURE_OPTIONS))
 
 Cell = tuple[str, int]  # domain, label
 
@@ -50,6 +50,7 @@ def cell_sizes(mixture: Mixture, data: Domains) -> dict[Cell, int]:
     if mixture.test_domain is None:
         return pool
 
+    # The budget is CG low's size, whatever the mixture, so that setups differ in content alone.
     held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
     budget = sum(
         n for cell, n in sizes.items() if cell[0] in (data.natural, mixture.test_domain) and cell not in held_out
@@ -69,7 +70,7 @@ def cell_sizes(mixture: Mixture, data: Domains) -> dict[Cell, int]:
         share = (budget - sum(protected.values())) / (total - sum(pool[cell] for cell in held_out))
     kept = {cell: min(n, math.ceil(share * n)) for cell, n in pool.items() if cell not in protected}
     excess = sum(kept.values()) + sum(protected.values()) - budget
-    while excess > 0:
+    while excess > 0:  # rounding up left too many, so the cells give up a row in turn
         for cell in kept:
             if excess > 0 and kept[cell] > 0:
                 kept[cell] -= 1
@@ -143,23 +144,31 @@ def copies(manifest: Manifest, data: Domains) -> list[Json] | None:
         for i in suspects:
             exact = train["exact"][i] == test["exact"]
             for j in np.flatnonzero(exact | (similarity[i] >= NEAR_COPY)):
-                found.append(
-                    {
-                        "manifest": manifest.name,
-                        "train_row": int(rows[i]),
-                        "train": common.describe(Path(), manifest[rows[i]]),
-                        "test_row": int(test_rows[j]),
-                        "test": data[test_rows[j]]["path"],
-                        "domain": data.domains[data.domain[test_rows[j]]],
-                        "exact": bool(exact[j]),
-                        "similarity": 1.0 if exact[j] else round(float(similarity[i, j]), 3),
-                    }
-                )
+                match = {
+                    "manifest": manifest.name,
+                    "train_row": int(rows[i]),
+                    "train": common.describe(Path(), manifest[rows[i]]),
+                    "test_row": int(test_rows[j]),
+                    "test": data[test_rows[j]]["path"],
+                    "domain": data.domains[data.domain[test_rows[j]]],
+                    "exact": bool(exact[j]),
+                    "similarity": 1.0 if exact[j] else round(float(similarity[i, j]), 3),
+                }
+                found.append(match)
     return found
 
 
-def write_audit(name: str, sources: dict[Manifest, np.ndarray | None], test_domain: str | None, data: Domains) -> None:
-    """`sources` gives the rows that are trained on; None stands for all."""
+def write_audit(
+    name: str,
+    sources: dict[Manifest, np.ndarray | None],
+    test_domain: str | None,
+    data: Domains,
+    taught: Sequence[str] = (),
+) -> None:
+    """`sources` gives the rows that are trained on; None stands for all.
+
+    A copy is no leak in the `taught` domains, whose held-out classes the mixture holds anyway.
+    """
     matches = []
     for manifest, rows in sources.items():
         found = [match for match in copies(manifest, data) or [] if test_domain in (None, match["domain"])]
@@ -169,18 +178,34 @@ def write_audit(name: str, sources: dict[Manifest, np.ndarray | None], test_doma
     path = data.work / "splits" / f"{name}.audit.json"
     digests = {manifest.name: manifest.info["digest"] for manifest in (data, *sources)}
     common.write_json(path, {"checked": checked, "manifests": digests, "matches": matches})
-    if matches:
-        count = len({match["test_row"] for match in matches})
-        common.warn(f"{name}: {count} held-out test images have a copy or near copy in training; see {path}")
+    leaked = {match["test_row"] for match in matches if match["domain"] not in taught}
+    if leaked:
+        common.warn(f"{name}: {len(leaked)} held-out test images have a copy or near copy in training; see {path}")
     else:
-        common.say(f"{name}: " + ("no copies of held-out test images" if checked else "no audit (--skip-images)"))
+        common.say(f"{name}: " + ("no copies of withheld test images" if checked else "no audit (--skip-images)"))
 
 
 # ---- Tables in and out -------------------------------------------------------------------------------------------
 
 
+def as_flags(row: dict[str, str]) -> list[str]:
+    """An empty cell or "-" leaves the default. An option that takes no value is yes or no."""
+    switches = [field.name for field in common.MIXTURE_OPTIONS if field.default is False]
+    flags = []
+    for column, value in row.items():
+        if value in ("", "-"):
+            continue
+        if column not in switches:
+            flags.append(f"{common.flag_of(column)}={value}")
+        elif value.lower() == "yes":
+            flags.append(common.flag_of(column))
+        elif value.lower() != "no":
+            raise UserError(f"{column} is yes or no, not {value.lower()!r}")
+    return flags
+
+
 def read_mixtures(path: Path, data: Domains) -> Iterator[Mixture]:
-    """One mixture a row, in TABLE_COLUMNS. An empty cell or "-" leaves the default."""
+    """One mixture a row, in TABLE_COLUMNS."""
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
@@ -196,14 +221,10 @@ def read_mixtures(path: Path, data: Domains) -> Iterator[Mixture]:
         common.warn(f"{path}: ignoring the columns {', '.join(others)}")
     for row in rows:
         values = {k: v.strip() for k, v in zip(header, row, strict=False) if k in TABLE_COLUMNS}
-        sketch = values.pop("imagenet_sketch", "").lower()
-        flags = [f"--{key.replace('_', '-')}={value}" for key, value in values.items() if value not in ("", "-")]
         try:
             if any(row[len(header) :]):
                 raise UserError("more fields than the header; quote a list of domains")
-            if sketch not in ("", "-", "no", "yes"):
-                raise UserError(f"imagenet_sketch is yes or no, not {sketch!r}")
-            yield common.parse_mixture(parser.parse_args(flags + ["--imagenet-sketch"] * (sketch == "yes")), data)
+            yield common.parse_mixture(parser.parse_args(as_flags(values)), data)
         except (UserError, argparse.ArgumentError) as error:
             raise UserError(f"{path}, line {reader.line_num}: {error}") from None
 
@@ -230,42 +251,63 @@ def parse_args() -> argparse.Namespace:
     parser = common.new_parser(__doc__)
     common.add_work_args(parser)
     common.add_mixture_args(parser)
+    parser.add_argument("--fold", type=common.number(int, 0), nargs="+", default=[0], help="for each of these folds")
     parser.add_argument("--table", type=Path, help=f"many mixtures, one a row, in columns {', '.join(TABLE_COLUMNS)}")
     parser.add_argument("--base", default="none", help="a base set to audit, and to include in the export")
     parser.add_argument("--export-tsv", type=Path, metavar="FILE", help="also write what open_clip's trainer reads")
     return parser.parse_args()
 
 
+def asked_for(args: argparse.Namespace, data: Domains) -> list[Mixture]:
+    by_flags = args.domains or args.test_domain or args.export_tsv
+    if args.table and by_flags:
+        raise UserError("--table stands in for the mixture flags, and cannot be exported: give one or the other")
+    if args.table:
+        return list(read_mixtures(args.table, data))
+    if args.base != "none" and not by_flags:
+        return []  # only the base set's audit
+    return [common.parse_mixture(args, data)]
+
+
+def write_mixture(mixture: Mixture, sources: dict[Manifest, np.ndarray], data: Domains) -> None:
+    rows = {manifest.name: numbers for manifest, numbers in sources.items()}
+    common.say(summary(mixture.name, rows, data))
+    taught = [domain for domain in mixture.domains if domain != mixture.test_domain]
+    write_audit(mixture.name, dict(sources), mixture.test_domain, data, taught)
+    split = {
+        "mixture": dataclasses.asdict(mixture),
+        "manifests": {manifest.name: manifest.info["digest"] for manifest in sources},
+        "rows": {name: numbers.tolist() for name, numbers in rows.items()},
+    }
+    common.write_json(data.work / "splits" / f"{mixture.name}.json", split, indent=None)
+
+
 def main() -> None:
     args = parse_args()
-    data = Domains(args.work, args.data_root)
-    base = [Manifest(args.work, f"base-{args.base}", args.data_root)] if args.base != "none" else []
-    if args.table and (args.domains or args.test_domain or args.export_tsv):
-        raise UserError("--table stands in for the mixture flags, and cannot be exported: give one or the other")
-    only_base = base and not (args.domains or args.test_domain or args.export_tsv)
-    mixtures = (
-        list(read_mixtures(args.table, data)) if args.table else [] if only_base else [common.parse_mixture(args, data)]
-    )
-    manifests: dict[str, Manifest] = {"domains": data}
-    if any(mixture.imagenet_sketch for mixture in mixtures):
-        manifests["imagenet-sketch"] = Manifest(args.work, "imagenet-sketch", args.data_root)
-    chosen = [choose_rows(mixture, data, manifests) for mixture in mixtures]  # every fault comes before any write
+    if args.export_tsv and len(args.fold) > 1:
+        raise UserError("--export-tsv takes one --fold")
+    folds = [Domains(args.work, args.data_root, fold) for fold in args.fold]
+    bases = common.open_bases(args)
+
+    # Every fault comes before any write.
+    manifests: dict[str, Manifest] = {}
+    chosen = []
+    for data in folds:
+        manifests["domains"] = data
+        for mixture in asked_for(args, data):
+            if mixture.imagenet_sketch and "imagenet-sketch" not in manifests:
+                manifests["imagenet-sketch"] = Manifest(args.work, "imagenet-sketch", args.data_root)
+            rows = choose_rows(mixture, data, manifests)
+            chosen.append((mixture, {manifests[name]: numbers for name, numbers in rows.items()}, data))
 
     with common.lock(args.work / "splits" / ".lock", wait=True):
-        for mixture, rows in zip(mixtures, chosen, strict=True):
-            sources = {manifests[name]: numbers for name, numbers in rows.items()}
+        for mixture, sources, data in chosen:
             if args.export_tsv:
-                export_tsv(args.export_tsv, {m: np.arange(len(m)) for m in base} | sources, mixture.captions)
-            common.say(summary(mixture.name, rows, data))
-            write_audit(mixture.name, dict(sources), mixture.test_domain, data)
-            split = {
-                "mixture": dataclasses.asdict(mixture),
-                "manifests": {manifest.name: manifest.info["digest"] for manifest in sources},
-                "rows": {name: numbers.tolist() for name, numbers in rows.items()},
-            }
-            common.write_json(args.work / "splits" / f"{mixture.name}.json", split, indent=None)
-        for manifest in base:
-            write_audit(manifest.name, {manifest: None}, None, data)
+                export_tsv(args.export_tsv, {base: np.arange(len(base)) for base in bases} | sources, mixture.captions)
+            write_mixture(mixture, sources, data)
+        for data in folds:
+            for base in bases:
+                write_audit(common.in_fold(base.name, data.fold), {base: None}, None, data)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ The result depends on --batch-size and --micro-batch, but not on how many proces
 The default micro-batch shrinks if a process's share of the batch is smaller; that gets a warning. Run the same
 command again to resume.
 
-Reads WORK/manifests and WORK/splits. Writes config.json, log.jsonl, last.pt, epochs/N.pt and at the end model.pt,
-in WORK/runs/NAME.
+Reads WORK/manifests and WORK/splits. Writes config.json, log.jsonl, last.pt, epochs/N.pt, a copy of the code,
+and at the end model.pt, in WORK/runs/NAME. The models and the objectives are in common.py.
 """
 
 import argparse
@@ -26,9 +26,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,43 +42,63 @@ from torch.utils.checkpoint import checkpoint
 import common
 from common import Domains, Json, Manifest, Mixture, UserError
 
-DEFAULTS = {
-    "epochs": 32,
-    "batch_size": 1024,
-    "lr": 1e-3,
-    "warmup": 500,
-    "weight_decay": 0.2,
-    "beta2": 0.999,
-    "eps": 1e-8,
+
+class Setting(NamedTuple):
+    """A flag that decides the result. A resume must repeat it, and runs that differ in it are never pooled."""
+
+    default: Any
+    flag: Json  # for argparse
+    older: Any = None  # what a run that does not record it did, if that is not the default
+
+
+COUNT, WHOLE, POSITIVE = common.number(int, 1), common.number(int, 0), common.number(float, 0)
+SETTINGS = {
+    "model": Setting("RN50", {"help": "an open_clip model name"}),
+    "objective": Setting("clip", {"choices": common.OBJECTIVES}),
+    "base": Setting(None, {"required": True, "metavar": "NAME|none", "help": "a base set from 01_build_captions.py"}),
+    "epochs": Setting(32, {"type": COUNT}),
+    "batch_size": Setting(1024, {"type": COUNT, "help": "over all processes"}),
+    "lr": Setting(1e-3, {"type": POSITIVE}),
+    "warmup": Setting(500, {"type": WHOLE, "help": "in steps"}),
+    "weight_decay": Setting(0.2, {"type": POSITIVE}),
+    "beta2": Setting(0.999, {"type": common.number(float, 0, 0.999999)}),
+    "eps": Setting(1e-8, {"type": POSITIVE}),
+    "micro_batch": Setting(128, {"type": COUNT, "help": "what BatchNorm sees"}),
+    "crop": Setting(0.9, {"type": common.number(float, 0, 1), "help": "a crop's least area; 0: no crop"}),
+    "image_cache": Setting(False, {"action": "store_true", "help": "read 01's cache of scaled-down images"}),
+    "precision": Setting(None, {"choices": common.PRECISIONS, "help": "default: the best that the hardware has"}),
+    "seed": Setting(0, {"type": common.number(int, 0, 2**32)}),
 }
-WEB_DEFAULTS = {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}  # CC3M and CC12M
+# The optimiser's defaults give way to those of the base set, then of the tower, then of the objective.
+DEFAULTS = {
+    name: SETTINGS[name].default for name in ("epochs", "batch_size", "lr", "warmup", "weight_decay", "beta2", "eps")
+}
+WEB_BASES, WEB_DEFAULTS = ("cc3m", "cc12m"), {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
 VIT_DEFAULTS = {"beta2": 0.98, "eps": 1e-6}
-SUPERVISED_DEFAULTS = {"epochs": 90, "batch_size": 256, "lr": 0.01, "warmup": 0, "weight_decay": 1e-4}
-MICRO_BATCH, SUPERVISED_MICRO_BATCH = 128, 64
 CROP_RATIOS = (3 / 4, 4 / 3)
-# The arguments that decide the result. A resume must repeat them.
-SETTINGS = ("model", "objective", "base", *DEFAULTS, "micro_batch", "crop", "image_cache", "precision", "seed")
 BLOCKS = ("Bottleneck", "ResidualAttentionBlock", "SwinTransformerBlock")
 
-Batch = tuple[Tensor, Tensor]  # uint8 images [n, h, w, 3], and tokens [n, context] or labels [n]
+Batch = tuple[Tensor, ...]  # uint8 images [n, h, w, 3], then the objective's targets: tokens [n, context], labels [n]
+
+# Forks import these from here.
+BlipHeads, SUPERVISED_DEFAULTS = common.BlipHeads, common.Supervised.defaults
+MICRO_BATCH, SUPERVISED_MICRO_BATCH = SETTINGS["micro_batch"].default, SUPERVISED_DEFAULTS["micro_batch"]
 
 # ---- Data --------------------------------------------------------------------------------------------------------
 
 
 def open_data(args: argparse.Namespace, data: Domains, mixture: Mixture) -> dict[Manifest, Any]:
     """The rows to train on, by manifest: all of the base set, then the mixture's."""
-    sources: dict[Manifest, Any] = {}
-    if args.base != "none":
-        base = Manifest(args.work, f"base-{args.base}", args.data_root)
-        sources[base] = range(len(base))
+    sources: dict[Manifest, Any] = {base: range(len(base)) for base in common.open_bases(args)}
     path, remedy = args.work / "splits" / f"{mixture.name}.json", "run 02_make_splits.py with the same mixture flags"
     split = common.read_json(path, remedy)
     for name, rows in split["rows"].items():
         manifest = data if name == "domains" else Manifest(args.work, name, args.data_root)
-        if split["manifests"][name] != manifest.info["digest"] or split["mixture"] != dataclasses.asdict(mixture):
+        if split["manifests"][name] != manifest.info["digest"] or Mixture(**split["mixture"]) != mixture:
             raise UserError(f"{path} was made from other data than {manifest.folder}: {remedy}")
         sources[manifest] = np.array(rows, np.int64)
 
+    # The study rests on these rows, so they are checked here too, whatever made the file.
     rows = sources[data]
     forbidden = ~data.train[rows] | ~np.isin(data.domain[rows], [data.domains.index(d) for d in mixture.domains])
     if mixture.test_domain and mixture.allow == 0:
@@ -90,18 +110,21 @@ def open_data(args: argparse.Namespace, data: Domains, mixture: Mixture) -> dict
 
 
 def output_labels(sources: dict[Manifest, Any], data: Domains) -> tuple[dict[str, list[int]], int]:
-    """For supervised training, each manifest's label -> output: the base set's classes, then the dataset's."""
+    """For an objective with labels, each manifest's label -> output: the base set's classes, then the dataset's."""
     others = [manifest for manifest in sources if manifest is not data]
     for manifest in others:
         if not manifest.info.get("maps_to"):
             raise UserError(
-                f"supervised training needs labels and their mapping to the dataset's classes, which {manifest.name} "
+                f"this objective needs labels and their mapping to the dataset's classes, which {manifest.name} "
                 "lacks. Use --base none, or ImageNet-Captions built with --mapping"
             )
     first = len(common.imagenet_classes()) if others else 0
     own = {name.lower(): first + label for label, name in enumerate(data.classes)}
-    labels = {m.name: [own.get(m.info["maps_to"].get(str(i)), i) for i in range(first)] for m in others}
-    return labels | {data.name: list(own.values())}, first + len(own)
+    labels = {data.name: list(own.values())}
+    for manifest in others:  # a base class that maps to one of the dataset's takes that one's output
+        maps_to = manifest.info["maps_to"]
+        labels[manifest.name] = [own.get(maps_to.get(str(label)), label) for label in range(first)]
+    return labels, first + len(own)
 
 
 def crop_box(width: int, height: int, smallest: float, rng: random.Random) -> tuple[int, int, int, int]:
@@ -165,24 +188,30 @@ class Samples:
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"{shard} is damaged ({error}): delete it and rerun 01_build_captions.py cache") from error
 
+    def image(self, epoch: int, number: int) -> Tensor:
+        """uint8 [h, w, 3], cropped and resized."""
+        pixels = self.pixels(*self.locate(number))
+        if self.args.crop:
+            rng = random.Random(f"{self.args.seed} {epoch} {number}")
+            left, top, w, h = crop_box(pixels.shape[2], pixels.shape[1], self.args.crop, rng)
+            pixels = pixels[:, top : top + h, left : left + w]
+        # torch's uint8 resize follows Pillow's filter, several times faster if the channels are last.
+        pixels = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+        return F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+
+    def target(self, kind: str, number: int) -> Tensor:
+        manifest, row = self.locate(number)
+        if kind == "tokens":
+            return tokenize(self.args.model, common.caption(manifest[row], self.args.captions))
+        assert self.labels is not None
+        return torch.tensor(self.labels[manifest.name][manifest[row]["label"]])
+
     def __getitem__(self, key: tuple[int, list[int]]) -> Batch:
         epoch, numbers = key
-        images, targets = torch.empty(len(numbers), *self.size, 3, dtype=torch.uint8), []
-        for i, number in enumerate(numbers):
-            manifest, row = self.locate(number)
-            pixels = self.pixels(manifest, row)
-            if self.args.crop:
-                rng = random.Random(f"{self.args.seed} {epoch} {number}")
-                left, top, w, h = crop_box(pixels.shape[2], pixels.shape[1], self.args.crop, rng)
-                pixels = pixels[:, top : top + h, left : left + w]
-            # torch's uint8 resize follows Pillow's filter, several times faster if the channels are last.
-            pixels = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
-            images[i] = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
-            if self.labels:
-                targets.append(torch.tensor(self.labels[manifest.name][manifest[row]["label"]]))
-            else:
-                targets.append(tokenize(self.args.model, common.caption(manifest[row], self.args.captions)))
-        return images, torch.stack(targets)
+        batch = [torch.stack([self.image(epoch, number) for number in numbers])]
+        for kind in common.find_objective(self.args.objective).targets:
+            batch.append(torch.stack([self.target(kind, number) for number in numbers]))
+        return tuple(batch)
 
 
 def sample_order(rows: int, args: argparse.Namespace, first_step: int) -> Iterator[tuple[int, list[int]]]:
@@ -191,63 +220,13 @@ def sample_order(rows: int, args: argparse.Namespace, first_step: int) -> Iterat
     for epoch in range(first_step // per_epoch, args.epochs):
         order = np.random.default_rng([args.seed, epoch]).permutation(rows)[: per_epoch * args.batch_size]
         mine = order.reshape(per_epoch, common.world_size(), -1, args.micro_batch)[:, common.rank()]
-        for batch in mine[max(0, first_step - epoch * per_epoch) :]:
-            yield from ((epoch, numbers) for numbers in batch.tolist())
+        done = max(0, first_step - epoch * per_epoch)
+        for batch in mine[done:]:  # [micro-batches, samples]
+            for numbers in batch.tolist():
+                yield epoch, numbers
 
 
-# ---- Objectives --------------------------------------------------------------------------------------------------
-
-
-class BlipHeads(nn.Module):
-    """BLIP's matching and captioning losses, from one small decoder that attends to the image."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        width, block = model.transformer.width, model.transformer.resblocks[0]
-        with torch.no_grad():
-            channels = self.grid(model.visual.eval(), torch.zeros(1, 3, *model.visual.image_size))[1].shape[-1]
-        self.project = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, width))
-        self.layers = nn.ModuleList(
-            nn.TransformerDecoderLayer(
-                width, block.attn.num_heads, 4 * width, 0, "gelu", batch_first=True, norm_first=True
-            )
-            for _ in range(min(2, model.transformer.layers))
-        )
-        self.norm, self.match = nn.LayerNorm(width), nn.Linear(width, 2)
-
-    @staticmethod
-    def grid(visual: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Image features, and the last feature map as [n, positions, channels]."""
-        output = visual.forward_intermediates(images, indices=1)
-        return output["image_features"], output["image_intermediates"][0].flatten(2).transpose(1, 2)
-
-    def decode(self, words: Tensor, memory: Tensor, **masks: Any) -> Tensor:
-        for layer in self.layers:
-            words = layer(words, memory, **masks)
-        return self.norm(words)
-
-    def forward(self, model: Any, grid: Tensor, tokens: Tensor, similarity: Tensor) -> Tensor:
-        n, length, device = len(tokens), int(tokens.argmax(1).max()) + 1, grid.device
-        real = torch.arange(length) <= tokens.argmax(1, keepdim=True)
-        predicted = real[:, 1:].flatten().nonzero()[:, 0]  # positions that have a next token
-        tokens, real, predicted = (t.to(device, non_blocking=True) for t in (tokens[:, :length], real, predicted))
-        words, memory = model.token_embedding(tokens) + model.positional_embedding[:length], self.project(grid)
-
-        # Matching: each true pair, then a hard wrong caption for each image, and a hard wrong image for each caption.
-        own = torch.arange(n, device=device)
-        others = similarity.float().fill_diagonal_(-math.inf)
-        gumbel = -torch.empty(2, n, n, device=device).exponential_().clamp_(min=1e-20).log()
-        wrong_text, wrong_image = (torch.stack([others, others.T]) + gumbel).argmax(2)  # draws from the softmax
-        texts, images = torch.cat([own, wrong_text, own]), torch.cat([own, own, wrong_image])
-        pairs = self.decode(
-            words.index_select(0, texts), memory.index_select(0, images), tgt_key_padding_mask=~real[texts]
-        )
-        matching = F.cross_entropy(self.match(pairs[:, 0]).float(), (torch.arange(3 * n, device=device) < n).long())
-
-        future = torch.ones(length - 1, length - 1, dtype=torch.bool, device=device).triu(1)
-        states = self.decode(words[:, :-1], memory, tgt_mask=future, tgt_is_causal=True).flatten(0, 1)
-        logits = F.linear(states.index_select(0, predicted), model.token_embedding.weight)
-        return matching + F.cross_entropy(logits.float(), tokens[:, 1:].flatten()[predicted], label_smoothing=0.1)
+# ---- A step's loss --------------------------------------------------------------------------------------------------
 
 
 def gather(features: Tensor) -> Tensor:
@@ -257,7 +236,8 @@ def gather(features: Tensor) -> Tensor:
         return features
     parts = [torch.empty_like(features) for _ in range(world)]
     dist.all_gather(parts, features.detach())
-    features.register_hook(lambda grad: grad * world)  # DistributedDataParallel averages, and these must add
+    if features.requires_grad:
+        features.register_hook(lambda grad: grad * world)  # DistributedDataParallel averages, and these must add
     parts[common.rank()] = features
     return torch.cat(parts)
 
@@ -268,7 +248,8 @@ class Objective(nn.Module):
     def __init__(self, model: Any, args: argparse.Namespace) -> None:
         super().__init__()
         self.model, self.args, self.recompute = model, args, False
-        self.heads = BlipHeads(model) if args.objective == "blip" else None
+        self.method = common.find_objective(args.objective)
+        self.heads = self.method.create_heads(model)
 
     @property
     def device(self) -> torch.device:
@@ -279,45 +260,51 @@ class Objective(nn.Module):
             if type(module).__name__ in BLOCKS:
                 module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
 
-    def text_side(self, tokens: Tensor) -> Tensor:
+    def target(self, batch: Batch, kind: str) -> Tensor | None:
+        return dict(zip(self.method.targets, batch[1:], strict=True)).get(kind)
+
+    def text_side(self, tokens: Tensor | None) -> Tensor | None:
         with common.autocast(self.device, self.args.precision):
-            return common.encode_text(self.model, tokens)
+            return None if tokens is None else common.encode_text(self.model, tokens)
 
     def image_side(self, batch: Batch, texts: Tensor | None, seed: int) -> tuple[Tensor, Tensor]:
         """Unit features, and the part of the loss that needs no other micro-batch."""
-        device, model = self.device, self.model
+        device = self.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(seed)  # random layers repeat on any process, and when recomputed
-        images, loss = common.to_device(batch[0], device, model.visual.preprocess_cfg), torch.zeros((), device=device)
+        images = common.to_device(batch[0], device, self.model.visual.preprocess_cfg)
+        tokens, labels = self.target(batch, "tokens"), self.target(batch, "labels")
+        if labels is not None:
+            labels = labels.to(device, non_blocking=True)
         with common.autocast(device, self.args.precision):
-            features, grid = self.heads.grid(model.visual, images) if self.heads else (model.visual(images), None)
-            unit = F.normalize(features.float(), dim=-1)
-            if texts is None:
-                loss = F.cross_entropy(model.head(features.relu()).float(), batch[1].to(device, non_blocking=True))
-            elif self.heads:
-                loss = self.heads(model, grid, batch[1], (model.logit_scale.exp() * unit @ texts.T).detach())
-        return unit, loss
+            unit, loss = self.method.encode(self.model, self.heads, common.MicroBatch(images, tokens, texts, labels))
+        return unit, torch.zeros((), device=device) if loss is None else loss
+
+    def call(self, function: Any, *inputs: Any, keep: bool = False) -> Any:
+        """Unless activations are kept, the backward pass computes them again."""
+        if keep or not self.recompute:
+            return function(*inputs)
+        return checkpoint(function, *inputs, use_reentrant=False)
+
+    def joined(self, parts: list[Any]) -> Any:
+        """Every process's micro-batches as one batch, unless the objective does without these."""
+        return None if parts[0] is None else gather(torch.cat(parts).to(self.device, non_blocking=True))
 
     def forward(self, batches: list[Batch], step: int) -> Tensor:
-        def call(function: Any, *inputs: Any, keep: bool = False) -> Any:
-            if keep or not self.recompute:
-                return function(*inputs)
-            return checkpoint(function, *inputs, use_reentrant=False)
-
-        supervised, results = self.args.objective == "supervised", []
+        images, texts, labels, losses = [], [], [], []
         for i, batch in enumerate(batches):
-            texts = None if supervised else call(self.text_side, batch[1])
             seed = int(common.digest([self.args.seed, step, common.rank() * len(batches) + i]), 16)
+            text = self.call(self.text_side, self.target(batch, "tokens"))
             # The last micro-batch is the first to be backpropagated, so keeping it costs no extra memory.
-            results.append((*call(self.image_side, batch, texts, seed, keep=i == len(batches) - 1), texts))
-        all_images, losses, all_texts = zip(*results, strict=True)
-        loss = torch.stack(losses).mean()
-        if supervised:
-            return loss
-        images, texts, scale = gather(torch.cat(all_images)), gather(torch.cat(all_texts)), self.model.logit_scale.exp()
-        if self.args.objective == "siglip":
-            return common.siglip_loss(images, texts, scale, self.model.logit_bias)
-        return loss + common.clip_loss(images, texts, scale)
+            image, loss = self.call(self.image_side, batch, text, seed, keep=i == len(batches) - 1)
+            images.append(image)
+            texts.append(text)
+            labels.append(self.target(batch, "labels"))
+            losses.append(loss)
+        own = torch.stack(losses).mean()
+        whole = common.GlobalBatch(self.joined(images), self.joined(texts), self.joined(labels))
+        shared = self.method.loss(self.model, whole)
+        return own if shared is None else own + shared
 
 
 @contextlib.contextmanager
@@ -326,8 +313,8 @@ def buffers_unchanged(module: nn.Module) -> Iterator[None]:
     buffers = [b for m in module.modules() if isinstance(m, nn.BatchNorm2d) for b in m.buffers()]
     before = [buffer.clone() for buffer in buffers]
     yield
-    if buffers:
-        torch._foreach_copy_(buffers, before)
+    for buffer, value in zip(buffers, before, strict=True):
+        buffer.copy_(value)
 
 
 # ---- Memory ------------------------------------------------------------------------------------------------------
@@ -335,7 +322,7 @@ def buffers_unchanged(module: nn.Module) -> Iterator[None]:
 
 def activation_bytes(objective: Objective) -> tuple[float, float]:
     """Bytes that backpropagation keeps per sample: for the image, and for a caption of the greatest length."""
-    model, supervised = objective.model, objective.args.objective == "supervised"
+    model, kinds = objective.model, objective.method.targets
 
     def measure(n: int) -> np.ndarray:
         saved: dict[int, Tensor] = {}
@@ -346,12 +333,16 @@ def activation_bytes(objective: Objective) -> tuple[float, float]:
         def total() -> int:
             return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
 
-        images = torch.zeros(n, *model.visual.image_size, 3, dtype=torch.uint8)
-        targets = torch.zeros(n, dtype=torch.long) if supervised else torch.arange(n * model.context_length).view(n, -1)
+        batch = [torch.zeros(n, *model.visual.image_size, 3, dtype=torch.uint8)]
+        for kind in kinds:
+            if kind == "tokens":  # captions with nothing in common
+                batch.append(torch.arange(n * model.context_length).view(n, -1))
+            else:
+                batch.append(torch.zeros(n, dtype=torch.long))
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)), buffers_unchanged(objective):
-            texts = None if supervised else objective.text_side(targets)
+            texts = objective.text_side(objective.target(tuple(batch), "tokens"))
             text = total()
-            objective.image_side((images, targets), texts, 0)
+            objective.image_side(tuple(batch), texts, 0)
         sizes = np.array([total() - text, text])
         saved.clear()
         return sizes
@@ -381,22 +372,13 @@ def choose_recompute(objective: Objective, share: int, memory: float) -> str:
 
 
 def create_optimizer(objective: Objective, args: argparse.Namespace) -> torch.optim.Optimizer:
-    if args.objective == "supervised":
-        return torch.optim.SGD(objective.parameters(), args.lr, 0.9, weight_decay=args.weight_decay, nesterov=True)
-    plain, decayed = list[Tensor](), list[Tensor]()
-    for name, parameter in objective.named_parameters():
-        exempt = parameter.ndim < 2 or any(word in name for word in ("bn", "ln", "bias", "logit_scale"))
-        (plain if exempt else decayed).append(parameter)
-    groups: list[Json] = [{"params": plain, "weight_decay": 0.0}, {"params": decayed}]
-    return torch.optim.AdamW(groups, args.lr, (0.9, args.beta2), args.eps, args.weight_decay, fused=True)
+    return objective.method.create_optimizer(objective, args)
 
 
 def learning_rate(step: int, steps: int, args: argparse.Namespace) -> float:
     if step < args.warmup:
         return float(args.lr * (step + 1) / args.warmup)
-    if args.objective == "supervised":
-        return float(args.lr * 0.1 ** sum(9 * step >= ninths * steps for ninths in (3, 5, 7)))
-    return float(args.lr * (1 + math.cos(math.pi * (step - args.warmup) / (steps - args.warmup))) / 2)
+    return common.find_objective(args.objective).decayed_rate(step, steps, args)
 
 
 class Trainer:
@@ -414,7 +396,10 @@ class Trainer:
         if self.recompute == "blocks":
             self.objective.recompute_blocks()
         if args.compile:
-            self.model.visual.compile()
+            visual = self.model.visual
+            visual.compile()
+            if hasattr(visual, "forward_intermediates"):  # the tower's other way in, which BLIP takes
+                visual.forward_intermediates = torch.compile(visual.forward_intermediates)
         self.loss: nn.Module = self.objective
         if common.world_size() > 1:
             # Given device_ids, it would move the inputs to the GPU, and the tokens must stay on the host.
@@ -456,25 +441,37 @@ class Trainer:
 def best_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+
+
+def implied() -> Json:
+    """What a run did if it does not record a setting or a mixture's option: it was made before there was one."""
+    settings = {name: setting.default if setting.older is None else setting.older for name, setting in SETTINGS.items()}
+    return {"args": settings, "mixture": {field.name: field.default for field in common.MIXTURE_OPTIONS}}
 
 
 def resolve_settings(args: argparse.Namespace, saved: Json | None, device: torch.device) -> None:
-    """Fill in what was not given. What depends on the hardware comes from the saved run, if there is one."""
-    supervised, world = args.objective == "supervised", common.world_size()
-    defaults: Json = DEFAULTS | (WEB_DEFAULTS if args.base.lower() in ("cc3m", "cc12m") else {})
-    defaults |= (VIT_DEFAULTS if "vit" in args.model.lower() else {}) | (SUPERVISED_DEFAULTS if supervised else {})
+    """Fill in what was not given."""
+    defaults = {name: setting.default for name, setting in SETTINGS.items()}
+    if args.base.lower() in WEB_BASES:
+        defaults |= WEB_DEFAULTS
+    if "vit" in args.model.lower():
+        defaults |= VIT_DEFAULTS
+    defaults |= common.find_objective(args.objective).defaults
+
+    world, usual = common.world_size(), defaults["micro_batch"]
     share = (args.batch_size or defaults["batch_size"]) // world
-    usual = SUPERVISED_MICRO_BATCH if supervised else MICRO_BATCH
     defaults["micro_batch"] = max(1, min(share, usual))
     defaults["precision"] = best_precision(device)
     if world > 1 and share < usual and not (saved or args.micro_batch):
         common.warn(f"--micro-batch is only {share} on {world} processes: pass the same to runs that you compare")
-    if saved:
-        defaults |= {key: saved["args"][key] for key in ("micro_batch", "precision")}
-    for key, value in defaults.items():
-        if getattr(args, key) is None:
-            setattr(args, key, value)
+
+    if saved:  # a resumed run keeps what depends on the hardware, and its behaviour where it predates a setting
+        defaults |= {name: value for name, value in implied()["args"].items() if name not in saved["args"]}
+        defaults |= {name: saved["args"][name] for name in ("micro_batch", "precision")}
+    for name, value in defaults.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
 
 
 def describe_run(args: argparse.Namespace, mixture: Mixture, sources: dict[Manifest, Any], data: Domains) -> Json:
@@ -486,24 +483,26 @@ def describe_run(args: argparse.Namespace, mixture: Mixture, sources: dict[Manif
     digests = {manifest.name: manifest.info["digest"] for manifest in sources}
     digests["mixture"] = common.digest(rows.tolist())
     taught = set(data.domain[rows[data.held_out[data.label[rows]]]].tolist())
+    about = {"digest": common.digest(digests), "rows": sum(map(len, sources.values()))}
     return {
         "args": {key: getattr(args, key) for key in SETTINGS},
         "mixture": dataclasses.asdict(mixture),
+        "fold": data.fold,
         "model_config": json.loads(json.dumps(architecture)),
-        "data": {"digest": common.digest(digests), "rows": sum(map(len, sources.values()))}
-        | {"held_out": data.info["held_out"]}
-        | digests,
+        "data": about | {"held_out": data.info["held_out"]} | digests,
         "withheld": {domain: i not in taught for i, domain in enumerate(data.domains)},
     }
 
 
 def refuse_changes(saved: Json, config: Json, folder: Path) -> None:
-    changes = [
-        f"{'--' + key.replace('_', '-') if part == 'args' else f'{part} ({key})'}: was {old}, now {new}"
-        for part in ("args", "mixture", "model_config", "data")
-        for key in saved[part] | config[part]
-        if (old := saved[part].get(key)) != (new := config[part].get(key))
-    ]
+    changes = []
+    for part in ("args", "mixture", "model_config", "data"):
+        before = implied().get(part, {}) | saved[part]
+        for key in before | config[part]:
+            old, new = before.get(key), config[part].get(key)
+            if old != new:
+                name = common.flag_of(key) if part == "args" else f"{part} ({key})"
+                changes.append(f"{name}: was {old}, now {new}")
     if changes:
         raise UserError(
             f"{folder} holds a run with other settings. Restore them, or train elsewhere "
@@ -539,6 +538,17 @@ def provenance(device: torch.device) -> Json:
     }
 
 
+def write_config(folder: Path, config: Json, code: dict[str, bytes]) -> None:
+    """With a copy of the code, so that the report can tell how two runs' code differs, with or without git."""
+    version = common.digest({name: text.hex() for name, text in code.items()})
+    for name, text in code.items():
+        common.write_bytes(folder / "code" / version / name, text)
+    versions = config.get("code", [None])  # None: it was begun by code that left no copy
+    if version not in versions:
+        versions = [*versions, version]
+    common.write_json(folder / "config.json", config | {"code": versions})
+
+
 # ---- The loop ----------------------------------------------------------------------------------------------------
 
 
@@ -550,6 +560,12 @@ class Log:
         self.pending: list[Tensor] = []
         self.since, self.waited, self.looks = time.perf_counter(), 0.0, 0
         self.warn_once = functools.cache(common.warn)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - start
 
     def look(self, step: int, epoch: int, lr: float) -> Json:
         """Stop on a non-finite step, and describe the latest one."""
@@ -600,87 +616,99 @@ def resume(trainer: Trainer, path: Path) -> tuple[int, list[Json]]:
     return state["step"], state["log"]
 
 
+def save_checkpoint(trainer: Trainer, path: Path, step: int, log: Log) -> None:
+    state = {name: part.state_dict() for name, part in trainer.parts.items()}
+    common.save_tensors(path, state | {"format": common.FORMAT, "step": step, "log": log.entries})
+
+
+def on_leader(action: Callable[..., Any], *inputs: Any) -> None:
+    """The first process writes the files. If it cannot, all stop."""
+    with common.together():
+        if common.rank() == 0:
+            action(*inputs)
+
+
+def vote(stop: bool, save: bool) -> tuple[bool, bool]:
+    """Signals and clocks differ between processes, so all stop, or save, if one wants to."""
+    stops, saves = zip(*common.exchange((stop, save)), strict=True)
+    return any(stops), any(saves)
+
+
 def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespace, stop: threading.Event) -> None:
-    folder, device, leader = args.out, trainer.objective.device, common.rank() == 0
-    per_epoch, per_step = rows // args.batch_size, args.batch_size // (common.world_size() * args.micro_batch)
+    folder = args.out
+    per_epoch = rows // args.batch_size
     steps = per_epoch * args.epochs
+    micro_batches = args.batch_size // (common.world_size() * args.micro_batch)  # a step, on this process
+    snapshot_steps = range(0, steps, per_epoch * args.snapshot_every) if args.snapshot_every else ()
+
+    def snapshot_if_due(step: int) -> None:
+        if step in snapshot_steps:
+            on_leader(trainer.save_weights, folder / "epochs" / f"{step // per_epoch}.pt")
+
     with common.together():
         step, entries = resume(trainer, folder / "last.pt") if (folder / "last.pt").exists() else (0, [])
-        if leader and step == 0 and args.snapshot_every:
-            trainer.save_weights(folder / "epochs" / "0.pt")
+    if step == 0:
+        snapshot_if_due(step)
     log, saved_at = Log(entries, trainer, args), time.monotonic()
-    batches = common.load(samples, sample_order(rows, args, step), args.workers, device)
+    loader = common.load(samples, sample_order(rows, args, step), args.workers, trainer.objective.device)
     bar = common.progress(None, folder.name, total=steps, initial=step, unit="step", delay=0, leave=True)
-    with bar, contextlib.closing(batches):  # type: ignore[type-var]
+    with bar, contextlib.closing(loader):  # type: ignore[type-var]
         while step < steps:
-            start = time.perf_counter()
-            with common.together():
-                micro_batches = [next(batches) for _ in range(per_step)]
-            log.waited += time.perf_counter() - start
+            # Step.
+            with log.waiting(), common.together():
+                batches = [next(loader) for _ in range(micro_batches)]
             lr = learning_rate(step, steps, args)
-            log.pending.append(trainer.step(micro_batches, step, lr))
+            log.pending.append(trainer.step(batches, step, lr))
             step += 1
-
-            epoch, into_epoch = divmod(step, per_epoch)
-            votes = common.exchange((stop.is_set(), time.monotonic() - saved_at >= 60 * args.save_minutes))
-            stopping, overdue = map(any, zip(*votes, strict=True))
-            save, logged = stopping or overdue or into_epoch == 0, step in (1, steps) or step % args.log_every == 0
-            if save or logged:
-                entry = log.look(step, (step - 1) // per_epoch, lr)  # nothing is saved unchecked
-                log.entries += [entry] * logged
-                bar.set_postfix_str(f"loss {entry['loss']:.3f}, {entry['samples_per_s']:,.0f} samples/s", refresh=False)
-                with common.together():
-                    if (
-                        leader
-                        and not into_epoch
-                        and args.snapshot_every
-                        and epoch % args.snapshot_every == 0
-                        and step < steps
-                    ):
-                        trainer.save_weights(folder / "epochs" / f"{epoch}.pt")
-                    if leader and save:
-                        state = {name: part.state_dict() for name, part in trainer.parts.items()}
-                        common.save_tensors(
-                            folder / "last.pt", state | {"format": common.FORMAT, "step": step, "log": log.entries}
-                        )
-                    if leader:
-                        log.write(folder)
-                saved_at = time.monotonic() if save else saved_at
             bar.update()
+
+            stopping, overdue = vote(stop.is_set(), time.monotonic() - saved_at >= 60 * args.save_minutes)
+            saving = stopping or overdue or step % per_epoch == 0
+            logging = step in (1, steps) or step % args.log_every == 0
+
+            # Log. Looking stops a run whose loss is not finite, so it also comes before any save.
+            if logging or saving:
+                entry = log.look(step, (step - 1) // per_epoch, lr)
+                bar.set_postfix_str(f"loss {entry['loss']:.3f}, {entry['samples_per_s']:,.0f} samples/s", refresh=False)
+                if logging:
+                    log.entries.append(entry)
+                on_leader(log.write, folder)
+
+            # Save. The snapshot goes first, as a resume from last.pt would not come back for it.
+            if saving:
+                snapshot_if_due(step)
+                on_leader(save_checkpoint, trainer, folder / "last.pt", step, log)
+                saved_at = time.monotonic()
             if stopping and step < steps:
                 common.say(f"stopped at step {step}, and saved: run the same command to resume")
                 sys.exit(128 + signal.SIGTERM)
-    with common.together():
-        if leader:
-            log.write(folder)
-            trainer.save_weights(folder / "model.pt")
+    on_leader(log.write, folder)
+    on_leader(trainer.save_weights, folder / "model.pt")
+
+
+# ---- The command ----------------------------------------------------------------------------------------------------
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = common.new_parser(__doc__)
-    count, natural, positive = common.number(int, 1), common.number(int, 0), common.number(float, 0)
     common.add_work_args(parser)
-    parser.add_argument("--base", required=True, metavar="NAME|none", help="a base set from 01_build_captions.py")
     parser.add_argument("--out", type=Path, metavar="RUN", help="the run's folder (default: under WORK/runs)")
     common.add_mixture_args(parser)
+    parser.add_argument("--fold", type=WHOLE, default=0, help="which classes are held out (default: the named ones)")
 
     group = parser.add_argument_group("settings that decide the result")
-    group.add_argument("--model", default="RN50", help="an open_clip model name (default: RN50)")
-    group.add_argument("--objective", choices=["clip", "siglip", "blip", "supervised"], default="clip")
-    kinds = {"epochs": count, "batch_size": count, "warmup": natural, "beta2": common.number(float, 0, 0.999999)}
-    for key, default in DEFAULTS.items():
-        others = {"CC3M and CC12M": WEB_DEFAULTS, "ViT": VIT_DEFAULTS, "supervised": SUPERVISED_DEFAULTS}
-        about = f"default: {default}" + "".join(f"; {name}: {d[key]}" for name, d in others.items() if key in d)
-        about = {"batch_size": "over all processes; ", "warmup": "in steps; "}.get(key, "") + about
-        group.add_argument(f"--{key.replace('_', '-')}", type=kinds.get(key, positive), help=about)
-    group.add_argument("--micro-batch", type=count, help="what BatchNorm sees (default: 128; supervised: 64)")
-    group.add_argument("--crop", type=common.number(float, 0, 1), default=0.9, help="a crop's least area; 0: no crop")
-    group.add_argument("--image-cache", action="store_true", help="read 01's cache of scaled-down images")
-    group.add_argument("--precision", choices=common.PRECISIONS, help="default: the best that the hardware has")
-    group.add_argument("--seed", type=common.number(int, 0, 2**32), default=0)
+    exceptions = {" and ".join(WEB_BASES): WEB_DEFAULTS, "ViT": VIT_DEFAULTS}
+    exceptions |= {name: method.defaults for name, method in common.OBJECTIVES.items()}
+    for name, setting in SETTINGS.items():
+        cases = [f"{case}: {values[name]}" for case, values in exceptions.items() if name in values]
+        about = [setting.flag.get("help"), setting.default and f"default: {setting.default}", *cases]
+        # A default that depends on other flags, or on the run that is resumed, is left to resolve_settings.
+        depends = cases or setting.older is not None
+        flag: Json = setting.flag | {"help": "; ".join(filter(None, about))}
+        group.add_argument(common.flag_of(name), default=None if depends else setting.default, **flag)
 
     group = parser.add_argument_group("settings that may change on resuming")
-    group.add_argument("--workers", type=natural, help="loaders per process (default: up to 12 on a GPU, else 0)")
+    group.add_argument("--workers", type=WHOLE, help="loaders per process (default: up to 12 on a GPU, else 0)")
     group.add_argument(
         "--recompute",
         choices=["auto", "never", "micro-batches", "blocks"],
@@ -688,61 +716,81 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         help="which activations to recompute, to save memory (default: as few as fit)",
     )
     group.add_argument("--compile", action="store_true", help="torch.compile the image tower")
-    group.add_argument("--snapshot-every", type=natural, default=1, metavar="EPOCHS", help="0: no snapshots")
-    group.add_argument("--save-minutes", type=positive, default=15, help="save last.pt this often within an epoch")
-    group.add_argument("--log-every", type=count, default=20, metavar="STEPS")
+    group.add_argument("--snapshot-every", type=WHOLE, default=1, metavar="EPOCHS", help="0: no snapshots")
+    group.add_argument("--save-minutes", type=POSITIVE, default=15, help="save last.pt this often within an epoch")
+    group.add_argument("--log-every", type=COUNT, default=20, metavar="STEPS")
     args = parser.parse_args(argv)
     args.model = args.model.replace("/", "-")  # as open_clip spells ViT-B/32
     return args
 
 
+def read_saved(folder: Path) -> Json | None:
+    """The config of the run that is in `folder`, unless that has nothing to lose."""
+    if not any((folder / name).exists() for name in ("last.pt", "model.pt", "eval.json", "analysis")):
+        return None
+    saved = common.read_json(folder / "config.json", "choose another --out")
+    if "pretrained" in saved or not any(folder.glob("*.pt")):
+        raise UserError(f"{folder} holds results but no weights trained here: delete it, or choose another --out")
+    return saved
+
+
+def open_samples(args: argparse.Namespace, sources: dict[Manifest, Any], data: Domains) -> tuple[Samples, int]:
+    """The training set, and its number of labels if the objective has any."""
+    labels, outputs = None, 0
+    if "labels" in common.find_objective(args.objective).targets:
+        labels, outputs = output_labels(sources, data)
+    size = common.model_config(args.model)["vision_cfg"].get("image_size", 224)
+    samples = Samples(sources, args, (size, size) if isinstance(size, int) else tuple(size), labels)
+    if common.rank() == 0 and not args.image_cache:  # the cache was checked as it was made
+        for manifest in sources:
+            manifest.require_unchanged()
+    return samples, outputs
+
+
 def main() -> None:
     args, device = parse_args(), common.launch()
+    code = {path.name: path.read_bytes() for path in (Path(__file__), Path(common.__file__))}
+
+    # Which run is this?
+    with common.together():
+        data = Domains(args.work, args.data_root, args.fold)
+        mixture = common.parse_mixture(args, data)
+        sources = open_data(args, data, mixture)
+        folder = args.out = args.out or args.work / "runs" / common.run_name(args, mixture)
+
     with contextlib.ExitStack() as held:
+        on_leader(held.enter_context, common.lock(folder / ".train.lock"))
+
+        # If it has begun, it must go on as it began.
         with common.together():
-            data = Domains(args.work, args.data_root)
-            mixture = common.parse_mixture(args, data)
-            sources = open_data(args, data, mixture)
-            name = f"{common.slug(args.model)}_{args.objective}_{args.base}_{mixture.name}_seed{args.seed}"
-            folder = args.out = args.out or args.work / "runs" / name
-            if common.rank() == 0:
-                held.enter_context(common.lock(folder / ".train.lock"))
-        with common.together():
-            begun = any((folder / name).exists() for name in ("last.pt", "model.pt", "eval.json", "analysis"))
-            saved = common.read_json(folder / "config.json", "choose another --out") if begun else None
-            if saved and ("pretrained" in saved or not any(folder.glob("*.pt"))):
-                raise UserError(
-                    f"{folder} holds results but no weights trained here: delete it, or choose another --out"
-                )
+            saved = read_saved(folder)
             resolve_settings(args, saved, device)
             config = describe_run(args, mixture, sources, data)
             if saved:
                 refuse_changes(saved, config, folder)
-            rows, finished = config["data"]["rows"], (folder / "model.pt").exists()
-            if not finished:
-                check_batches(args, rows)
-                labels, outputs = output_labels(sources, data) if args.objective == "supervised" else (None, 0)
-                size = common.model_config(args.model)["vision_cfg"].get("image_size", 224)
-                samples = Samples(sources, args, (size, size) if isinstance(size, int) else tuple(size), labels)
-        if finished:
+        if (folder / "model.pt").exists():
             common.say(f"{folder} is already trained")
             return
+
+        # Every fault that can be known comes before anything is written.
+        rows = config["data"]["rows"]
+        with common.together():
+            check_batches(args, rows)
+            samples, outputs = open_samples(args, sources, data)
         args.precision = config["args"]["precision"] = common.exchange(args.precision)[0]  # nodes may differ
+        steps = rows // args.batch_size * args.epochs
+        if args.warmup >= steps:
+            common.warn(f"the warm-up ({args.warmup} steps) is longer than the run ({steps}): lower --warmup")
 
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         torch.backends.cudnn.benchmark = True
-        trainer, steps = Trainer(args, device, outputs), rows // args.batch_size * args.epochs
+        trainer = Trainer(args, device, outputs)
         common.say(
             f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {trainer.recompute}"
         )
-        if args.warmup >= steps:
-            common.warn(f"the warm-up ({args.warmup} steps) is longer than the run ({steps}): lower --warmup")
-        with common.together():
-            if common.rank() == 0 and not saved:
-                common.write_json(
-                    folder / "config.json", config | {"outputs": outputs, "steps": steps} | provenance(device)
-                )
+        config |= {"implied": implied(), "outputs": outputs, "steps": steps, "code": []} | provenance(device)
+        on_leader(write_config, folder, saved or config, code)
         try:
             train(trainer, samples, rows, args, stop)
         except torch.OutOfMemoryError as error:

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import common
@@ -34,6 +33,8 @@ class Checkpoint:
     snapshot: Path | None  # None: the final weights
     test_sets: list[str]
     predictions: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # [images, top 5 + best held-out]
+    best_seen: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # [images]
+    margins: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # its score less the best held-out's
 
 
 class Scorer:
@@ -42,19 +43,25 @@ class Scorer:
     def __init__(self, checkpoint: Checkpoint, data: Domains, device: torch.device, precision: str) -> None:
         model, name = checkpoint.run.load(device, checkpoint.snapshot), checkpoint.run.model_name
         self.checkpoint, self.visual = checkpoint, common.for_inference(model.visual)
-        self.head, self.own = getattr(model, "head", None), len(data.classes)
-        if self.head is None:
-            with common.autocast(device, precision):
-                self.classes = common.class_embeddings(model, name, data.classes)
-                if IMAGENET in checkpoint.test_sets:
-                    self.imagenet = common.class_embeddings(model, name, common.imagenet_classes())
+        classifier = checkpoint.run.objective.classifier
+        with common.autocast(device, precision):
+            self.classify = classifier(model, name, data.classes)
+            if IMAGENET in checkpoint.test_sets:
+                self.classify_imagenet = classifier(model, name, common.imagenet_classes())
 
     def logits(self, images: Tensor, test_set: str, precision: str) -> Tensor:
         with common.autocast(images.device, precision):
             features = common.encode_image(self.visual, images)
-        if self.head is not None:
-            return self.head(features.relu())[:, -self.own :]
-        return F.normalize(features, dim=-1) @ (self.imagenet if test_set == IMAGENET else self.classes).T
+        return self.classify_imagenet(features) if test_set == IMAGENET else self.classify(features)
+
+
+def choose(logits: Tensor, held_out: Tensor) -> tuple[Tensor, ...]:
+    """From [n, classes]: the top five and the best held-out class, the best seen class, and the margin."""
+    best_held_out = logits.masked_fill(~held_out, -torch.inf).max(1)
+    best_seen = logits.masked_fill(held_out, -torch.inf).max(1)
+    top = logits.topk(min(5, logits.shape[1])).indices
+    predictions = torch.cat([top, best_held_out.indices[:, None]], 1)
+    return predictions.int(), best_seen.indices.int(), best_seen.values - best_held_out.values
 
 
 @torch.no_grad()
@@ -68,21 +75,23 @@ def predict(
 ) -> None:
     """Fill in each scorer's predictions for one test set. They must share a preprocessing."""
     preprocess = scorers[0].visual.preprocess_cfg
-    held_out = np.flatnonzero(manifest.held_out) if isinstance(manifest, Domains) else np.zeros(1, np.int64)
-    candidates = torch.from_numpy(held_out).to(device)
+    # ImageNet has no held-out classes, and only its top five are used.
+    held_out = torch.as_tensor(manifest.held_out if isinstance(manifest, Domains) else False, device=device)
     batches = common.chunks(rows, args.batch_size or (256 if device.type == "cuda" else 16))
     loaded = common.load(common.EvalImages(manifest, preprocess), batches, args.workers, device)
-    results: list[list[Tensor]] = [[] for _ in scorers]
+    results: list[list[list[Tensor]]] = [[] for _ in scorers]
     for batch in common.progress(loaded, test_set.strip("/"), total=len(batches)):
         images = common.to_device(batch, device, preprocess)
         for scorer, found in zip(scorers, results, strict=True):
             logits = scorer.logits(images, test_set, args.precision)
             if not logits.isfinite().all():
                 raise UserError(f"{scorer.checkpoint.run.folder} gives scores that are not finite in {args.precision}")
-            best_held_out = candidates[logits[:, candidates].argmax(1, keepdim=True)]
-            found.append(torch.cat([logits.topk(min(5, logits.shape[1])).indices, best_held_out], 1).int().cpu())
+            found.append([part.cpu() for part in choose(logits, held_out)])
     for scorer, found in zip(scorers, results, strict=True):
-        scorer.checkpoint.predictions[test_set] = torch.cat(found).numpy()
+        predictions, best_seen, margins = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
+        scorer.checkpoint.predictions[test_set] = predictions
+        scorer.checkpoint.best_seen[test_set] = best_seen
+        scorer.checkpoint.margins[test_set] = margins
 
 
 # ---- Metrics -----------------------------------------------------------------------------------------------------
@@ -122,16 +131,41 @@ def domain_metrics(labels: np.ndarray, predictions: np.ndarray, data: Domains) -
     return result
 
 
+def ausuc(labels: np.ndarray, held: np.ndarray, right: np.ndarray, margins: np.ndarray) -> float | None:
+    """The area under the seen/held-out curve (Chao et al. 2016).
+
+    `held` marks the held-out classes' images, and `right` those that are right when only their own group competes.
+    As a threshold passes an image's margin, the image goes from its best seen class to its best held-out one.
+    """
+    if held.all() or not held.any():
+        return None
+    worth = right / np.bincount(labels)[labels]  # each image's part of its class's accuracy
+    _, step = np.unique(margins, return_inverse=True)  # images with equal margins move together
+    gained = np.bincount(step, worth * held) / len(np.unique(labels[held]))
+    lost = np.bincount(step, worth * ~held) / len(np.unique(labels[~held]))
+    seen_after = lost.sum() - lost.cumsum()
+    return float(np.clip((gained * (seen_after + lost / 2)).sum(), 0, 1))  # trapezoids
+
+
+def score_domain(checkpoint: Checkpoint, domain: str, data: Domains) -> Json:
+    labels, predictions = data.label[data.rows(domain, train=False)], checkpoint.predictions[domain]
+    scores = {"withheld": checkpoint.run.config["withheld"][domain]} | domain_metrics(labels, predictions, data)
+    if domain in checkpoint.margins:
+        held = data.held_out[labels]
+        within_group = np.where(held, predictions[:, -1], checkpoint.best_seen[domain])
+        scores["ausuc"] = ausuc(labels, held, within_group == labels, checkpoint.margins[domain])
+    return scores
+
+
 def score(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None) -> Json:
-    result: Json = {"domains": {}, "imagenet": None}
+    result: Json = {"chance": 1 / len(data.classes), "domains": {}, "imagenet": None}
     for name, predictions in checkpoint.predictions.items():
         if name == IMAGENET and imagenet:
             names = [f"{label} {name}" for label, name in enumerate(common.imagenet_classes())]
             result["imagenet"] = metrics(imagenet.index["label"], predictions[:, :-1], names)
             result["imagenet"]["digest"] = imagenet.info["digest"]
         else:
-            scores = domain_metrics(data.label[data.rows(name, train=False)], predictions, data)
-            result["domains"][name] = {"withheld": checkpoint.run.config["withheld"][name]} | scores
+            result["domains"][name] = score_domain(checkpoint, name, data)
     return result
 
 
@@ -150,7 +184,7 @@ def curve_point(result: Json, epoch: int) -> Json:
 def checkpoints_to_score(run: Run, data: Domains, args: argparse.Namespace) -> list[Checkpoint]:
     """The snapshots that have no matching result yet, then the final weights."""
     domains = [domain for domain in data.domains if len(data.rows(domain, train=False))]
-    extra = [IMAGENET] if args.imagenet and run.config["args"]["objective"] != "supervised" else []
+    extra = [IMAGENET] if args.imagenet and "tokens" in run.objective.targets else []  # it needs a text tower
     tracked = [d for d in domains if run.test_domain is None or d in (run.test_domain, data.natural)]
     pending = []
     for path in [] if args.final_only else sorted(run.folder.glob("epochs/*.pt")):
@@ -160,39 +194,71 @@ def checkpoints_to_score(run: Run, data: Domains, args: argparse.Namespace) -> l
     return [*pending, Checkpoint(run, None, domains + extra)]
 
 
+def write_predictions(checkpoint: Checkpoint, data: Domains, domains: list[str]) -> None:
+    rows = np.concatenate([data.rows(domain, train=False) for domain in domains])
+    predictions = np.concatenate([checkpoint.predictions[domain] for domain in domains])
+    arrays: dict[str, Any] = {
+        "format": common.FORMAT,
+        "row": rows,
+        "domain": data.domain[rows],
+        "label": data.label[rows],
+        "top5": predictions[:, :-1],
+        "among_held_out": predictions[:, -1],
+    }
+    if checkpoint.margins:
+        arrays["among_seen"] = np.concatenate([checkpoint.best_seen[domain] for domain in domains])
+        arrays["margin"] = np.concatenate([checkpoint.margins[domain] for domain in domains])
+    if IMAGENET in checkpoint.predictions:
+        arrays["imagenet_top5"] = checkpoint.predictions[IMAGENET][:, :-1]
+    with common.atomic(checkpoint.run.folder / "predictions.npz") as file:
+        np.savez_compressed(file, **arrays)
+
+
+def summary(name: str, result: Json) -> str:
+    lines = [f"{name}: balanced top-1 (%), held-out | seen; chance is {100 * result['chance']:.1f}"]
+    for domain, scores in result["domains"].items():
+        held, seen = (
+            f"{100 * scores[g]['balanced_top1']:5.1f}" if scores[g] else "    -" for g in ("held_out", "seen")
+        )
+        lines.append(f"  {domain:<16} {held} | {seen}" + ("" if scores["withheld"] else "  (not withheld)"))
+    return "\n".join(lines)
+
+
 def save(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None, precision: str) -> None:
     run, result = checkpoint.run, score(checkpoint, data, imagenet)
     if checkpoint.snapshot:
         point = curve_point(result, int(checkpoint.snapshot.stem))
         common.write_json(checkpoint.snapshot.with_suffix(".json"), point | {"precision": precision})
         return
-
-    rows = np.concatenate([data.rows(domain, train=False) for domain in result["domains"]])
-    predictions = np.concatenate([checkpoint.predictions[domain] for domain in result["domains"]])
-    arrays: dict[str, Any] = {
-        "format": common.FORMAT,
-        "row": rows,
-        "domain": data.domain[rows],
-        "label": data.label[rows],
-    }
-    arrays |= {"top5": predictions[:, :-1], "among_held_out": predictions[:, -1]}
-    if result["imagenet"]:
-        arrays["imagenet_top5"] = checkpoint.predictions[IMAGENET][:, :-1]
-    with common.atomic(run.folder / "predictions.npz") as file:
-        np.savez_compressed(file, **arrays)
+    write_predictions(checkpoint, data, list(result["domains"]))
     curve = sorted(map(common.read_json, run.folder.glob("epochs/*.json")), key=lambda point: point["epoch"])
     curve.append(curve_point(result, run.config["args"].get("epochs", 0)))
-    common.write_json(
-        run.folder / "eval.json", {"test_set": data.info["digest"], "precision": precision} | result | {"epochs": curve}
-    )
+    about = {"test_set": data.info["digest"], "precision": precision}
+    common.write_json(run.folder / "eval.json", about | result | {"epochs": curve})
+    common.say(summary(run.folder.name, result))
 
-    lines = [f"{run.folder.name}: balanced top-1 (%), held-out | seen"]
-    for domain, scores in result["domains"].items():
-        held, seen = (
-            f"{100 * scores[g]['balanced_top1']:5.1f}" if scores[g] else "    -" for g in ("held_out", "seen")
-        )
-        lines.append(f"  {domain:<16} {held} | {seen}" + ("" if scores["withheld"] else "  (not withheld)"))
-    common.say("\n".join(lines))
+
+def evaluate(
+    runs: list[Run], data: Domains, imagenet: Manifest | None, device: torch.device, args: argparse.Namespace
+) -> None:
+    """Score runs of one fold."""
+    test_sets: dict[str, tuple[Manifest, np.ndarray]] = {d: (data, data.rows(d, train=False)) for d in data.domains}
+    if imagenet:
+        test_sets[IMAGENET] = imagenet, np.arange(len(imagenet))
+    checkpoints = [checkpoint for run in runs for checkpoint in checkpoints_to_score(run, data, args)]
+    for group in common.chunks(checkpoints, GROUP):
+        by_preprocessing: dict[str, list[Scorer]] = {}
+        for checkpoint in group:
+            scorer = Scorer(checkpoint, data, device, args.precision)
+            by_preprocessing.setdefault(json.dumps(scorer.visual.preprocess_cfg), []).append(scorer)
+        for name, (manifest, rows) in test_sets.items():
+            for scorers in by_preprocessing.values():
+                if wanted := [scorer for scorer in scorers if name in scorer.checkpoint.test_sets]:
+                    predict(wanted, name, manifest, rows, device, args)
+        for checkpoint in group:
+            save(checkpoint, data, imagenet, args.precision)
+            for arrays in (checkpoint.predictions, checkpoint.best_seen, checkpoint.margins):
+                arrays.clear()
 
 
 def parse_args() -> argparse.Namespace:
@@ -209,24 +275,14 @@ def main() -> None:
     data = Domains(args.work, args.data_root)
     imagenet = Manifest(args.work, "imagenet-val", args.data_root) if args.imagenet else None
     runs = common.open_runs(args.runs, args, data)
-    test_sets: dict[str, tuple[Manifest, np.ndarray]] = {d: (data, data.rows(d, train=False)) for d in data.domains}
-    if imagenet:
-        test_sets[IMAGENET] = imagenet, np.arange(len(imagenet))
+    for manifest in filter(None, (data, imagenet)):
+        manifest.require_unchanged()
     with contextlib.ExitStack() as held:
         for run in runs:
             held.enter_context(common.lock(run.folder / ".eval.lock"))
-        for group in common.chunks([c for run in runs for c in checkpoints_to_score(run, data, args)], GROUP):
-            alike: dict[str, list[Scorer]] = {}
-            for checkpoint in group:
-                scorer = Scorer(checkpoint, data, device, args.precision)
-                alike.setdefault(json.dumps(scorer.visual.preprocess_cfg), []).append(scorer)
-            for name, (manifest, rows) in test_sets.items():
-                for scorers in alike.values():
-                    if wanted := [scorer for scorer in scorers if name in scorer.checkpoint.test_sets]:
-                        predict(wanted, name, manifest, rows, device, args)
-            for checkpoint in group:
-                save(checkpoint, data, imagenet, args.precision)
-                checkpoint.predictions.clear()
+        for fold in sorted({run.fold for run in runs}):
+            own = [run for run in runs if run.fold == fold]
+            evaluate(own, Domains(args.work, args.data_root, fold), imagenet, device, args)
 
 
 if __name__ == "__main__":

@@ -818,11 +818,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def open_subject(args: argparse.Namespace, device: torch.device) -> Subject:
-    data = Domains(args.work, args.data_root)
-    run, *others = common.open_runs(args.runs, args, data)
+    run, *others = common.open_runs(args.runs, args, Domains(args.work, args.data_root))
     if others:
         raise UserError("analyse one run at a time")
-    if args.analysis in ("sae", "circuits") and run.config["args"]["objective"] == "supervised":
+    data = Domains(args.work, args.data_root, run.fold)
+    if args.analysis in ("sae", "circuits") and "tokens" not in run.objective.targets:
         raise UserError(f"{args.analysis} needs a text tower, which a supervised run lacks; embeddings and cka work")
     if args.analysis == "circuits" and args.precision != "fp32":
         raise UserError("circuits rank small gradients, and need --precision fp32")

@@ -1,4 +1,5 @@
-"""What the stages share: constants, files, manifests, images, mixtures, models, losses, runs and the launch.
+"""What the stages share. The study comes first: the class split, models, losses, objectives and mixtures.
+The plumbing follows: messages, files, torchrun, manifests, images and finished runs.
 
 Importing this module registers MODEL_CONFIGS with open_clip and does nothing else.
 """
@@ -20,13 +21,15 @@ import math
 import os
 import pickle
 import platform
+import random
 import re
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import open_clip
@@ -43,40 +46,37 @@ from tqdm import tqdm
 
 Json = dict[str, Any]
 
-# ---- Constants ---------------------------------------------------------------------------------------------------
-
 FORMAT = 1  # of every stored file; docs/formats.md
 
+# ---- The class split ------------------------------------------------------------------------------------------------
+
+# DomainNet's. A model never trains on these classes in its test domain, and is scored on them there.
 NATURAL = "real"
 HELD_OUT = (
     "aircraft carrier", "axe", "banana", "barn", "bed", "candle", "lion", "mountain", "necklace", "penguin",
     "pizza", "saxophone", "television", "tractor", "traffic light",
 )  # fmt: skip
 
-MAX_PIXELS = 175_000_000
-FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # of an image; see 01_build_captions.py
-CACHE_SHARD = 65_536  # images in each file of the image cache
-CACHE_MARK = b"clipstudy cache"  # the comment in the JPEGs that stage 01 encodes for it
-IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
-UPRIGHT = {  # EXIF orientation -> the turn that undoes it
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+FOLD_SEED = 0
 
-PROMPTS = (
-    *open_clip.OPENAI_IMAGENET_TEMPLATES,
-    *(
-        f"{style} of {article} {{}}.".format
-        for style in ("a clipart", "an infograph", "a quickdraw")
-        for article in ("a", "the")
-    ),
-)
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+def fold_classes(named: Sequence[str], eligible: Sequence[str], fold: int) -> list[str]:
+    """The classes that a fold holds out. Fold 0 has the named ones; each further fold takes as many of the others."""
+    if fold == 0:
+        return list(named)
+    others = [name for name in eligible if name not in named]
+    random.Random(FOLD_SEED).shuffle(others)
+    possible = 1 + len(others) // len(named)
+    if fold >= possible:
+        raise UserError(
+            f"there is no fold {fold}: besides the {len(named)} held-out classes, {len(others)} have training and test "
+            f"images in every domain, which allows FOLDS={possible} at most. Lower it, or hold out fewer classes"
+        )
+    chosen = others[(fold - 1) * len(named) : fold * len(named)]
+    return [name for name in eligible if name in chosen]
+
+
+# ---- Models ---------------------------------------------------------------------------------------------------------
 
 TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 1}
 SWIN = {"timm_model_name": "swin_tiny_patch4_window7_224", "timm_pool": "", "timm_proj": "linear", "image_size": 224}
@@ -105,6 +105,456 @@ MODEL_CONFIGS: dict[str, Json] = {
 }
 # open_clip.add_model_config reads only files, and a copied stage has none beside it.
 open_clip.factory._MODEL_CONFIGS.update(MODEL_CONFIGS)
+
+PROMPTS = (
+    *open_clip.OPENAI_IMAGENET_TEMPLATES,
+    *(
+        f"{style} of {article} {{}}.".format
+        for style in ("a clipart", "an infograph", "a quickdraw")
+        for article in ("a", "the")
+    ),
+)
+
+
+class OneQueryPool(AttentionPool2d):
+    """open_clip's attention pool, for the only query whose answer it returns.
+
+    With one query, the key and value projections move off the positions: q.(Wx + b) = (qW).x + q.b, and the
+    weighted sum of (Wx + b) is W(the weighted sum of x) + b.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(2).transpose(1, 2)
+        x = torch.cat([x.mean(1, keepdim=True), x], 1) + self.positional_embedding.to(x.dtype)  # [n, positions, c]
+        heads = (self.num_heads, -1)
+        query = self.q_proj(x[:, 0]).unflatten(1, heads)  # [n, heads, d]
+        query = query * query.shape[-1] ** -0.5
+        scores = torch.einsum("nhd,hdc->nhc", query, self.k_proj.weight.unflatten(0, heads)) @ x.transpose(1, 2)
+        scores = scores + (query * self.k_proj.bias.view(heads)).sum(-1, keepdim=True)
+        pooled = torch.einsum("nhc,hdc->nhd", scores.softmax(-1) @ x, self.v_proj.weight.unflatten(0, heads))
+        return self.c_proj(pooled.flatten(1) + self.v_proj.bias)
+
+
+class Classifier(nn.Module):
+    """The supervised baseline: an image tower, ReLU and one linear layer."""
+
+    def __init__(self, clip: Any, outputs: int) -> None:
+        super().__init__()
+        self.visual = clip.visual
+        self.head = nn.Linear(clip.embed_dim, outputs)
+
+
+def model_config(name: str) -> Json:
+    config: Json | None = open_clip.get_model_config(name)
+    if config is None:
+        raise UserError(
+            f"unknown model {name!r}; choose RN50, ViT-S-32, {', '.join(MODEL_CONFIGS)} "
+            "or another of open_clip.list_models()"
+        )
+    return config
+
+
+def create_model(name: str, objective: str = "clip", outputs: int = 0, **options: Any) -> Any:
+    """An open_clip model, untrained unless `options` say otherwise. Its weights keep open_clip's names."""
+    method = find_objective(objective)
+    model = open_clip.create_model(name, **options | method.model_options)
+    if isinstance(model.visual, ModifiedResNet):
+        model.visual.attnpool.__class__ = OneQueryPool
+    model.visual.to(memory_format=torch.channels_last)
+    return method.wrap(model, outputs)
+
+
+def encode_image(visual: nn.Module, images: Tensor) -> Tensor:
+    """Unnormalised fp32 features. Some of open_clip's towers return their tokens too."""
+    output = visual(images)
+    if isinstance(output, dict):
+        output = output["pooled"]
+    elif isinstance(output, tuple):
+        output = output[0]
+    return output.float()
+
+
+class Prefixes(NamedTuple):
+    """A batch's distinct captions as a grid [captions, length], and the distinct beginnings among them."""
+
+    words: Tensor  # [prefixes]: each prefix's last token
+    positions: Tensor  # [prefixes]: where that token stands in its caption
+    layout: Tensor  # [captions * length]: the prefix that ends in each cell of the grid
+    cells: Tensor  # [prefixes]: the first cell in which each prefix ends
+    ends: Tensor  # [captions]: the cell of each end token
+    order: Tensor  # [n]: the distinct caption of each of the batch's rows
+
+
+def find_prefixes(tokens: Tensor, device: torch.device) -> Prefixes:
+    """Worked out on the host, so that the device is never waited for."""
+    length = int(tokens.argmax(1).max()) + 1  # the end token has the highest id
+    captions, order = np.unique(tokens[:, :length].numpy(), axis=0, return_inverse=True)
+    last = captions.argmax(1)
+
+    # In sorted captions, a position is a new prefix from where the caption first differs from the one above.
+    new = np.arange(length) <= last[:, None]
+    new[1:] &= np.logical_or.accumulate(captions[1:] != captions[:-1], axis=1)
+    # Number the new ones. Any other cell takes the number above it.
+    numbers = np.where(new, new.cumsum().reshape(new.shape) - 1, 0)
+    layout = np.maximum.accumulate(numbers)
+
+    cells = np.flatnonzero(new)
+    ends = np.arange(len(captions)) * length + last
+    arrays = captions[new], cells % length, layout.ravel(), cells, ends, order.ravel()
+    return Prefixes(*(torch.from_numpy(array).to(device, non_blocking=True) for array in arrays))
+
+
+def encode_text(model: Any, tokens: Tensor) -> Tensor:
+    """model.encode_text(tokens, normalize=True) for host `tokens` [n, context], with each distinct prefix done once.
+
+    Under a causal mask a position depends only on the tokens up to it. So padding needs no work, and captions
+    share all the work on a common beginning. Only attention sees the captions laid out in rows.
+    """
+    device = model.logit_scale.device
+    causal = type(model) is open_clip.CLIP and model.attn_mask is not None and model.text_pool_type == "argmax"
+    if not causal or any(type(block) is not ResidualAttentionBlock for block in model.transformer.resblocks):
+        return F.normalize(model.encode_text(tokens.to(device)).float(), dim=-1)
+
+    prefixes = find_prefixes(tokens, device)
+    count, needed = len(prefixes.ends), prefixes.cells
+    length = len(prefixes.layout) // count
+    x = model.token_embedding(prefixes.words)  # [prefixes, width]
+    x = x + model.positional_embedding.index_select(0, prefixes.positions)
+    for block in model.transformer.resblocks:
+        attention = block.attn
+        qkv = F.linear(block.ln_1(x), attention.in_proj_weight, attention.in_proj_bias)
+        qkv = qkv.index_select(0, prefixes.layout).view(count, length, 3, attention.num_heads, -1)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each [captions, heads, length, d]
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(count * length, -1)
+        if block is model.transformer.resblocks[-1]:  # from here on, only the end token matters
+            needed = prefixes.ends
+            x = x.index_select(0, prefixes.layout[needed])
+        x = x + block.ls_1(attention.out_proj(mixed.index_select(0, needed)))
+        x = x + block.ls_2(block.mlp(block.ln_2(x)))
+    x, projection = model.ln_final(x), model.text_projection
+    if projection is not None:
+        x = projection(x) if isinstance(projection, nn.Linear) else x @ projection
+    return F.normalize(x.float(), dim=-1).index_select(0, prefixes.order)
+
+
+@functools.cache
+def tokenizer(model_name: str) -> Any:
+    return open_clip.get_tokenizer(model_name)
+
+
+@functools.cache
+def prompt_tokens(model_name: str, class_name: str) -> Tensor:
+    return tokenizer(model_name)([prompt(class_name) for prompt in PROMPTS])
+
+
+@torch.no_grad()
+def class_embeddings(model: Any, model_name: str, classes: Sequence[str]) -> Tensor:
+    """[classes, dimensions]: the normalised mean of each class's normalised prompts."""
+    means = []
+    for names in chunks(classes, 16):
+        features = encode_text(model, torch.cat([prompt_tokens(model_name, name) for name in names]))
+        means.append(features.view(len(names), len(PROMPTS), -1).mean(1))
+    return F.normalize(torch.cat(means), dim=-1)
+
+
+def for_inference(visual: nn.Module) -> Any:
+    """Fold a ResNet's BatchNorm into the convolution before it, in place."""
+    if isinstance(visual, ModifiedResNet):
+        for parent in list(visual.modules()):
+            children = list(parent.named_children())
+            for (first, conv), (second, norm) in zip(children, children[1:], strict=False):
+                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                    setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                    setattr(parent, second, nn.Identity())
+    return visual
+
+
+# ---- Losses, of unit-length features [batch, dimensions] ---------------------------------------------------------
+
+
+def clip_loss(images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
+    logits = scale * images @ texts.T
+    pairs = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
+
+
+def siglip_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    logits = scale * images @ texts.T + bias
+    signs = 2 * torch.eye(len(logits), device=logits.device) - 1
+    return -F.logsigmoid(signs * logits).sum() / len(logits)
+
+
+class BlipHeads(nn.Module):
+    """BLIP's matching and captioning losses, from one small decoder that attends to the image."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        width, heads = model.transformer.width, model.transformer.resblocks[0].attn.num_heads
+        with torch.no_grad():
+            _, grid = self.grid(model.visual.eval(), torch.zeros(1, 3, *model.visual.image_size))
+        channels = grid.shape[-1]
+        self.project = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, width))
+        self.layers = nn.ModuleList(
+            nn.TransformerDecoderLayer(width, heads, 4 * width, 0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(min(2, model.transformer.layers))
+        )
+        self.norm, self.match = nn.LayerNorm(width), nn.Linear(width, 2)
+
+    @staticmethod
+    def grid(visual: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Image features, and the last feature map as [n, positions, channels]."""
+        output = visual.forward_intermediates(images, indices=1)
+        return output["image_features"], output["image_intermediates"][0].flatten(2).transpose(1, 2)
+
+    def decode(self, words: Tensor, memory: Tensor, **masks: Any) -> Tensor:
+        for layer in self.layers:
+            words = layer(words, memory, **masks)
+        return self.norm(words)
+
+    @staticmethod
+    def hard_negatives(similarity: Tensor) -> tuple[Tensor, Tensor]:
+        """A wrong caption for each image, and a wrong image for each caption, drawn by the softmax of `similarity`."""
+        others = similarity.float().fill_diagonal_(-math.inf)
+        # The largest logit after Gumbel noise is a draw from the softmax, and needs no wait for the device.
+        noise = -torch.empty(2, *others.shape, device=others.device).exponential_().clamp_(min=1e-20).log()
+        wrong_text, wrong_image = (torch.stack([others, others.T]) + noise).argmax(2)
+        return wrong_text, wrong_image
+
+    def matching(self, words: Tensor, memory: Tensor, real: Tensor, similarity: Tensor) -> Tensor:
+        """Tell the n true pairs from 2n false ones, by the decoder's state at the start token."""
+        n, device = len(words), words.device
+        own = torch.arange(n, device=device)
+        wrong_text, wrong_image = self.hard_negatives(similarity)
+        texts, images = torch.cat([own, wrong_text, own]), torch.cat([own, own, wrong_image])
+        states = self.decode(
+            words.index_select(0, texts), memory.index_select(0, images), tgt_key_padding_mask=~real[texts]
+        )
+        is_true = torch.arange(3 * n, device=device) < n
+        return F.cross_entropy(self.match(states[:, 0]).float(), is_true.long())
+
+    def captioning(self, model: Any, words: Tensor, memory: Tensor, tokens: Tensor, predicted: Tensor) -> Tensor:
+        """Predict each token from the image and the tokens before it. The output layer is the token embedding."""
+        steps = words.shape[1] - 1
+        future = torch.ones(steps, steps, dtype=torch.bool, device=words.device).triu(1)
+        states = self.decode(words[:, :-1], memory, tgt_mask=future, tgt_is_causal=True).flatten(0, 1)
+        logits = F.linear(states.index_select(0, predicted), model.token_embedding.weight)
+        return F.cross_entropy(logits.float(), tokens[:, 1:].flatten()[predicted], label_smoothing=0.1)
+
+    def forward(self, model: Any, grid: Tensor, tokens: Tensor, similarity: Tensor) -> Tensor:
+        ends = tokens.argmax(1, keepdim=True)  # the end token has the highest id
+        length = int(ends.max()) + 1
+        real = torch.arange(length) <= ends  # [n, length]: not padding
+        predicted = real[:, 1:].flatten().nonzero()[:, 0]  # positions that have a next token
+        tokens, real, predicted = (t.to(grid.device, non_blocking=True) for t in (tokens[:, :length], real, predicted))
+        words = model.token_embedding(tokens) + model.positional_embedding[:length]  # [n, length, width]
+        memory = self.project(grid)  # [n, positions, width]
+        matching = self.matching(words, memory, real, similarity)
+        return matching + self.captioning(model, words, memory, tokens, predicted)
+
+
+# ---- Objectives: each is one class, and docs/forking.md adds another ------------------------------------------------
+
+
+class MicroBatch(NamedTuple):
+    """What the image tower sees at once. Whatever the objective's `targets` do not name is None."""
+
+    images: Tensor  # normalised [n, 3, h, w]
+    tokens: Any  # [n, context], on the host
+    texts: Any  # unit features of the captions [n, dimensions]
+    labels: Any  # [n]
+
+
+class GlobalBatch(NamedTuple):
+    """A whole step's samples, from every process."""
+
+    images: Tensor  # unit features [batch, dimensions]
+    texts: Any  # likewise
+    labels: Any  # [batch]
+
+
+OBJECTIVES: dict[str, Clip] = {}
+
+
+def objective(name: str) -> Callable[[Any], Any]:
+    """Enter a class in OBJECTIVES, which makes it a choice of 03_train.py --objective."""
+
+    def enter(definition: Any) -> Any:
+        OBJECTIVES[name] = definition()
+        return definition
+
+    return enter
+
+
+def find_objective(name: str) -> Clip:
+    """An outside model, or one from a fork's own trainer, is built and scored as CLIP is."""
+    return OBJECTIVES.get(name, OBJECTIVES["clip"])
+
+
+@objective("clip")
+class Clip:
+    """The contrastive objective. The others inherit from it, and override what differs."""
+
+    targets: tuple[str, ...] = ("tokens",)  # what is loaded beside each image: "tokens", "labels" or both
+    defaults: Json = {}  # 03_train.py's settings, where they differ from CLIP's
+    model_options: Json = {}  # for open_clip.create_model
+
+    def wrap(self, clip: Any, outputs: int) -> Any:
+        """The model that is saved. `outputs` is the number of labels."""
+        return clip
+
+    def create_heads(self, model: Any) -> Any:
+        """A module that only training needs, and that model.pt leaves out."""
+        return None
+
+    def encode(self, model: Any, heads: Any, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        """Unit image features, and the part of the loss that needs no other micro-batch."""
+        return F.normalize(model.visual(batch.images).float(), dim=-1), None
+
+    def loss(self, model: Any, batch: GlobalBatch) -> Tensor | None:
+        """The part of the loss that compares all of a step's samples."""
+        return clip_loss(batch.images, batch.texts, model.logit_scale.exp())
+
+    def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
+        plain, decayed = list[Tensor](), list[Tensor]()
+        for name, parameter in module.named_parameters():
+            if parameter.ndim < 2 or any(word in name for word in ("bn", "ln", "bias", "logit_scale")):
+                plain.append(parameter)
+            else:
+                decayed.append(parameter)
+        groups: list[Json] = [{"params": plain, "weight_decay": 0.0}, {"params": decayed}]
+        return torch.optim.AdamW(groups, args.lr, (0.9, args.beta2), args.eps, args.weight_decay, fused=True)
+
+    def decayed_rate(self, step: int, steps: int, args: argparse.Namespace) -> float:
+        """The learning rate after the warm-up."""
+        return args.lr * (1 + math.cos(math.pi * (step - args.warmup) / (steps - args.warmup))) / 2
+
+    def classifier(self, model: Any, model_name: str, classes: Sequence[str]) -> Callable[[Tensor], Tensor]:
+        """How a trained model is scored: from unnormalised image features to [n, classes]."""
+        embeddings = class_embeddings(model, model_name, classes)
+        return lambda features: F.normalize(features, dim=-1) @ embeddings.T
+
+
+@objective("siglip")
+class SigLip(Clip):
+    model_options = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
+
+    def loss(self, model: Any, batch: GlobalBatch) -> Tensor:
+        return siglip_loss(batch.images, batch.texts, model.logit_scale.exp(), model.logit_bias)
+
+
+@objective("blip")
+class Blip(Clip):
+    def create_heads(self, model: Any) -> BlipHeads:
+        return BlipHeads(model)
+
+    def encode(self, model: Any, heads: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        features, grid = heads.grid(model.visual, batch.images)
+        unit = F.normalize(features.float(), dim=-1)
+        similarity = model.logit_scale.exp() * unit @ batch.texts.T
+        return unit, heads(model, grid, batch.tokens, similarity.detach())
+
+
+@objective("supervised")
+class Supervised(Clip):
+    targets = ("labels",)
+    defaults = {"epochs": 90, "batch_size": 256, "lr": 0.01, "warmup": 0, "weight_decay": 1e-4, "micro_batch": 64}
+
+    def wrap(self, clip: Any, outputs: int) -> Classifier:
+        return Classifier(clip, outputs)
+
+    def encode(self, model: Any, heads: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        features = model.visual(batch.images)
+        loss = F.cross_entropy(model.head(features.relu()).float(), batch.labels)
+        return F.normalize(features.float(), dim=-1), loss
+
+    def loss(self, model: Any, batch: GlobalBatch) -> None:
+        return None
+
+    def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
+        return torch.optim.SGD(module.parameters(), args.lr, 0.9, weight_decay=args.weight_decay, nesterov=True)
+
+    def decayed_rate(self, step: int, steps: int, args: argparse.Namespace) -> float:
+        drops = sum(9 * step >= ninths * steps for ninths in (3, 5, 7))
+        return args.lr * 0.1**drops
+
+    def classifier(self, model: Any, model_name: str, classes: Sequence[str]) -> Callable[[Tensor], Tensor]:
+        head = model.head
+        return lambda features: head(features.relu())[:, -len(classes) :]  # the base set's outputs come first
+
+
+# ---- Mixtures, and the names of runs --------------------------------------------------------------------------------
+
+
+def option(default: Any, in_name: str, **flag: Any) -> Any:
+    """A mixture's option: its default, its part of the name when it has another value, and its flag for argparse."""
+    return dataclasses.field(default=default, metadata={"in_name": in_name, "flag": flag})
+
+
+@dataclasses.dataclass
+class Mixture:
+    """What was asked for. 02_make_splits.py turns it into rows. A stored one that lacks an option has its default."""
+
+    name: str
+    domains: list[str]
+    test_domain: str | None = option(None, "test-{}", help="withhold its held-out classes, and cut to the fixed size")
+    allow: float = option(0.0, "allow{:g}", type=float, help="let them in, up to 1 for the upper bound")
+    captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned ones name no domain")
+    imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap it in for random rows")
+    keep_classes: int | None = option(None, "keep{}", type=int, help="with it: seen classes that the test domain keeps")
+
+
+MIXTURE_OPTIONS = [field for field in dataclasses.fields(Mixture) if field.metadata]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_mixture_args(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("mixture")
+    group.add_argument("--domains", metavar="all|A,B", help="the domains to train on; the natural one is always in")
+    for field in MIXTURE_OPTIONS:
+        group.add_argument(flag_of(field.name), default=field.default, **field.metadata["flag"])
+
+
+def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
+    if not args.domains:
+        raise UserError(f"name the mixture: --domains all, or some of {', '.join(data.domains)}")
+    everything = args.domains.strip() == "all"
+    domains = data.domains if everything else resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
+    options: Json = {field.name: getattr(args, field.name, field.default) for field in MIXTURE_OPTIONS}
+    mixture = Mixture("", domains, **options)
+    test = mixture.test_domain = resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
+    if test == data.natural:
+        raise UserError(f"{test} is the natural domain: choose another --test-domain")
+    if not 0 <= args.allow <= 1:
+        raise UserError(f"--allow must be between 0 and 1, not {args.allow}")
+    if args.allow and test not in domains:
+        raise UserError("--allow needs a --test-domain that is among the --domains")
+    if args.keep_classes is not None and args.keep_classes < 0:
+        raise UserError(f"--keep-classes must be at least 0, not {args.keep_classes}")
+    if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
+        raise UserError("--keep-classes needs --imagenet-sketch, a --test-domain among the --domains, and no --allow")
+    mixture.name = mixture_name(mixture, data)
+    return mixture
+
+
+def mixture_name(mixture: Mixture, data: Domains) -> str:
+    """study.py has this rule too, and run_name's."""
+    parts = ["all" if mixture.domains == data.domains else "+".join(sorted(map(slug, mixture.domains)))]
+    for field in MIXTURE_OPTIONS:
+        value = getattr(mixture, field.name)
+        if value != field.default:
+            parts.append(field.metadata["in_name"].format(slug(value) if isinstance(value, str) else value))
+    return in_fold("_".join(parts), data.fold)
+
+
+def in_fold(name: str, fold: int) -> str:
+    return f"{name}_fold{fold}" if fold else name
+
+
+def run_name(args: argparse.Namespace, mixture: Mixture) -> str:
+    return f"{slug(args.model)}_{args.objective}_{args.base}_{mixture.name}_seed{args.seed}"
 
 
 # ---- Command line and messages -----------------------------------------------------------------------------------
@@ -292,6 +742,8 @@ def lock(path: Path, wait: bool = False) -> Iterator[None]:
 
 # ---- torchrun ----------------------------------------------------------------------------------------------------
 
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -368,6 +820,14 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 # ---- Manifests ---------------------------------------------------------------------------------------------------
 
+FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # of an image; see 01_build_captions.py
+CACHE_SHARD = 65_536  # images in each file of the image cache
+CACHE_MARK = b"clipstudy cache"  # the comment in the JPEGs that stage 01 encodes for it
+BASE_PREFIX = "base-"  # and the name that --base takes: a base set's manifest
+FILE_STATE = np.dtype([("row", "<i8"), ("size", "<i8"), ("modified", "<i8")])  # of a file, and its first row
+FILES_COMPARED = 1_000_000  # before a run, by size and time; of more, an even sample
+IMAGES_COMPARED = 500  # of the files that differ so, by their pixels: this many, and an even sample of as many
+
 
 class Manifest:
     """A dataset's rows, read in place: memory does not grow with the rows that have been read."""
@@ -375,7 +835,7 @@ class Manifest:
     def __init__(self, work: Path, name: str, data_root: Path | None = None) -> None:
         self.work, self.name, self.data_root = work, name, data_root
         self.folder = work / "manifests" / name
-        command = f"base --name {name.removeprefix('base-')}" if name.startswith("base-") else name
+        command = f"base --name {name.removeprefix(BASE_PREFIX)}" if name.startswith(BASE_PREFIX) else name
         self.info = read_json(
             self.folder / "manifest.json",
             f"run 01_build_captions.py {command} first, or name the study's folder with --work",
@@ -425,6 +885,44 @@ class Manifest:
                 "Restore it, or rerun 01_build_captions.py with --drop-unreadable"
             ) from error
 
+    def suspect_rows(self) -> list[int]:
+        """A row of each file that may have changed since stage 01, the likeliest first."""
+        recorded = self.folder / "files.npy"
+        if recorded.exists():
+            files = evenly(np.load(recorded, mmap_mode="r"), FILES_COMPARED).tolist()
+        else:  # a manifest without that record: only the pixels can tell
+            files = [(row, None, None) for row in evenly(range(len(self)), FILES_COMPARED)]
+        suspects = []
+        for row, size, modified in files:
+            size_now, modified_now = file_state(self.root / self[row]["path"]) or (-1, time.time_ns())
+            if (size_now, modified_now) != (size, modified):
+                same_size = size in (None, size_now)
+                suspects.append((same_size, -modified_now, row))
+        return [row for _, _, row in sorted(suspects)]
+
+    def changed_images(self) -> list[str]:
+        """Images that are not those that stage 01 checked. A mere copy has new times, so the pixels decide."""
+        if not self.info["checked"]:
+            return []
+        suspects = self.suspect_rows()
+        prints = np.memmap(self.folder / "fingerprints.bin", FINGERPRINT, "r")
+        changed = []
+        for row in [*suspects[:IMAGES_COMPARED], *evenly(suspects[IMAGES_COMPARED:], IMAGES_COMPARED)]:
+            sample = self[row]
+            try:
+                if pixel_hash(decode_image(read_sample(self.root, sample))) != prints["exact"][row].tobytes():
+                    changed.append(describe(self.root, sample))
+            except (OSError, ValueError) as error:
+                changed.append(f"{describe(self.root, sample)}: {error}")
+        return sorted(changed)
+
+    def require_unchanged(self) -> None:
+        if changed := self.changed_images():
+            raise UserError(
+                f"images of {self.name} have changed since 01_build_captions.py checked them. Restore them, or study "
+                f"the new ones in another --work (WORK= with Make):{listing(changed)}"
+            )
+
     def cache_shards(self) -> list[Path]:
         """The optional cache. Each .bin file holds images end to end, and the .npy beside it their offsets."""
         folder = self.work / "cache" / f"{self.name}-{self.info['digest']}"
@@ -432,18 +930,44 @@ class Manifest:
 
 
 class Domains(Manifest):
-    """The manifest of the multi-domain dataset, with its class split."""
+    """The manifest of the multi-domain dataset, with one fold's class split."""
 
-    def __init__(self, work: Path, data_root: Path | None = None) -> None:
+    def __init__(self, work: Path, data_root: Path | None = None, fold: int = 0) -> None:
         super().__init__(work, "domains", data_root)
         self.domains: list[str] = self.info["domains"]
         self.classes: list[str] = self.info["classes"]
         self.natural: str = self.info["natural"]
-        self.held_out = np.isin(self.classes, self.info["held_out"])  # by label
         self.label, self.domain, self.train = (np.array(self.index[key]) for key in ("label", "domain", "train"))
+        self.fold = fold
+        self.info["held_out"] = fold_classes(self.info["held_out"], self.classes_everywhere(), fold)
+        self.held_out = np.isin(self.classes, self.info["held_out"])  # by label
+
+    def classes_everywhere(self) -> list[str]:
+        """Those with training and test images in every domain."""
+        present = np.zeros((len(self.classes), len(self.domains), 2), bool)
+        present[self.label, self.domain, self.train.astype(int)] = True
+        return [name for name, cells in zip(self.classes, present, strict=True) if cells.all()]
 
     def rows(self, domain: str, train: bool) -> np.ndarray:
         return np.flatnonzero((self.domain == self.domains.index(domain)) & (self.train == train))
+
+
+def open_bases(args: argparse.Namespace) -> list[Manifest]:
+    """The base set that --base names, unless that is `none`."""
+    return [] if args.base == "none" else [Manifest(args.work, BASE_PREFIX + args.base, args.data_root)]
+
+
+def file_state(path: Path) -> tuple[int, int] | None:
+    """Its size, and when it was written."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def evenly(items: Any, most: int) -> Any:
+    return items[:: math.ceil(len(items) / most) or 1]
 
 
 def caption(sample: Json, style: str) -> str:
@@ -457,6 +981,18 @@ def imagenet_classes() -> list[str]:
 
 
 # ---- Images ------------------------------------------------------------------------------------------------------
+
+MAX_PIXELS = 175_000_000
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+UPRIGHT = {  # EXIF orientation -> the turn that undoes it
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def describe(root: Path, sample: Json) -> str:
@@ -495,6 +1031,10 @@ def decode_image(data: bytes) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def pixel_hash(image: Image.Image) -> bytes:
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:8]
 
 
 def to_device(images: Tensor, device: torch.device, preprocess: Json) -> Tensor:
@@ -537,11 +1077,13 @@ def ignore_sigterm(worker: int) -> None:
 def load(dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.device) -> Iterator[Any]:
     """dataset[key] for each key, in order, made ahead by worker processes."""
     gpu = device.type == "cuda"
+    if workers is None:
+        workers = min(12, cores()) if gpu else 0
     loader = torch.utils.data.DataLoader(
         FaultsAsValues(dataset),
         batch_size=None,
         sampler=keys,
-        num_workers=workers if workers is not None else min(12, cores()) if gpu else 0,
+        num_workers=workers,
         pin_memory=gpu,
         worker_init_fn=ignore_sigterm,
         generator=torch.Generator(),
@@ -553,208 +1095,14 @@ def load(dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.d
                 raise batch
             yield batch
     finally:
-        if loader.num_workers:  # they ignore the SIGTERM that Python sends them at exit
+        # The workers ignore the SIGTERM that Python sends them at exit. torch has no public way to stop them,
+        # which is why pyproject.toml caps its version.
+        if workers:
             batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def chunks(items: Any, size: int) -> list[Any]:
     return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-# ---- Mixtures ----------------------------------------------------------------------------------------------------
-
-
-@dataclasses.dataclass
-class Mixture:
-    """What was asked for. 02_make_splits.py turns it into rows."""
-
-    name: str
-    domains: list[str]
-    test_domain: str | None
-    allow: float
-    captions: str
-    imagenet_sketch: bool
-    keep_classes: int | None
-
-
-def add_mixture_args(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("mixture")
-    group.add_argument("--domains", metavar="all|A,B", help="the domains to train on; the natural one is always in")
-    group.add_argument("--test-domain", help="withhold its held-out classes, and cut the mixture to the fixed size")
-    group.add_argument("--allow", type=number(float, 0, 1), default=0, help="let them in, up to 1 for the upper bound")
-    group.add_argument("--captions", choices=["standard", "aligned"], default="standard")
-    group.add_argument("--imagenet-sketch", action="store_true", help="swap ImageNet-Sketch in for random rows")
-    group.add_argument("--keep-classes", type=number(int, 0), help="with it: seen classes that the test domain keeps")
-
-
-def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
-    if not args.domains:
-        raise UserError(f"name the mixture: --domains all, or some of {', '.join(data.domains)}")
-    everything = args.domains.strip() == "all"
-    domains = data.domains if everything else resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
-    test = resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
-    if test == data.natural:
-        raise UserError(f"{test} is the natural domain: choose another --test-domain")
-    if args.allow and test not in domains:
-        raise UserError("--allow needs a --test-domain that is among the --domains")
-    if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
-        raise UserError("--keep-classes needs --imagenet-sketch, a --test-domain among the --domains, and no --allow")
-    parts = [
-        "all" if domains == data.domains else "+".join(sorted(map(slug, domains))),
-        f"test-{slug(test)}" if test else "",
-        f"allow{args.allow:g}" if args.allow else "",
-        "aligned" if args.captions == "aligned" else "",
-        "insketch" if args.imagenet_sketch else "",
-        f"keep{args.keep_classes}" if args.keep_classes is not None else "",
-    ]
-    name = "_".join(filter(None, parts))
-    return Mixture(name, domains, test, float(args.allow), args.captions, args.imagenet_sketch, args.keep_classes)
-
-
-# ---- Models ------------------------------------------------------------------------------------------------------
-
-
-class OneQueryPool(AttentionPool2d):
-    """open_clip's attention pool, for the only query whose answer it returns.
-
-    With one query, the key and value projections move off the positions: q.(Wx + b) = (qW).x + q.b, and the
-    weighted sum of (Wx + b) is W(the weighted sum of x) + b.
-    """
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.flatten(2).transpose(1, 2)
-        x = torch.cat([x.mean(1, keepdim=True), x], 1) + self.positional_embedding.to(x.dtype)  # [n, positions, c]
-        heads = (self.num_heads, -1)
-        query = self.q_proj(x[:, 0]).unflatten(1, heads)  # [n, heads, d]
-        query = query * query.shape[-1] ** -0.5
-        scores = torch.einsum("nhd,hdc->nhc", query, self.k_proj.weight.unflatten(0, heads)) @ x.transpose(1, 2)
-        scores = scores + (query * self.k_proj.bias.view(heads)).sum(-1, keepdim=True)
-        pooled = torch.einsum("nhc,hdc->nhd", scores.softmax(-1) @ x, self.v_proj.weight.unflatten(0, heads))
-        return self.c_proj(pooled.flatten(1) + self.v_proj.bias)
-
-
-class Classifier(nn.Module):
-    """The supervised baseline: an image tower, ReLU and one linear layer."""
-
-    def __init__(self, clip: Any, outputs: int) -> None:
-        super().__init__()
-        self.visual = clip.visual
-        self.head = nn.Linear(clip.embed_dim, outputs)
-
-
-def model_config(name: str) -> Json:
-    config: Json | None = open_clip.get_model_config(name)
-    if config is None:
-        raise UserError(
-            f"unknown model {name!r}; choose RN50, ViT-S-32, {', '.join(MODEL_CONFIGS)} "
-            "or another of open_clip.list_models()"
-        )
-    return config
-
-
-def create_model(name: str, objective: str = "clip", outputs: int = 0, **options: Any) -> Any:
-    """An open_clip model, untrained unless `options` say otherwise. Its weights keep open_clip's names."""
-    if objective == "siglip":
-        options |= {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
-    model = open_clip.create_model(name, **options)
-    if isinstance(model.visual, ModifiedResNet):
-        model.visual.attnpool.__class__ = OneQueryPool
-    model.visual.to(memory_format=torch.channels_last)
-    return Classifier(model, outputs) if objective == "supervised" else model
-
-
-def encode_image(visual: nn.Module, images: Tensor) -> Tensor:
-    """Unnormalised fp32 features. Some of open_clip's towers return their tokens too."""
-    output = visual(images)
-    pooled = output["pooled"] if isinstance(output, dict) else output[0] if isinstance(output, tuple) else output
-    return pooled.float()
-
-
-def encode_text(model: Any, tokens: Tensor) -> Tensor:
-    """model.encode_text(tokens, normalize=True) for host `tokens` [n, context], with each distinct prefix done once.
-
-    Under a causal mask a position depends only on the tokens up to it. So padding needs no work, and captions
-    share all the work on a common beginning. Only attention sees the captions laid out in rows.
-    """
-    device = model.logit_scale.device
-    causal = type(model) is open_clip.CLIP and model.attn_mask is not None and model.text_pool_type == "argmax"
-    if not causal or any(type(block) is not ResidualAttentionBlock for block in model.transformer.resblocks):
-        return F.normalize(model.encode_text(tokens.to(device)).float(), dim=-1)
-
-    # In sorted captions, a position is a new prefix from where the caption first differs from the one above.
-    captions, inverse = np.unique(tokens[:, : int(tokens.argmax(1).max()) + 1].numpy(), axis=0, return_inverse=True)
-    count, length = captions.shape
-    last = captions.argmax(1)  # the end token has the highest id
-    new = np.arange(length) <= last[:, None]
-    new[1:] &= np.logical_or.accumulate(captions[1:] != captions[:-1], axis=1)
-    prefix = np.maximum.accumulate(np.where(new, new.cumsum().reshape(new.shape) - 1, 0))  # [count, length]
-    cells, ends = np.flatnonzero(new), np.arange(count) * length + last
-    words, positions, layout, needed, final, order = (
-        torch.from_numpy(array).to(device, non_blocking=True)
-        for array in (captions[new], cells % length, prefix.ravel(), cells, ends, inverse.ravel())
-    )
-
-    x = model.token_embedding(words) + model.positional_embedding.index_select(0, positions)  # [prefixes, width]
-    for block in model.transformer.resblocks:
-        attention = block.attn
-        qkv = F.linear(block.ln_1(x), attention.in_proj_weight, attention.in_proj_bias).index_select(0, layout)
-        q, k, v = qkv.view(count, length, 3, attention.num_heads, -1).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(count * length, -1)
-        if block is model.transformer.resblocks[-1]:  # from here on, only the end token matters
-            x, needed = x.index_select(0, layout[final]), final
-        x = x + block.ls_1(attention.out_proj(mixed.index_select(0, needed)))
-        x = x + block.ls_2(block.mlp(block.ln_2(x)))
-    x, projection = model.ln_final(x), model.text_projection
-    if projection is not None:
-        x = projection(x) if isinstance(projection, nn.Linear) else x @ projection
-    return F.normalize(x.float(), dim=-1).index_select(0, order)
-
-
-@functools.cache
-def tokenizer(model_name: str) -> Any:
-    return open_clip.get_tokenizer(model_name)
-
-
-@functools.cache
-def prompt_tokens(model_name: str, class_name: str) -> Tensor:
-    return tokenizer(model_name)([prompt(class_name) for prompt in PROMPTS])
-
-
-@torch.no_grad()
-def class_embeddings(model: Any, model_name: str, classes: Sequence[str]) -> Tensor:
-    """[classes, dimensions]: the normalised mean of each class's normalised prompts."""
-    means = []
-    for names in chunks(classes, 16):
-        features = encode_text(model, torch.cat([prompt_tokens(model_name, name) for name in names]))
-        means.append(features.view(len(names), len(PROMPTS), -1).mean(1))
-    return F.normalize(torch.cat(means), dim=-1)
-
-
-def for_inference(visual: nn.Module) -> Any:
-    """Fold a ResNet's BatchNorm into the convolution before it, in place."""
-    if isinstance(visual, ModifiedResNet):
-        for parent in list(visual.modules()):
-            children = list(parent.named_children())
-            for (first, conv), (second, norm) in zip(children, children[1:], strict=False):
-                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                    setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
-                    setattr(parent, second, nn.Identity())
-    return visual
-
-
-# ---- Losses, of unit-length features [batch, dimensions] ---------------------------------------------------------
-
-
-def clip_loss(images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
-    logits = scale * images @ texts.T
-    pairs = torch.arange(len(logits), device=logits.device)
-    return (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
-
-
-def siglip_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    logits = scale * images @ texts.T + bias
-    signs = 2 * torch.eye(len(logits), device=logits.device) - 1
-    return -F.logsigmoid(signs * logits).sum() / len(logits)
 
 
 # ---- Runs --------------------------------------------------------------------------------------------------------
@@ -774,6 +1122,14 @@ class Run:
     @property
     def test_domain(self) -> str | None:
         return self.config["mixture"]["test_domain"] if self.config["mixture"] else None
+
+    @property
+    def fold(self) -> int:
+        return int(self.config.get("fold", 0))
+
+    @property
+    def objective(self) -> Clip:
+        return find_objective(self.config["args"]["objective"])
 
     def load(self, device: torch.device, weights: Path | None = None) -> Any:
         """The final model, or a snapshot, in eval mode."""
