@@ -1,57 +1,247 @@
-"""The Makefile's bookkeeping. It needs only the standard library, so `make plan` works before `make setup`.
+"""The studies and their experiments, as tables. It needs only the standard library, so `make plan` works at once.
 
+    study.py plan VARIABLE=...     runs done and to do, missing datasets, disk space and GPU-hours
+    study.py require VARIABLE=...  stop if one of --experiments lacks a dataset
+    study.py record VARIABLE=...   write WORK/plan.json, from which the report lists what is missing
+    study.py prune --work WORK     delete the snapshots that have been scored
     study.py domains ROOT          the dataset's domains, as they are spelled in run names
     study.py match TYPED KNOWN...  the same spelling for the domains that the user typed; nothing if one is unknown
-    study.py plan RUN...           runs done and to do, missing datasets, disk space and GPU-hours
-    study.py require RUN...        stop if one of --experiments lacks a dataset
-    study.py record RUN...         write WORK/plan.json, from which the report lists what is missing
-    study.py prune                 delete the snapshots that have been scored
 
-A RUN is experiment,model,objective,base,mixture,seed.
+The variables are Make's. In their place, runs may be listed as experiment,model,objective,base,mixture,seed.
 """
 
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036 - first, and in a file that old versions can parse
+    sys.exit(
+        f"error: clipstudy needs Python 3.11 or later, and {sys.executable} is {sys.version.split()[0]}. "
+        "Put a newer python3 first on PATH, or pass PYTHON=<an interpreter that has requirements.txt>"
+    )
+
 import argparse
+import collections
+import dataclasses
+import itertools
 import json
+import math
+import os
 import re
+import shlex
 import shutil
 import statistics
-import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FORMAT = 1  # as common.FORMAT
-# What must exist under DATA. Any other base set is a folder of its own name.
-DATASETS = {
-    "imagenet-captions": [
-        "imagenet-captions/imagenet_captions.json",
-        "imagenet-captions/imagenet_captions_train_val_split.json",
-        "imagenet-captions/in_to_dn_mapping.json",
-        "imagenet/train",
-    ],
-    "imagenet-sketch": ["imagenet-sketch", "imagenet-captions/in_to_dn_mapping.json"],
+
+# ---- Studies -----------------------------------------------------------------------------------------------------
+# Each entry is a variable that the command line may set; docs/make.md explains them. A lambda follows other variables.
+
+Variables = dict[str, str | Callable[["Study"], str]]
+
+PAPER: Variables = {
+    # Data
+    "WORK": "work",
+    "DATA": "data",
+    "DOMAINS_ROOT": lambda s: f"{s['DATA']}/domainnet",
+    "DOMAINS": "clipart infograph painting quickdraw real sketch",
+    "NATURAL": "real",
+    "TEST_DOMAINS": lambda s: " ".join(domain for domain in s.domains if domain != s.natural),
+    "HELD_OUT": "",  # DomainNet's
+    "BASE": "imagenet-captions",
+    "BASE_SOURCE": "",
+    "IMAGENET": lambda s: "yes" if Path(s["DATA"], "imagenet/val").is_dir() else "",
+    # Runs
+    "EXPERIMENTS": lambda s: " ".join(name for name in experiments(s) if name != "quick"),
+    "SEEDS": "0 1 2",
+    "FOLDS": "1",
+    "SETUPS": "natural-only leave-out cg-low cg-high",
+    # Training. What is left empty takes 03_train.py's default, which is the paper's.
+    "MODEL": "RN50",
+    "OBJECTIVE": "clip",
+    "EPOCHS": "",
+    "BATCH": "",
+    "LR": "",
+    "WARMUP": "",
+    "SUPERVISED_LR": "",
+    # The experiments besides main
+    "FOCUS": lambda s: " ".join(domain for domain in s.tests if domain in ("clipart", "sketch")),
+    "VARIANT_SETUPS": lambda s: s["SETUPS"],
+    "TOWERS": "ViT-S-32 swin_tiny_patch4_window7_224",
+    "WEB_BASES": "cc3m cc12m",
+    "OBJECTIVES": "siglip blip",
+    "SUPERVISED_DOMAINS": lambda s: " ".join(s.tests),
+    "FEATURES_BASE": "cc12m",
+    "ALLOWS": "0.05 0.1 0.2 0.4 0.6 0.8",
+    "SKETCH_ADDED_TO": "natural-only leave-out cg-high",
+    "SKETCH_CLASSES": "165 99 82 33 16 3 1",
+    "ADDED.sketch": "quickdraw painting infograph clipart clipart+quickdraw clipart+painting clipart+infograph "
+    "clipart+painting+quickdraw clipart+infograph+painting",
+    "ADDED.clipart": "sketch quickdraw painting infograph quickdraw+sketch infograph+sketch painting+sketch "
+    "painting+quickdraw+sketch infograph+painting+sketch",
+    # More flags for the stages, as shell text
+    "BUILD_FLAGS": "",
+    "STUDY_TRAIN_FLAGS": "",  # the study's own, which TRAIN_FLAGS adds to
+    "TRAIN_FLAGS": "",
+    "EVAL_FLAGS": "",
+    "FLAGS.embeddings": "--projection umap",
+    # The machine
+    "JOBS": "",
+    "THREADS": lambda s: f"OMP_NUM_THREADS={max(1, cores() // s.number('JOBS', int, 1))}" if s["JOBS"] else "",
+    "SAMPLES_PER_S": "",
 }
-# For estimates: 03_train.py's epochs, parameter counts, and rough sizes for data that has not been read yet.
-EPOCHS, SUPERVISED_EPOCHS = 32, 90
-PARAMETERS = {"RN50": 102e6, "ViT-S-32": 63e6, "swin_tiny_patch4_window7_224": 91e6}
-PARAMETERS |= {"RN-tiny": 2.9e6, "ViT-tiny": 1.8e6, "Swin-micro": 1.7e6}
-BASE_ROWS, MIXTURE_ROWS = {"imagenet-captions": 450_000, "cc3m": 3_300_000, "cc12m": 12_400_000}, 170_000
+
+DEMO: Variables = {
+    **PAPER,
+    "WORK": "work/demo",
+    "DATA": lambda s: f"{s.work}/data",
+    "TEST_DOMAINS": "sketch clipart",
+    "HELD_OUT": "anchor,crown,flower,scissors,star,umbrella",
+    "IMAGENET": "",
+    "SEEDS": "0",
+    "MODEL": "RN-tiny",
+    "EPOCHS": "12",
+    "BATCH": "64",
+    "LR": "1.5e-3",
+    "WARMUP": "20",
+    "SUPERVISED_LR": "0.05",
+    "FOCUS": lambda s: s.tests[0],
+    "VARIANT_SETUPS": "cg-high",
+    "TOWERS": "ViT-tiny Swin-micro",
+    "SUPERVISED_DOMAINS": lambda s: s["FOCUS"],
+    "ALLOWS": "0.2",
+    "SKETCH_ADDED_TO": "cg-high",
+    "SKETCH_CLASSES": "1",
+    "ADDED.sketch": "quickdraw clipart+painting",
+    "ADDED.clipart": "quickdraw painting+sketch",
+    "STUDY_TRAIN_FLAGS": "--beta2 0.98 --crop 0 --precision fp32 --snapshot-every 2",
+    "FLAGS.embeddings": "--projection pca",
+    "FLAGS.sae": "--epochs 100 --sae-batch 256 --lr 1e-3",
+    "FLAGS.circuits": lambda s: (
+        "--images 10 --batch-size 100 --classes " + shlex.quote(s["HELD_OUT"] + ",airplane,bishop,cloud,clover")
+    ),
+    # Tiny models gain little from threads, so one runs on each core.
+    "JOBS": lambda s: str(min(8, cores())),
+    "THREADS": "OMP_NUM_THREADS=1",
+}
+
+CUSTOM: Variables = {
+    **PAPER,
+    "WORK": "work/custom",
+    "DOMAINS_ROOT": "",
+    "DOMAINS": lambda s: " ".join(domains(Path(s["DOMAINS_ROOT"]))),
+    "BASE": "none",
+    "IMAGENET": "",
+    "EXPERIMENTS": "main upper allow objectives features",
+    "SEEDS": "0",
+    "FOCUS": lambda s: " ".join(s.tests),
+    "FEATURES_BASE": lambda s: s["BASE"],
+    "FLAGS.embeddings": "",
+}
+
+STUDIES = {"demo": DEMO, "paper": PAPER, "custom": CUSTOM}
+FORMER_NAMES = {"SMALL": "STUDY_TRAIN_FLAGS"}  # still accepted
+
+# ---- Experiments -------------------------------------------------------------------------------------------------
+
+# The domains that join the natural one, given all the domains and the test domain. results.py has these too.
+SETUPS: dict[str, Callable[[set[str], str], set[str]]] = {
+    "natural-only": lambda every, test: set(),
+    "leave-out": lambda every, test: every - {test},
+    "cg-low": lambda every, test: {test},
+    "cg-high": lambda every, test: every,
+}
+CG = ["cg-low", "cg-high"]
+REPLICATES = 3  # what a verdict needs, as in results.py
 
 
-class Run(NamedTuple):
-    experiment: str
-    model: str
-    objective: str
-    base: str
-    mixture: str
-    seed: str
+@dataclasses.dataclass
+class Grid:
+    """A run for each test domain, setup and replicate. The model, objective and base are the study's unless named."""
 
-    @property
-    def name(self) -> str:
-        return f"{self.model}_{self.objective}_{self.base}_{self.mixture}_seed{self.seed}"
+    tests: Sequence[str]
+    setups: Sequence[str]
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # the mixture's: see NAME_PARTS
+    added: Sequence[str] = ()  # domains, besides the setup's
+    model: str = ""
+    objective: str = ""
+    base: str = ""
+    analyses: Sequence[str] = ()
+    for_verdicts: bool = False  # it gets REPLICATES seeds in every study, unless SEEDS is given
+
+
+def experiments(s: "Study") -> dict[str, list[Grid]]:
+    """Each name is a Make target."""
+    setups, variants = s.setups("SETUPS"), s.setups("VARIANT_SETUPS")
+    focus = s.test_domains("FOCUS")
+    return {
+        "quick": [Grid(s.tests[:1], setups, for_verdicts=True)],
+        "main": [Grid(s.tests, setups, analyses=["cka"], for_verdicts=True)],
+        "upper": [Grid(s.tests, CG, {"allow": 1})],
+        "diversity": [
+            Grid([test], ["cg-low"], added=added.split("+")) for test in focus for added in s.words(f"ADDED.{test}")
+        ],
+        "allow": [Grid(focus, CG, {"allow": share}) for share in s.numbers("ALLOWS", float, 0, 1)],
+        "overlap": [
+            Grid(["sketch"], s.setups("SKETCH_ADDED_TO"), {"imagenet_sketch": True}),
+            *(
+                Grid(["sketch"], ["cg-high"], {"imagenet_sketch": True, "keep_classes": count})
+                for count in s.numbers("SKETCH_CLASSES", int, 0)
+            ),
+        ],
+        "towers": [Grid(focus, variants, model=tower) for tower in s.words("TOWERS")],
+        "bases": [Grid(focus, variants, base=base) for base in s.words("WEB_BASES")],
+        "objectives": [
+            *(Grid(focus, variants, objective=objective) for objective in s.words("OBJECTIVES")),
+            Grid(s.test_domains("SUPERVISED_DOMAINS"), variants, objective="supervised"),
+        ],
+        "features": [Grid(focus, ["leave-out", "cg-high"], base=s["FEATURES_BASE"], analyses=["sae"])],
+        "quickdraw": [
+            Grid(["quickdraw"], ["cg-high"], analyses=["embeddings"]),
+            Grid(["quickdraw"], ["cg-high"], {"captions": "aligned"}, analyses=["embeddings", "cka", "circuits"]),
+        ],
+    }
+
+
+# ---- Rules that the stages have too. tests/test_study.py holds each pair equal -----------------------------------
+
+# A mixture's option -> its default, and its part of the name when it has another value. As common.Mixture.
+NAME_PARTS: dict[str, tuple[Any, str]] = {
+    "test_domain": (None, "test-{}"),
+    "allow": (0, "allow{:g}"),
+    "captions": ("standard", "{}"),
+    "imagenet_sketch": (False, "insketch"),
+    "keep_classes": (None, "keep{}"),
+}
+# open_clip's names for towers that are not its own ResNet or ViT, and that CKA and circuits cannot take apart.
+OTHER_TOWERS = re.compile(r"swin|convnext|siglip|naflex_|naflex$|^eva|^mobileclip|^pe-|^vit_|^vitamin", re.IGNORECASE)
+WITHOUT_TEXT = ("supervised",)  # objectives that leave no text tower, which the SAE and circuits need
+EPOCHS, SUPERVISED_EPOCHS = 32, 90  # 03_train.py's defaults
+TRAIN_SHARE = 0.7  # of each cell of a dataset without lists
 
 
 def slug(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)  # as common.slug
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def in_fold(name: str, fold: int) -> str:
+    return f"{name}_fold{fold}" if fold else name
+
+
+def mixture_name(options: dict[str, Any], fold: int) -> str:
+    parts = [options["domains"].replace(",", "+")]
+    for option, (_, part) in NAME_PARTS.items():
+        if option in options:
+            value = options[option]
+            parts.append(part.format(slug(value) if isinstance(value, str) else value))
+    return in_fold("_".join(parts), fold)
+
+
+def can_analyze(analysis: str, model: str, objective: str) -> bool:
+    if analysis in ("cka", "circuits") and OTHER_TOWERS.search(model):
+        return False
+    return not (analysis in ("sae", "circuits") and objective in WITHOUT_TEXT)
 
 
 def domains(root: Path) -> list[str]:
@@ -59,6 +249,33 @@ def domains(root: Path) -> list[str]:
     listed = [path.name.removesuffix("_train.txt") for path in root.glob("[!.]*_train.txt")]
     folders = [f.name for f in root.glob("[!.]*") if f.name != "__MACOSX" and any(f.glob("[!.]*/[!.]*"))]
     return sorted(map(slug, listed or folders))
+
+
+# ---- From variables to runs --------------------------------------------------------------------------------------
+
+
+class StudyError(Exception):
+    """A fault in the variables, which the user can mend."""
+
+
+class Run(NamedTuple):
+    experiment: str
+    model: str
+    objective: str
+    base: str
+    mixture: str  # its name
+    seed: int | str
+    fold: int = 0
+    options: dict[str, Any] = {}  # the mixture's domains, and its options that differ from their defaults
+    analyses: Sequence[str] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{slug(self.model)}_{self.objective}_{self.base}_{self.mixture}_seed{self.seed}"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def match(typed: str, known: list[str]) -> list[str]:
@@ -72,38 +289,263 @@ def match(typed: str, known: list[str]) -> list[str]:
     return []
 
 
-def missing_datasets(runs: list[Run], args: argparse.Namespace) -> dict[str, list[Path]]:
-    """Experiment -> the paths that it needs and that do not exist."""
-    missing: dict[str, list[Path]] = {}
+class Study:
+    """One of STUDIES, with the variables that were given. study["MODEL"] is a variable's text."""
+
+    domains: list[str]
+    natural: str
+    tests: list[str]
+
+    def __init__(self, given: dict[str, str]) -> None:
+        self.given = {FORMER_NAMES.get(name, name): value for name, value in given.items()}
+        self.name = given.get("STUDY", "demo")
+        if self.name not in STUDIES:
+            raise StudyError(f'STUDY is one of {", ".join(STUDIES)}, not "{self.name}"')
+        self.work = Path(self["WORK"])
+        if not self["WORK"] or re.search(r"""[\s%:;='"\\*?&<>|`()$#\[\]]""", str(self.work)):
+            raise StudyError(
+                "WORK must be a path without spaces or symbols, which Make cannot handle; a symbolic link will do"
+            )
+        if not self["DOMAINS_ROOT"]:
+            raise StudyError("STUDY=custom needs DOMAINS_ROOT=<folder>, NATURAL=<domain> and HELD_OUT=<class>,<class>")
+        if self["BASE_SOURCE"] and self["BASE"] in ("none", "imagenet-captions"):
+            raise StudyError("BASE_SOURCE needs a name for the base set: add BASE=<name>")
+
+        self.domains = self.words("DOMAINS")
+        if not self.domains:
+            raise StudyError(
+                f"{self['DOMAINS_ROOT']} does not hold <domain>/<class>/<image> folders: check DOMAINS_ROOT"
+            )
+        natural = match(self["NATURAL"], self.domains)
+        if len(natural) != 1:
+            raise StudyError(f"NATURAL must be one of: {' '.join(self.domains)}")
+        self.natural = natural[0]
+        self.tests = self.test_domains("TEST_DOMAINS", required=True)
+        self.folds = self.number("FOLDS", int, 1) if self["FOLDS"] else 1
+
+    def __getitem__(self, variable: str) -> str:
+        value = self.given.get(variable, STUDIES[self.name].get(variable, ""))
+        text = value(self) if callable(value) else value
+        return os.path.expanduser(text) if text.startswith("~/") else text  # some shells leave DATA=~/x to us
+
+    def words(self, variable: str) -> list[str]:
+        return self[variable].replace(",", " ").split()
+
+    def numbers(self, variable: str, kind: type, low: float, high: float = math.inf) -> list[Any]:
+        """Read as numbers, so that 0.10 and 0.1 name the same run."""
+        try:
+            found = [kind(word) for word in self.words(variable)]
+            if all(low <= number <= high for number in found):
+                return list(dict.fromkeys(found))
+        except ValueError:
+            pass
+        bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        raise StudyError(f'{variable} takes {"whole " * (kind is int)}numbers {bounds}, not "{self[variable]}"')
+
+    def number(self, variable: str, kind: type, low: float) -> Any:
+        found = self.numbers(variable, kind, low)
+        if len(found) != 1:
+            raise StudyError(f'{variable} takes one number, not "{self[variable]}"')
+        return found[0]
+
+    def setups(self, variable: str) -> list[str]:
+        if not set(self.words(variable)) <= SETUPS.keys():
+            raise StudyError(f"{variable} must be some of: {' '.join(SETUPS)}")
+        return self.words(variable)
+
+    def test_domains(self, variable: str, required: bool = False) -> list[str]:
+        others = [domain for domain in self.domains if domain != self.natural]
+        found = match(self[variable], others)
+        if not found and (required or self.words(variable)):
+            raise StudyError(f"{variable} must be some of: {' '.join(others)}")
+        return found
+
+    def planned(self, goals: Sequence[str] = ()) -> list[str]:
+        """The study's experiments, and any other among Make's `goals`."""
+        known = list(experiments(self))
+        for name in self.words("EXPERIMENTS"):
+            if name not in known:
+                raise StudyError(f"{name} is not one of: {' '.join(known)}")
+        return [name for name in known if name in self.words("EXPERIMENTS") or name in goals]
+
+    def replicates(self, grid: Grid) -> list[tuple[int, int]]:
+        """(fold, seed) for each repeat of a run."""
+        named = "SEEDS" in self.given
+        if self.folds >= REPLICATES and not named:
+            return [(fold, fold) for fold in range(self.folds)]
+        seeds = list(range(REPLICATES)) if grid.for_verdicts and not named else self.numbers("SEEDS", int, 0)
+        if not seeds:
+            raise StudyError("SEEDS needs a seed at least")
+        if grid.base in self.words("WEB_BASES") and grid.base != self["BASE"]:
+            seeds = seeds[:1]  # as in the paper: these runs are the longest
+        return list(itertools.product(range(self.folds), seeds))
+
+    def mixture(self, grid: Grid, setup: str, test: str) -> dict[str, Any]:
+        added = match(",".join(grid.added), self.domains)
+        if grid.added and not added:
+            raise StudyError(f"{'+'.join(grid.added)} must be some of: {' '.join(self.domains)}")
+        chosen = SETUPS[setup](set(self.domains), test) | {self.natural, *added}
+        options = {"domains": "all" if chosen == set(self.domains) else ",".join(sorted(chosen))}
+        if setup != "natural-only":  # one model serves every test domain
+            options["test_domain"] = test
+        return options | {name: value for name, value in grid.options.items() if value != NAME_PARTS[name][0]}
+
+    def expand(self, experiment: str, grid: Grid) -> Iterator[Run]:
+        model, objective = grid.model or self["MODEL"], grid.objective or self["OBJECTIVE"]
+        base = grid.base or self["BASE"]
+        possible = [analysis for analysis in grid.analyses if can_analyze(analysis, model, objective)]
+        tests = [test for test in grid.tests if test in self.domains]
+        for i, (fold, seed) in enumerate(self.replicates(grid)):
+            # A claim rests on CKA, so it alone is repeated for each replicate.
+            analyses = [analysis for analysis in possible if i == 0 or analysis == "cka"]
+            for test, setup in itertools.product(tests, grid.setups):
+                options = self.mixture(grid, setup, test)
+                name = mixture_name(options, fold)
+                yield Run(experiment, model, objective, base, name, seed, fold, options, analyses)
+
+    def runs(self, names: Sequence[str]) -> list[Run]:
+        """A run that experiments share is listed for each, under the same name."""
+        table = experiments(self)
+        return [run for name in names for grid in table[name] for run in self.expand(name, grid)]
+
+    def settings(self, objective: str) -> str:
+        """The flags for 03_train.py that all runs of an objective share."""
+        variables = {"--epochs": "EPOCHS", "--batch-size": "BATCH"}
+        rates = {"--lr": "SUPERVISED_LR"} if objective == "supervised" else {"--lr": "LR", "--warmup": "WARMUP"}
+
+        def flags(table: dict[str, str]) -> list[str]:
+            return [f"{flag} {shlex.quote(self[variable])}" for flag, variable in table.items() if self[variable]]
+
+        parts = [*flags(variables), self["STUDY_TRAIN_FLAGS"], *flags(rates), self["TRAIN_FLAGS"]]
+        return " ".join(part.strip() for part in parts if part.strip())
+
+
+def by_experiment(runs: list[Run]) -> dict[str, list[str]]:
+    names = collections.defaultdict(set)
     for run in runs:
-        needed = [args.domains_root]
-        if args.domains_root == args.data / "domainnet" and args.domains_root.exists():
-            needed = [args.domains_root / "real_train.txt"]
-        if run.base == args.base:
-            needed.append(args.base_source)
-        elif run.base != "none":
-            needed += [args.data / path for path in DATASETS.get(run.base, [run.base])]
-        if "_insketch" in run.mixture:
-            needed += [args.data / path for path in DATASETS["imagenet-sketch"]]
-        missing.setdefault(run.experiment, []).extend(path for path in needed if not path.exists())
-    return missing
+        names[run.experiment].add(run.name)
+    return {experiment: sorted(own) for experiment, own in names.items()}
+
+
+# ---- Datasets ----------------------------------------------------------------------------------------------------
+
+
+class Source(NamedTuple):
+    """A dataset besides the multi-domain one."""
+
+    manifest: str
+    command: str  # of 01_build_captions.py
+    paths: dict[str, str]  # its flags that name a file or a folder
+    also: Sequence[str] = ()  # files that 01_build_captions.py finds beside those
+
+
+def source(name: str, study: Study) -> Source:
+    data, captions = study["DATA"], f"{study['DATA']}/imagenet-captions"
+    mapping = f"{captions}/in_to_dn_mapping.json"
+    if name == "imagenet-val":
+        return Source(name, name, {"--source": f"{data}/imagenet/val"})
+    if name == "imagenet-sketch":
+        return Source(name, name, {"--source": f"{data}/{name}", "--mapping": mapping})
+    manifest, command = f"base-{name}", f"base --name {shlex.quote(name)}"
+    if name == "imagenet-captions":
+        paths = {"--images": f"{data}/imagenet/train", "--source": f"{captions}/imagenet_captions.json"}
+        return Source(manifest, command, paths, [f"{captions}/imagenet_captions_train_val_split.json", mapping])
+    if name in study.words("WEB_BASES"):  # every crawl has some broken images
+        command += " --drop-unreadable"
+    path = study["BASE_SOURCE"] if name == study["BASE"] and study["BASE_SOURCE"] else f"{data}/{name}"
+    return Source(manifest, command, {"--source": path})
+
+
+def sources(run: Run, study: Study) -> list[Source]:
+    found = [] if run.base == "none" else [source(run.base, study)]
+    if "_insketch" in run.mixture:
+        found.append(source("imagenet-sketch", study))
+    return found
+
+
+def missing_datasets(runs: list[Run], study: Study) -> dict[str, list[Path]]:
+    """Experiment -> the paths that it needs and that do not exist."""
+    root = Path(study["DOMAINS_ROOT"])
+    if root == Path(study["DATA"], "domainnet") and root.exists():
+        root /= "real_train.txt"
+    missing: dict[str, list[Path]] = collections.defaultdict(list)
+    for run in runs:
+        needed = [root]
+        for dataset in sources(run, study):
+            needed += map(Path, [*dataset.paths.values(), *dataset.also])
+        missing[run.experiment] += [path for path in needed if not path.exists()]
+    return dict(missing)
 
 
 def describe_missing(missing: dict[str, list[Path]]) -> str:
-    paths = dict.fromkeys(path for paths in missing.values() for path in paths)
-    return "\n".join(
-        [
-            "Missing datasets (see docs/datasets.md; `make data` downloads the public ones):",
-            *(f"  {path}, for: {' '.join(e for e, lacks in missing.items() if path in lacks)}" for path in paths),
-            f"Experiments that can run without them: {' '.join(e for e in missing if not missing[e]) or 'none'}",
-        ]
-    )
+    lines = ["Missing datasets (see docs/datasets.md; `make data` downloads the public ones):"]
+    for path in dict.fromkeys(itertools.chain(*missing.values())):
+        lines.append(f"  {path}, for: {' '.join(name for name, lacks in missing.items() if path in lacks)}")
+    possible = [name for name, lacks in missing.items() if not lacks]
+    return "\n".join([*lines, f"Experiments that can run without them: {' '.join(possible) or 'none'}"])
 
 
-def count_rows(run: Run, work: Path) -> int:
-    split, base = work / "splits" / f"{run.mixture}.json", work / "manifests" / f"base-{run.base}" / "manifest.json"
-    mixture = sum(map(len, json.loads(split.read_bytes())["rows"].values())) if split.exists() else MIXTURE_ROWS
-    return int(mixture + (json.loads(base.read_bytes())["rows"] if base.exists() else BASE_ROWS.get(run.base, 0)))
+# ---- make plan ---------------------------------------------------------------------------------------------------
+
+# Parameter counts, and rough sizes of data that is not there to be counted.
+PARAMETERS = {"RN50": 102e6, "ViT-S-32": 63e6, "swin_tiny_patch4_window7_224": 91e6}
+PARAMETERS |= {"RN-tiny": 2.9e6, "ViT-tiny": 1.8e6, "Swin-micro": 1.7e6}
+BASE_ROWS, MIXTURE_ROWS = {"imagenet-captions": 450_000, "cc3m": 3_300_000, "cc12m": 12_400_000}, 170_000
+DEMO_BASE_ROWS, DEMO_MIXTURE_ROWS = 960, 2640
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is not there or is damaged. The stage that needs it says which."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def training_cells(root: Path) -> collections.Counter[tuple[str, str]]:
+    """(domain, class folder) -> training images, by the lists or else by the folders."""
+    cells = collections.Counter[tuple[str, str]]()
+    for path in root.glob("[!.]*_train.txt"):
+        for line in path.read_text("utf-8-sig", "replace").splitlines():
+            if line.count("/") >= 2:
+                cells[slug(path.name.removesuffix("_train.txt")), line.removeprefix("./").split("/")[1]] += 1
+    if not cells:
+        for folder in root.glob("[!.]*/[!.]*/"):
+            files = sum(path.is_file() for path in folder.rglob("[!.]*"))
+            cells[slug(folder.parent.name), folder.name] = round(TRAIN_SHARE * files)
+    return cells
+
+
+def mixture_rows(run: Run, study: Study, cells: collections.Counter[tuple[str, str]]) -> int:
+    """From its split, or else from the dataset: with a test domain, every mixture is as large as CG low."""
+    split = read_json(study.work / "splits" / f"{run.mixture}.json")
+    if split:
+        return sum(map(len, split["rows"].values()))
+    if not (cells and run.options):
+        return DEMO_MIXTURE_ROWS if study.name == "demo" else MIXTURE_ROWS
+    test, chosen = run.options.get("test_domain"), run.options["domains"].split(",")
+    if not test:
+        return sum(count for (domain, _), count in cells.items() if domain in chosen or chosen == ["all"])
+    held_out = {slug(name.strip()).lower() for name in study["HELD_OUT"].split(",")}
+    natural = sum(count for (domain, _), count in cells.items() if domain == study.natural)
+    seen = sum(n for (domain, name), n in cells.items() if domain == test and slug(name).lower() not in held_out)
+    return natural + seen
+
+
+def base_rows(run: Run, study: Study) -> int:
+    if run.base == "none":
+        return 0
+    rough = DEMO_BASE_ROWS if study.name == "demo" else BASE_ROWS.get(run.base, 0)
+    manifest = read_json(study.work / "manifests" / source(run.base, study).manifest / "manifest.json")
+    return int(manifest.get("rows", rough))
+
+
+def schedule(run: Run, study: Study) -> argparse.Namespace:
+    """The run's `epochs` and `snapshot_every`, whichever variable gives them."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--epochs", type=int, default=SUPERVISED_EPOCHS if run.objective == "supervised" else EPOCHS)
+    parser.add_argument("--snapshot-every", type=int, default=1)
+    return parser.parse_known_args(shlex.split(study.settings(run.objective)))[0]
 
 
 def measured_speed(work: Path) -> float | None:
@@ -115,44 +557,54 @@ def measured_speed(work: Path) -> float | None:
     return statistics.median(speeds) if speeds else None
 
 
-def plan(runs: list[Run], args: argparse.Namespace) -> None:
-    speed = args.samples_per_s or measured_speed(args.work)
-    todo = {run.name: run for run in runs if not (args.work / "runs" / run.name / "model.pt").exists()}
-    epochs = {n: args.epochs or (SUPERVISED_EPOCHS if r.objective == "supervised" else EPOCHS) for n, r in todo.items()}
-    samples = {name: count_rows(run, args.work) * epochs[name] for name, run in todo.items()}
+def plan(runs: list[Run], study: Study) -> None:
+    todo = {run.name: run for run in runs if not (study.work / "runs" / run.name / "model.pt").exists()}
+    cells = training_cells(Path(study["DOMAINS_ROOT"]))
+    samples, kept, snapshots = {}, 0.0, 0.0
+    for name, run in todo.items():
+        timing = schedule(run, study)
+        samples[name] = (base_rows(run, study) + mixture_rows(run, study, cells)) * timing.epochs
+        weights = 4 * PARAMETERS.get(run.model, PARAMETERS["RN50"])
+        kept += 4 * weights  # model.pt, and last.pt with AdamW's two moments
+        if timing.snapshot_every:
+            snapshots += weights * math.ceil(timing.epochs / timing.snapshot_every)
+
+    speed = study.number("SAMPLES_PER_S", float, 1e-9) if study["SAMPLES_PER_S"] else measured_speed(study.work)
     print(f"{'experiment':<16}{'runs':>6}{'done':>6}{'to do':>7}{'M samples':>11}{'GPU-hours':>11}")
     for experiment, names in (by_experiment(runs) | {"all, once each": list({run.name for run in runs})}).items():
         left, total = len(todo.keys() & names), sum(samples.get(name, 0) for name in names)
+        millions = f"{total / 1e6:,.1f}" if total >= 1e7 else f"{total / 1e6:.3g}"
         hours = f"{total / speed / 3600:,.1f}" if speed else "?"
-        print(f"{experiment:<16}{len(names):>6}{len(names) - left:>6}{left:>7}{total / 1e6:>11,.1f}{hours:>11}")
+        print(f"{experiment:<16}{len(names):>6}{len(names) - left:>6}{left:>7}{millions:>11}{hours:>11}")
 
     if speed:
-        source = "given" if args.samples_per_s else "the median in this study's logs"
-        print(f"\nTraining only, at {speed:,.0f} samples/s per GPU or process ({source}).")
+        origin = "given" if study["SAMPLES_PER_S"] else "the median in this study's logs"
+        print(f"\nTraining only, at {speed:,.0f} samples/s per GPU or process ({origin}).")
     else:
         print("\nNothing has been trained yet to measure: pass SAMPLES_PER_S=... (per GPU) for GPU-hours.")
-    print("Until `make splits` has run, the paper's dataset sizes stand in for yours.")
-    weights = {name: 4 * PARAMETERS.get(run.model, PARAMETERS["RN50"]) for name, run in todo.items()}
-    kept = 4 * sum(weights.values())  # model.pt, and last.pt with AdamW's two moments
-    snapshots = sum(weights[name] * epochs[name] for name in todo)
-    free = shutil.disk_usage(next(path for path in (args.work, *args.work.absolute().parents) if path.exists())).free
+    if not cells and study.name != "demo":
+        print("The dataset is not there to be counted, so DomainNet's size stands in for it.")
+    for base in sorted({run.base for run in todo.values()} - {"none"}):
+        if study.name != "demo" and not (study.work / "manifests" / source(base, study).manifest).exists():
+            print(f"Until `make splits` has read {base}, it counts as {BASE_ROWS.get(base, 0):,} rows.")
+    nearest = next(path for path in (study.work, *study.work.absolute().parents) if path.exists())
     print(
         f"Disk still needed: about {kept / 1e9:,.1f} GB, and up to {snapshots / 1e9:,.1f} GB of snapshots "
-        f"that `make prune` gives back. Free: {free / 1e9:,.0f} GB."
+        f"that `make prune` gives back. Free: {shutil.disk_usage(nearest).free / 1e9:,.0f} GB."
     )
-    missing = missing_datasets(runs, args)
+    missing = missing_datasets(runs, study)
     if any(missing.values()):
-        print("The demo world is drawn when it is first needed." if args.drawn else describe_missing(missing))
+        drawn = study.name == "demo"
+        print("The demo world is drawn when it is first needed." if drawn else describe_missing(missing))
 
 
-def by_experiment(runs: list[Run]) -> dict[str, list[str]]:
-    return {e: sorted({run.name for run in runs if run.experiment == e}) for e in [run.experiment for run in runs]}
+# ---- The other commands ------------------------------------------------------------------------------------------
 
 
-def record(runs: list[Run], work: Path) -> None:
+def record(runs: list[Run], work: Path, more: dict[str, Any] | None = None) -> None:
     if work.is_dir():
-        scratch = work / ".plan.json.part"
-        scratch.write_text(json.dumps({"format": FORMAT, "experiments": by_experiment(runs)}, indent=1))
+        scratch = work / f".plan.json.{os.getpid()}"
+        scratch.write_text(json.dumps({"format": FORMAT, "experiments": by_experiment(runs)} | (more or {}), indent=1))
         scratch.replace(work / "plan.json")
 
 
@@ -167,37 +619,52 @@ def prune(work: Path) -> None:
     )
 
 
+def parse_variables(items: Sequence[str]) -> dict[str, str]:
+    return dict(item.split("=", 1) for item in items if "=" in item)
+
+
+AS_FLAGS = ("WORK", "DATA", "DOMAINS_ROOT", "BASE", "BASE_SOURCE", "EPOCHS", "SAMPLES_PER_S")
+
+
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=["domains", "match", "plan", "require", "record", "prune"])
     parser.add_argument("items", nargs="*")
-    for flag in ("--work", "--data", "--domains-root", "--base-source"):
-        parser.add_argument(flag, type=Path)
-    parser.add_argument("--base", help="the base set that --base-source holds")
-    parser.add_argument("--experiments", default="")
-    parser.add_argument("--epochs", type=int)
-    parser.add_argument("--samples-per-s", type=float)
-    parser.add_argument("--drawn", action="store_true", help="the datasets are made on demand")
+    parser.add_argument("--experiments", default="", help="those that are about to run")
+    for variable in AS_FLAGS:
+        parser.add_argument("--" + variable.lower().replace("_", "-"), dest=variable, help=f"the same as {variable}=")
+    parser.add_argument("--drawn", action="store_true", help="listed runs are of the demo, whose data is drawn")
     return parser.parse_intermixed_args()
 
 
 def main() -> None:
     args = parse_args()
     if args.command == "domains":
-        print(*domains(Path(args.items[0])))
-    elif args.command == "match":
-        print(*match(args.items[0], args.items[1:]))
-    elif args.command == "prune":
-        prune(args.work)
+        return print(*domains(Path(args.items[0])))
+    if args.command == "match":
+        return print(*match(args.items[0], args.items[1:]))
+
+    listed = [Run(*item.split(",")) for item in args.items if "=" not in item]
+    given = {variable: getattr(args, variable) for variable in AS_FLAGS if getattr(args, variable)}
+    if listed:
+        given["STUDY"] = "demo" if args.drawn else "paper"
+    study = Study(given | parse_variables(args.items))
+    runs = listed or study.runs(study.planned(args.experiments.split()))
+    if args.command == "prune":
+        prune(study.work)
+    elif args.command == "plan":
+        plan(runs, study)
+    elif args.command == "record":
+        record(runs, study.work)
     else:
-        runs = [Run(*item.split(",")) for item in args.items]
-        if args.command == "plan":
-            plan(runs, args)
-        elif args.command == "record":
-            record(runs, args.work)
-        elif any((missing := missing_datasets(runs, args)).get(e) for e in args.experiments.split()):
-            sys.exit(f"error: nothing was started. {describe_missing(missing)}")
+        missing = missing_datasets(runs, study)
+        if any(missing.get(experiment) for experiment in args.experiments.split()):
+            raise StudyError(f"nothing was started. {describe_missing(missing)}")
+    return None
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except StudyError as error:
+        sys.exit(f"error: {error}")
