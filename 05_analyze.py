@@ -25,7 +25,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -202,9 +202,16 @@ def feature_overlap(counts_a: Tensor, counts_b: Tensor) -> float:
 
 def path_to_zero(a: Tensor, steps: int, batch_size: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of (which image, its activations scaled by 1 - j / steps), for every image and each j from `start`."""
-    for pairs in common.chunks(torch.arange(start * len(a), steps * len(a), device=a.device), batch_size):
-        which, scale = pairs % len(a), (steps - pairs // len(a)).to(a.dtype) / steps
+    images = len(a)
+    for numbers in common.chunks(torch.arange(start * images, steps * images, device=a.device), batch_size):
+        j, which = numbers // images, numbers % images
+        scale = (steps - j).to(a.dtype) / steps
         yield which, a[which] * scale.view(-1, *[1] * (a.ndim - 1))
+
+
+def class_scores(rest: Iterable[Layer], x: Tensor, class_embedding: Tensor) -> Tensor:
+    """[images]: the cosine with the class, when x is put through the `rest` of the tower."""
+    return F.normalize(through(rest, x), dim=-1) @ class_embedding
 
 
 def node_effects(
@@ -216,25 +223,30 @@ def node_effects(
     """
     if fp64:
         inputs = copy.deepcopy(visual).double(), images.double(), class_embedding.double()
-        return {name: e.to(images.dtype) for name, e in node_effects(*inputs, steps, batch_size, fp64=False).items()}
-    chain, effects = layers(visual), dict[str, Any]()
+        precise = node_effects(*inputs, steps, batch_size, fp64=False)
+        return {name: effect.to(images.dtype) for name, effect in precise.items()}
+    chain, totals = layers(visual), dict[str, Any]()
     with frozen(visual):
         for a in images.split(batch_size):
-            for depth, (name, layer) in enumerate(chain.items(), 1):
-                a = layer(a)
+            for depth, (name, layer) in enumerate(chain.items()):
+                a = layer(a)  # [images, channels, positions...]
+                rest = list(chain.values())[depth + 1 :]
                 for which, x in path_to_zero(a, steps, batch_size):
                     with torch.enable_grad():
-                        embeddings = through([*chain.values()][depth:], x.requires_grad_())
-                        (gradient,) = torch.autograd.grad((F.normalize(embeddings, dim=-1) @ class_embedding).sum(), x)
-                    effects[name] = effects.get(name, 0) - by_channel(a[which] * gradient).sum((0, 2))
-    return {name: total / (steps * len(images)) for name, total in effects.items()}
+                        score = class_scores(rest, x.requires_grad_(), class_embedding).sum()
+                        (gradient,) = torch.autograd.grad(score, x)
+                    # The path runs from a to zero, so each gradient is multiplied by -a.
+                    totals[name] = totals.get(name, 0) - by_channel(a[which] * gradient).sum((0, 2))
+    return {name: total / (steps * len(images)) for name, total in totals.items()}
 
 
 def kept_channels(effects: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: effect.abs().argsort(descending=True, stable=True)[: math.ceil(len(effect) / KEPT_ONE_IN)]
-        for name, effect in effects.items()
-    }
+    """Each layer's channels of largest absolute effect, the largest first."""
+    kept = {}
+    for name, effect in effects.items():
+        count = math.ceil(len(effect) / KEPT_ONE_IN)
+        kept[name] = effect.abs().argsort(descending=True, stable=True)[:count]
+    return kept
 
 
 def slopes(layer: Layer, x: Tensor, a: Tensor, clean: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -242,46 +254,63 @@ def slopes(layer: Layer, x: Tensor, a: Tensor, clean: Tensor, up: Tensor, down: 
 
     The distance is averaged over positions and summed over images. One backward pass per d, through one layer.
     """
+    rows = []
     with torch.enable_grad():
-        distances = by_channel(layer(x.requires_grad_())[:, down] - clean).square().mean(2).sum(0)
-        gradients = (torch.autograd.grad(distance, x, retain_graph=True)[0] for distance in distances)
-        return torch.stack([by_channel(gradient[:, up] * a).sum((0, 2)) for gradient in gradients])
+        moved = layer(x.requires_grad_())[:, down] - clean
+        distances = by_channel(moved).square().mean(2).sum(0)  # [down]
+        for distance in distances:
+            (gradient,) = torch.autograd.grad(distance, x, retain_graph=True)
+            rows.append(by_channel(gradient[:, up] * a).sum((0, 2)))
+    return torch.stack(rows)
 
 
 def bottleneck_slopes(block: Any, x: Tensor, a: Tensor, clean: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """`slopes` for a ResNet block, which is linear once its ReLUs' signs are known.
 
     Each upstream channel is pushed forward alone: the first convolution has one input, the last only the kept outputs.
+    Shapes: n images, u upstream channels, m inside the block, d downstream; h and w shrink to h' and w' in its pool.
     """
 
     def weight(conv: Any, norm: Any) -> Any:
+        """With BatchNorm's scale folded in. A slope does not depend on biases."""
         return conv.weight * (norm.weight / (norm.running_var + norm.eps).sqrt()).view(-1, 1, 1, 1)
 
-    hidden = block.bn1(block.conv1(x)).relu_()
-    open1, open2 = hidden.sign(), block.bn2(block.conv2(hidden)).relu_().sign_()  # [n, m, h, w]
-    output = block(x)[:, down]
-    pull = 2 * (output - clean) * output.sign() / output[0, 0].numel()  # [n, d, h', w']: d distance / d pre-activation
+    # Which ReLUs are open at x, as 0 or 1?
+    hidden = block.bn1(block.conv1(x)).relu_()  # [n, m, h, w]
+    open1 = hidden.sign()
+    open2 = block.bn2(block.conv2(hidden)).relu_().sign_()
+    output = block(x)[:, down]  # [n, d, h', w']
+    # The distance's gradient with respect to what enters the last ReLU.
+    pull = 2 * (output - clean) * output.sign() / output[0, 0].numel()
 
+    # Through the shortcut.
     if block.downsample is None:
-        shortcut = (down[:, None] == up).to(x.dtype)
+        shortcut = (down[:, None] == up).to(x.dtype)  # [d, u]
     else:
         shortcut = weight(*block.downsample[1:])[down][:, up, 0, 0]
     total = shortcut * torch.einsum("ndhw,nuhw->du", pull, block.avgpool(a))
-    first, middle = weight(block.conv1, block.bn1)[:, up, 0, 0].T, weight(block.conv2, block.bn2)
-    last = weight(block.conv3, block.bn3)[down, :, 0, 0]
-    at_once = max(1, (2**26 if x.is_cuda else 2**20) // hidden[0].numel())  # (image, channel) pairs
+
+    # Through the three convolutions, with channels last.
+    first = weight(block.conv1, block.bn1)[:, up, 0, 0].T  # [u, m]
+    middle = weight(block.conv2, block.bn2)
+    last = weight(block.conv3, block.bn3)[down, :, 0, 0]  # [d, m]
+    open1, open2, pull = (t.permute(0, 2, 3, 1)[:, None] for t in (open1, open2, pull))  # [n, 1, h, w, channels]
+
+    def each_map(operation: Layer, maps: Tensor) -> Tensor:
+        """Apply an operation for images [m, h, w] to each of [n, u, h, w, m]."""
+        result = operation(maps.flatten(0, 1).permute(0, 3, 1, 2))
+        return result.permute(0, 2, 3, 1).unflatten(0, maps.shape[:2])
+
+    at_once = max(1, (2**26 if x.is_cuda else 2**20) // hidden[0].numel())  # (image, channel) pairs, to stay in cache
     for n in common.chunks(torch.arange(len(x), device=x.device), max(1, at_once // len(up))):
-        sign1, sign2 = (signs[n].permute(0, 2, 3, 1)[:, None] for signs in (open1, open2))
         for start in range(0, len(up), at_once):
             u = slice(start, start + at_once)
-            change = (a[n, u].contiguous()[..., None] * first[u, None, None].contiguous()).mul_(
-                sign1
-            )  # [n, u, h, w, m]
-            convolved = F.conv2d(change.flatten(0, 1).permute(0, 3, 1, 2), middle, padding=1)
-            change = convolved.permute(0, 2, 3, 1).reshape(change.shape).mul_(sign2)
-            pooled = block.avgpool(change.flatten(0, 1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-            arrived = (pooled @ last.T).unflatten(0, (len(n), -1))  # [n, u, h', w', d]
-            total[:, u] += (arrived * pull[n].permute(0, 2, 3, 1)[:, None]).sum((0, 2, 3)).T
+            change = a[n, u].contiguous()[..., None] * first[u, None, None].contiguous()  # [n, u, h, w, m]
+            change *= open1[n]
+            change = each_map(lambda maps: F.conv2d(maps, middle, padding=1), change)
+            change *= open2[n]
+            arrived = each_map(block.avgpool, change) @ last.T  # [n, u, h', w', d]
+            total[:, u] += (arrived * pull[n]).sum((0, 2, 3)).T
     return total
 
 
@@ -289,40 +318,47 @@ def edge_effects(
     visual: nn.Module, images: Tensor, kept: dict[str, Any], steps: int = 10, batch_size: int = 16
 ) -> dict[str, Tensor]:
     """ "upstream->downstream" -> [kept downstream channels, kept upstream channels], in `kept`'s order."""
-    chain, effects = layers(visual), dict[str, Any]()
+    chain, totals = layers(visual), dict[str, Any]()
+    first_layer = next(iter(chain.values()))
     with frozen(visual):
         for batch in images.split(batch_size):
-            a = next(iter(chain.values()))(batch)
-            for before, name in itertools.pairwise(chain):
-                layer, output = chain[name], chain[name](a)
-                if before in kept and name in kept:
-                    up, down = (torch.as_tensor(kept[key], device=a.device) for key in (before, name))
+            a = first_layer(batch)
+            for upstream, downstream in itertools.pairwise(chain):
+                layer = chain[downstream]
+                output = layer(a)
+                if upstream in kept and downstream in kept:
+                    up = torch.as_tensor(kept[upstream], device=a.device)
+                    down = torch.as_tensor(kept[downstream], device=a.device)
+                    kept_inputs, clean = a[:, up], output[:, down]
                     measure = bottleneck_slopes if isinstance(layer, Bottleneck) else slopes
-                    key, inputs, clean = f"{before}->{name}", a[:, up], output[:, down]
-                    effects.setdefault(key, a.new_zeros(len(down), len(up)))
+                    total = totals.setdefault(f"{upstream}->{downstream}", a.new_zeros(len(down), len(up)))
                     for which, x in path_to_zero(a, steps, batch_size, start=1):  # at j = 0 there is no distance
-                        effects[key] -= measure(layer, x, inputs[which], clean[which], up, down)
+                        total -= measure(layer, x, kept_inputs[which], clean[which], up, down)
                 a = output
     # Both the distance and the integrated gradient are means over the images.
-    return {key: total / (steps * len(images) ** 2) for key, total in effects.items()}
+    return {key: total / (steps * len(images) ** 2) for key, total in totals.items()}
 
 
 def strongest_edges(effects: dict[str, Tensor]) -> dict[str, Tensor]:
     """For each kept downstream channel, the positions in `kept` of its upstream channels of largest signed effect."""
-    return {
-        key: e.argsort(dim=1, descending=True, stable=True)[:, :EDGES_PER_NODE].clone() for key, e in effects.items()
-    }
+    strongest = {}
+    for key, effect in effects.items():
+        order = effect.argsort(dim=1, descending=True, stable=True)
+        strongest[key] = order[:, :EDGES_PER_NODE].clone()  # torch.save would write all that a view looks into
+    return strongest
 
 
 def circuit_graph(kept: dict[str, Tensor], strongest: dict[str, Tensor]) -> Graph:
-    names = {layer: [f"{layer}/{channel}" for channel in channels.tolist()] for layer, channels in kept.items()}
-    edges = [
-        (names[before][u], target)
-        for before, after in itertools.pairwise(kept)
-        for target, sources in zip(names[after], strongest[f"{before}->{after}"].tolist(), strict=True)
-        for u in sources
-    ]
-    return [node for nodes in names.values() for node in nodes], edges
+    """A node is named layer/channel."""
+    names = {}
+    for layer, channels in kept.items():
+        names[layer] = [f"{layer}/{channel}" for channel in channels.tolist()]
+    edges = []
+    for upstream, downstream in itertools.pairwise(kept):
+        sources = strongest[f"{upstream}->{downstream}"].tolist()  # [kept downstream channels, EDGES_PER_NODE]
+        for target, positions in zip(names[downstream], sources, strict=True):
+            edges += [(names[upstream][position], target) for position in positions]
+    return list(itertools.chain(*names.values())), edges
 
 
 def faithfulness(
@@ -335,14 +371,14 @@ def faithfulness(
             generator = torch.Generator().manual_seed(SEED)
             for depth, (name, layer) in enumerate(chain.items()):
                 a = layer(a)
-                draws = [
-                    torch.randperm(a.shape[1], generator=generator)[: len(kept[name])] for _ in range(RANDOM_CIRCUITS)
-                ]
-                for i, channels in enumerate([torch.arange(a.shape[1]), kept[name], *draws]):
+                rest = list(chain.values())[depth + 1 :]
+                choices = [torch.arange(a.shape[1]), kept[name]]
+                for _ in range(RANDOM_CIRCUITS):
+                    choices.append(torch.randperm(a.shape[1], generator=generator)[: len(kept[name])])
+                for i, channels in enumerate(choices):
                     x = torch.zeros_like(a)
                     x[:, channels] = a[:, channels]
-                    embeddings = F.normalize(through([*chain.values()][depth + 1 :], x), dim=-1)
-                    scores[depth, i] += (embeddings @ class_embedding).sum().item() / len(images)
+                    scores[depth, i] += class_scores(rest, x, class_embedding).sum().item() / len(images)
     return torch.cat([scores[:, :2], scores[:, 2:].mean(1, keepdim=True)], 1)
 
 
@@ -395,17 +431,20 @@ def test_cells(data: Domains, labels: Sequence[int], limit: int | None = None) -
                 cells[domain, label, "all"] = found
             if len(found) >= 2:
                 shuffled = np.random.default_rng([SEED, label, data.domains.index(domain)]).permutation(found)
-                cells[domain, label, "half 1"], cells[domain, label, "half 2"] = (
-                    shuffled[:half],
-                    shuffled[half : 2 * half],
-                )
+                cells[domain, label, "half 1"] = shuffled[:half]
+                cells[domain, label, "half 2"] = shuffled[half : 2 * half]
     return cells
 
 
 def average(scores: Sequence[Scores]) -> Scores | None:
     """Undefined wherever one of them is."""
-    values: Json = {key: [score[key] for score in scores] for key in (scores[0] if scores else ())}
-    return {key: None if None in found else sum(found) / len(found) for key, found in values.items()} or None
+    if not scores:
+        return None
+    means: Scores = {}
+    for key in scores[0]:
+        values: list[Any] = [score[key] for score in scores]
+        means[key] = None if None in values else sum(values) / len(values)
+    return means
 
 
 def compare(
@@ -421,20 +460,22 @@ def compare(
     have, results = set(cells), []
 
     def mean(labels: list[int], sides: list[tuple[str, str, str, str]], shifts: Sequence[int] = (0,)) -> Scores | None:
-        found = [
-            measure([(a, c, part_a) for c in labels], [(b, c, part_b) for c in labels[shift:] + labels[:shift]])
-            for (a, part_a, b, part_b), shift in itertools.product(sides, shifts)
-        ]
-        return average([scores for scores in found if scores])
+        """Over pairs of sides. A shift pairs each class with the one that many places on."""
+        found = []
+        for (a, part_a, b, part_b), shift in itertools.product(sides, shifts):
+            partners = labels[shift:] + labels[:shift]
+            if scores := measure([(a, c, part_a) for c in labels], [(b, c, part_b) for c in partners]):
+                found.append(scores)
+        return average(found)
 
     groups = {"held_out": data.held_out, "seen": ~data.held_out, "all": np.ones_like(data.held_out)}
     shuffled = np.random.default_rng(SEED).permutation(len(data.classes)).tolist()  # neighbours by name are often alike
     one, two = "half 1", "half 2"
     for a, b in common.progress([*itertools.combinations(data.domains, 2)], "comparing domains"):
         for group, member in groups.items():
-            whole, halved = (
-                [c for c in shuffled if member[c] and {(a, c, part), (b, c, part)} <= have] for part in ("all", one)
-            )
+            labels = [c for c in shuffled if member[c]]
+            whole = [c for c in labels if (a, c, "all") in have and (b, c, "all") in have]
+            halved = [c for c in labels if (a, c, one) in have and (b, c, one) in have]
             results.append(
                 {
                     "domains": [a, b],
@@ -537,7 +578,7 @@ def training_sets(subject: Subject) -> dict[Manifest, np.ndarray]:
     """The run's base set, and every domain's training images."""
     sets: dict[Manifest, np.ndarray] = {subject.data: np.flatnonzero(subject.data.train)}
     for name, digest in subject.run.config["data"].items():
-        if name.startswith("base-"):
+        if name.startswith(common.BASE_PREFIX):
             base = Manifest(subject.args.work, name, subject.args.data_root)
             if base.info["digest"] != digest:
                 raise UserError(f"{base.folder} is not the base set that {subject.run.folder} was trained on")
@@ -716,12 +757,11 @@ def analyze_cka(subject: Subject) -> Json:
 
 def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, check: bool) -> Json:
     visual, steps, batch_size = subject.model.visual, subject.args.steps, subject.args.batch_size or 16
-    effects = {
-        name: finite(e).cpu()
-        for name, e in node_effects(visual, images, class_embedding, steps, batch_size, subject.args.fp64).items()
-    }
+    effects = node_effects(visual, images, class_embedding, steps, batch_size, subject.args.fp64)
+    effects = {name: finite(effect).cpu() for name, effect in effects.items()}
     kept = {name: channels.clone() for name, channels in kept_channels(effects).items()}
-    edges = {key: finite(e).cpu() for key, e in edge_effects(visual, images, kept, steps, batch_size).items()}
+    edges = edge_effects(visual, images, kept, steps, batch_size)
+    edges = {key: finite(effect).cpu() for key, effect in edges.items()}
     circuit: Json = {"format": common.FORMAT, "node_effects": effects, "kept": kept, "edges": strongest_edges(edges)}
     circuit["edge_effects"] = {key: e.gather(1, circuit["edges"][key]) for key, e in edges.items()}
     if check:
@@ -730,10 +770,9 @@ def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, chec
 
 
 def circuit_path(subject: Subject, cell: Cell) -> Path:
-    folder = subject.folder / (
-        f"circuits-{subject.args.images}images-{subject.args.steps}steps" + "-fp64" * subject.args.fp64
-    )
-    return folder / common.slug(cell[0]) / f"{cell[1]}-{common.slug(cell[2])}.pt"
+    args, (domain, label, part) = subject.args, cell
+    folder = f"circuits-{args.images}images-{args.steps}steps" + ("-fp64" if args.fp64 else "")
+    return subject.folder / folder / common.slug(domain) / f"{label}-{common.slug(part)}.pt"
 
 
 def find_circuits(subject: Subject) -> None:
@@ -752,67 +791,91 @@ def find_circuits(subject: Subject) -> None:
         common.save_tensors(circuit_path(subject, cell), circuit)
 
 
+class Summary(NamedTuple):
+    """What comparing a circuit needs."""
+
+    nodes: dict[str, np.ndarray]  # by layer
+    edges: np.ndarray
+    wl: list[np.ndarray]  # by round
+
+
+def circuit_similarity(a: Summary, b: Summary) -> Scores:
+    scores: Scores = {}
+    for layer in a.nodes:
+        scores[f"nodes/{layer}"] = jaccard(a.nodes[layer], b.nodes[layer])
+    scores["edges"] = jaccard(a.edges, b.edges)
+    for rounds in WL_ROUNDS:
+        scores[f"wl{rounds}"] = wl_cosine(a.wl[: rounds + 1], b.wl[: rounds + 1])
+    return scores
+
+
+def example_circuits(subject: Subject, cells: dict[Cell, np.ndarray]) -> Json | None:
+    """One class's graphs in the focus and natural domains, to draw. A layer's nodes come strongest first."""
+    data, domains = subject.data, (subject.args.focus, subject.data.natural)
+    for label in sorted(subject.args.labels, key=lambda label: not data.held_out[label]):  # a held-out one if possible
+        if all((domain, label, "all") in cells for domain in domains):
+            graphs = {}
+            for domain in domains:
+                circuit = common.load_tensors(circuit_path(subject, (domain, label, "all")))
+                graphs[domain] = circuit_graph(circuit["kept"], circuit["edges"])
+            return {"class": data.classes[label], "graphs": graphs}
+    return None
+
+
 def analyze_circuits(subject: Subject) -> Json:
-    args, data, names = subject.args, subject.data, list(layers(subject.model.visual))
-    cells, sets = test_cells(data, args.labels, args.images), {}
-    faithful = collections.defaultdict(list)
+    args, data = subject.args, subject.data
+    cells = test_cells(data, args.labels, args.images)
+    summaries, faithful = {}, collections.defaultdict(list)
     for cell in common.progress(cells, "reading circuits"):
         circuit = common.load_tensors(circuit_path(subject, cell))
         graph = circuit_graph(circuit["kept"], circuit["edges"])
         nodes = {name: channels.numpy() for name, channels in circuit["kept"].items()}
-        sets[cell] = nodes, hashed(graph[1]), wl_labels(graph, max(WL_ROUNDS))
-        if cell[2] == "all":
-            faithful[cell[0]].append(circuit["faithfulness"])
+        summaries[cell] = Summary(nodes, hashed(graph[1]), wl_labels(graph, max(WL_ROUNDS)))
+        domain, _, part = cell
+        if part == "all":
+            faithful[domain].append(circuit["faithfulness"])
 
-    def measure(a: Cell, b: Cell) -> Scores:
-        (nodes_a, edges_a, wl_a), (nodes_b, edges_b, wl_b) = sets[a], sets[b]
-        return {
-            **{f"nodes/{name}": jaccard(nodes_a[name], nodes_b[name]) for name in names},
-            "edges": jaccard(edges_a, edges_b),
-            **{f"wl{rounds}": wl_cosine(wl_a[: rounds + 1], wl_b[: rounds + 1]) for rounds in WL_ROUNDS},
-        }
-
-    example = None
-    drawable = [c for c in args.labels if all((domain, c, "all") in cells for domain in (args.focus, data.natural))]
-    if drawable:
-        label = min(drawable, key=lambda c: not data.held_out[c])
-        circuits = {
-            d: common.load_tensors(circuit_path(subject, (d, label, "all"))) for d in (args.focus, data.natural)
-        }
-        graphs = {domain: circuit_graph(circuit["kept"], circuit["edges"]) for domain, circuit in circuits.items()}
-        example = {"class": data.classes[label], "graphs": graphs}  # a layer's nodes come strongest first
+    measure = class_by_class(lambda a, b: circuit_similarity(summaries[a], summaries[b]))
     means = {domain: torch.stack(found).mean(0).T.tolist() for domain, found in faithful.items()}
     return {
         "settings": {"images": args.images, "steps": args.steps, "fp64": args.fp64},
-        "layers": names,
-        "pairs": compare(class_by_class(measure), cells, data),
+        "layers": list(layers(subject.model.visual)),
+        "pairs": compare(measure, cells, data),
         "faithfulness": {d: dict(zip(("whole", "kept", "random"), rows, strict=True)) for d, rows in means.items()},
-        "example": example,
+        "example": example_circuits(subject, cells),
     }
 
+
+# ---- The command ----------------------------------------------------------------------------------------------------
 
 ANALYSES = {"embeddings": analyze_embeddings, "sae": analyze_sae, "cka": analyze_cka, "circuits": analyze_circuits}
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = common.new_parser(__doc__)
+    parser = common.new_parser(__doc__, usage=f"%(prog)s {{{','.join(ANALYSES)}}} RUN [flags]")
     count, positive = common.number(int, 1), common.number(float, 0)
     parser.add_argument("analysis", choices=ANALYSES)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
     parser.add_argument("--test-domain", help="the domain to put in focus (default: the run's)")
-    parser.add_argument("--classes", metavar="held-out|A,B", help="sae, cka, circuits: compare only these classes")
     common.add_inference_args(parser)
-    group = parser.add_argument_group("embeddings")
+
+    group = parser.add_argument_group("embeddings", "Distances between domains, and a map of the test images.")
     group.add_argument("--projection", choices=["pca", "umap"], help="default: umap if installed, else pca")
-    group = parser.add_argument_group("sae")
-    group.add_argument("--epochs", type=count, default=200)
-    group.add_argument("--sae-batch", type=count, default=2048)
-    group.add_argument("--lr", type=positive, default=1e-4)
-    group.add_argument("--l1", type=positive, default=1e-4)
+
+    group = parser.add_argument_group("sae, cka and circuits", "Each compares domains, class by class.")
+    group.add_argument("--classes", metavar="held-out|A,B", help="compare only these (default: all)")
+
+    group = parser.add_argument_group("sae", "The features of a sparse autoencoder that domains share.")
+    group.add_argument("--epochs", type=count, default=200, help="default: %(default)s")
+    group.add_argument("--sae-batch", type=count, default=2048, help="embeddings a step (default: %(default)s)")
+    group.add_argument("--lr", type=positive, default=1e-4, help="default: %(default)s")
+    group.add_argument("--l1", type=positive, default=1e-4, help="the weight of sparsity (default: %(default)s)")
     group.add_argument("--vocabulary", type=Path, help="feature names, one a line (default: frequent caption words)")
-    group = parser.add_argument_group("circuits")
-    group.add_argument("--images", type=count, default=50, help="per class and domain")
-    group.add_argument("--steps", type=common.number(int, 2), default=10, help="of the integrated gradients")
+
+    group = parser.add_argument_group("circuits", "The channels that decide a class, and the edges between them.")
+    group.add_argument("--images", type=count, default=50, help="per class and domain (default: %(default)s)")
+    steps = common.number(int, 2)
+    group.add_argument("--steps", type=steps, default=10, help="of the integrated gradients (default: %(default)s)")
     group.add_argument("--fp64", action="store_true", help="node effects in float64: slower, and free of rounding luck")
     return parser.parse_intermixed_args(argv)
 
