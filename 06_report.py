@@ -1,16 +1,18 @@
-"""Turn a study's result files into one page, which opens with the paper's four claims.
+"""Turn a study's result files into one page, which opens with any warning, the verdicts and the main figure.
 
     python 06_report.py
     python 06_report.py --work work/demo
 
-Reads WORK/runs, and the manifests and audits. It computes nothing that needs a model, and reports on whatever exists.
-Writes WORK/report/index.html, which is self-contained, with figures/ (PDF, PNG) and tables/ (CSV, LaTeX) beside it.
+Reads WORK/runs, and the manifests and audits, and reports on whatever exists. results.py has the statistics; this
+script only draws and writes. Writes WORK/report/index.html, which is self-contained, with figures/ (PDF, PNG),
+tables/ (CSV, LaTeX) and results.csv beside it.
 """
 
 import argparse
 import base64
 import collections
 import contextlib
+import copy
 import csv
 import dataclasses
 import functools
@@ -19,8 +21,9 @@ import io
 import itertools
 import math
 import re
+import shlex
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,24 +33,45 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import ImageOps
-from scipy import stats
 
 import common
+import results
 from common import Domains, Json, UserError
+from results import (
+    BOUNDS,
+    CG_HIGH,
+    CG_LOW,
+    GROUPS,
+    LEAVE_OUT,
+    MEASURES,
+    NATURAL_ONLY,
+    REPLICATES,
+    SETUPS,
+    Estimate,
+    Finding,
+    Mix,
+    Recipe,
+    Result,
+    Score,
+    Seeds,
+    listed,
+    mean_of,
+    metric,
+    sharing_points,
+    similarity,
+)
 
-SETUPS = ("natural-only", "leave-out", "CG low", "CG high")
-BOUNDS = ("CG low, upper bound", "CG high, upper bound")
-CONTRASTS = (("leave-out", "natural-only"), ("CG high", "CG low"), ("leave-out", "CG low"), ("leave-out", "CG high"))
+# Forks import these from here.
+from results import (  # isort: skip # noqa: F401
+    Sample, balanced_mean, difference, middle_third, proportion, rank_correlation, refuse_mixed_data, verdict,
+)  # fmt: skip
+
+CLAIMS = tuple(claim.text for claim in results.CLAIMS)
+CONTRASTS = (*results.DIVERSITY.contrasts, *results.PARTIAL.contrasts, (LEAVE_OUT, CG_HIGH))
 GLOSSARY = (
     "Every setup trains on the natural domain, and is tested on one other domain's held-out classes. Natural-only "
     "adds nothing. Leave-out adds every domain but the test domain. CG low adds the test domain's seen classes, and "
     "CG high every domain, less the test domain's held-out classes. CG is compositional generalization."
-)
-CLAIMS = (
-    "1. Domain diversity is essential.",
-    "2. Seeing part of the test domain can be worse than seeing none.",
-    "3. The gap narrows when the test domain's training classes overlap less with those queried.",
-    "4. Generalization goes with representations shared across domains.",
 )
 PUBLISHED = {  # (model, base, test domain) -> balanced top-1 of SETUPS
     ("RN50", "imagenet-captions", "clipart"): (19.4, 27.1, 18.7, 28.6),
@@ -68,8 +92,8 @@ REFERENCES = {  # what 05_analyze.py measures -> its name here, colour and line
     "across": ("split-half, across domains", COLOURS[6], "--"),
     "floor": ("floor: classes mismatched", COLOURS[0], ":"),
 }
-GROUPS = {"held_out": "held-out", "seen": "seen", "all": "all"}
 ACCURACY = "held-out balanced top-1 (%)"
+RECOGNITION = "among held-out classes"
 STYLE: Any = {
     "text.parse_math": False,  # a class called $x$ is text
     "font.size": 9,
@@ -86,329 +110,110 @@ figure > div { overflow-x: auto } figcaption { color: #555; font-size: 14px } su
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
 td.number { white-space: nowrap } .notice { background: #fff3cd; padding: .6rem 1rem; font-weight: 600 }
+.warning { background: #fde8e4; padding: .4rem 1rem; margin: .4rem 0; overflow-wrap: anywhere }
+h4 { margin: 1rem 0 0 } h4 + p { margin-top: 0 } pre { background: #f4f4f4; padding: .6rem; white-space: pre-wrap }
 """
 
-# ---- Statistics --------------------------------------------------------------------------------------------------
 
+class Study(results.Study):
+    """The runs, with the dataset's images at hand."""
 
-class Estimate(NamedTuple):
-    """A value with its 95 % interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-Sample = tuple[np.ndarray, np.ndarray]  # one test set: values [seeds, images], and labels [images]
-
-
-def balanced_mean(samples: Sequence[Sample], paired: bool) -> tuple[float, float, float]:
-    """The mean over test sets of the mean over classes and seeds, its variance, and Student's t for 95 %.
-
-    The variance is that of redrawing each class's images plus that of redrawing the seeds. Noise particular to an
-    image under one seed is in both, so the interval errs on the wide side.
-    """
-    by_seed, images = np.zeros(len(samples[0][0])), sum(len(labels) for _, labels in samples)
-    terms = []  # (variance, degrees of freedom)
-    for values, labels in samples:
-        classes = [values[:, labels == label] for label in np.unique(labels)]
-        weight, overall = 1 / (len(samples) * len(classes)), values.mean(0).var()
-        for own in classes:
-            by_seed += weight * own.mean(1)
-            n = own.shape[1]  # a few images say little about their class's spread, so it borrows two from the rest
-            terms.append((weight**2 * (n * own.mean(0).var() + 2 * overall) / (n + 1) / n, n + 1))
-    if len(by_seed) > 1:
-        terms.append((by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
-    # A unanimous handful is not certainty: as if two more pairs disagreed, or at least one image did.
-    terms.append((2 / images**2 if paired else max(0, 1 / images**2 - sum(v for v, _ in terms)), images))
-    variance = sum(v for v, _ in terms)
-    freedom = variance**2 / sum(v**2 / own for v, own in terms)  # Welch and Satterthwaite
-    return float(by_seed.mean()), float(variance), float(stats.t.ppf(0.975, freedom))
-
-
-def difference(samples: Sequence[Sample]) -> Estimate:
-    """Of values that are paired differences, in percentage points."""
-    mean, variance, t = balanced_mean(samples, paired=True)
-    reach = t * math.sqrt(variance)
-    return Estimate(100 * mean, 100 * max(-1, mean - reach), 100 * min(1, mean + reach))
-
-
-def proportion(sample: Sample) -> Estimate:
-    """Of hits, in percent: Wilson's interval, at the number of images that would give this variance."""
-    p, variance, t = balanced_mean([sample], paired=False)
-    counts = np.unique(sample[1], return_counts=True)[1]
-    n = p * (1 - p) / variance if 1e-9 < p < 1 - 1e-9 else len(counts) ** 2 / (1 / counts).sum()
-    centre, reach = (p + t**2 / (2 * n)), t * math.sqrt(max(0, p * (1 - p)) / n + t**2 / (4 * n**2))
-    low, high = ((centre + sign * reach) / (1 + t**2 / n) for sign in (-1, 1))
-    return Estimate(100 * p, 100 * max(0, min(p, low)), 100 * max(p, min(1, high)))
-
-
-def rank_correlation(x: Sequence[float], y: Sequence[float], independent: int) -> Estimate | None:
-    """Spearman's, with Bonett and Wright's interval for that many independent points."""
-    if len(x) < 3 or len(set(x)) < 2 or len(set(y)) < 2:
-        return None
-    rho = float(stats.spearmanr(x, y).statistic)
-    if independent < 6:  # not even a perfect order of five is rare enough
-        return Estimate(rho, -1, 1)
-    z, reach = math.atanh(min(0.999, max(-0.999, rho))), 1.96 * math.sqrt((1 + rho**2 / 2) / (independent - 3))
-    return Estimate(rho, min(rho, math.tanh(z - reach)), max(rho, math.tanh(z + reach)))
-
-
-def verdict(*contrasts: Estimate | None) -> str:
-    """A claim with several contrasts needs them to agree."""
-    if all(contrast and contrast.low > 0 for contrast in contrasts):
-        return "supported"
-    return "contradicted" if all(contrast and contrast.high < 0 for contrast in contrasts) else "undecided"
-
-
-# ---- Results -----------------------------------------------------------------------------------------------------
-
-
-class Recipe(NamedTuple):
-    """How runs were trained. Runs are pooled only if they differ in nothing but seed and precision."""
-
-    model: str
-    objective: str
-    base: str
-    others: str  # the settings in which it differs from others of this model, objective and base
-
-    def __str__(self) -> str:
-        return ", ".join(filter(None, (self.model, self.objective, f"base {self.base}", self.others)))
-
-
-class Mix(NamedTuple):
-    domains: frozenset[str]
-    test_domain: str | None
-    allow: float = 0
-    captions: str = "standard"
-    imagenet_sketch: bool = False
-    keep_classes: int | None = None
-
-
-class Result:
-    """A run's files."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.name, self.config = folder, folder.name, common.read_json(folder / "config.json")
-        self.args, self.mixture = self.config["args"], self.config["mixture"]
-        self.scores = common.read_json(folder / "eval.json") if (folder / "eval.json").exists() else {}
-        self.analyses = {path.stem: common.read_json(path) for path in sorted(folder.glob("analysis/[!.]*.json"))}
-
-    @functools.cached_property
-    def predictions(self) -> dict[str, np.ndarray]:
-        with np.load(self.folder / "predictions.npz") as file:
-            return {"row": file["row"].astype(np.int32), "top1": file["top5"][:, 0].copy()}
-
-
-Seeds = dict[int, Result]  # the runs of one recipe and mixture
-
-
-def refuse_mixed_data(results: list[Result], data: Domains) -> None:
-    versions: dict[str, dict[str, str]] = collections.defaultdict(dict)  # what -> digest -> who has it
-    versions["the dataset or its held-out classes"][data.info["digest"]] = str(data.folder)
-    for result in results:
-        used = result.config["data"]
-        for digest in (used["domains"], result.scores.get("test_set", used["domains"])):
-            versions["the dataset or its held-out classes"].setdefault(digest, result.name)
-        for name in (name for name in used if name.startswith(("base-", "imagenet-"))):
-            versions[name].setdefault(used[name], result.name)
-        if result.mixture:
-            versions[f"the mixture {result.mixture['name']}"].setdefault(used["mixture"], result.name)
-        if result.scores.get("imagenet"):
-            versions["ImageNet validation"].setdefault(result.scores["imagenet"]["digest"], result.name)
-    if faults := [f"{what}: {' against '.join(who.values())}" for what, who in versions.items() if len(who) > 1]:
-        raise UserError(
-            f"runs on different data cannot be pooled; move the outdated ones out of {data.work / 'runs'}. "
-            f"These differ:{common.listing(faults)}"
-        )
-
-
-class Study:
-    """Every run in a work folder, by recipe, mixture and seed."""
+    data: Any  # common.Domains
 
     def __init__(self, data: Domains) -> None:
-        self.data, plan = data, data.work / "plan.json"
-        self.plan: dict[str, list[str]] = common.read_json(plan)["experiments"] if plan.exists() else {}
-        self.results = [Result(path.parent) for path in sorted(data.work.glob("runs/[!.]*/config.json"))]
-        refuse_mixed_data(self.results, data)
-        self.runs: dict[Recipe, dict[Mix, Seeds]] = {}
-        self.all_test_rows = {domain: data.rows(domain, train=False) for domain in data.domains}
-        self.repeats = []
-        for result in self.results:
-            if result.mixture and result.scores:
-                mix = Mix(frozenset(result.mixture["domains"]), *(result.mixture[key] for key in Mix._fields[1:]))
-                seeds = self.runs.setdefault(self.recipe(result), {}).setdefault(mix, {})
-                if seeds.setdefault(result.args["seed"], result) is not result:
-                    self.repeats.append(result.name)
+        try:
+            super().__init__(data)
+        except results.ResultsError as error:
+            raise UserError(str(error)) from error
+        self.folds = {fold: Domains(data.work, data.data_root, fold) for fold in self.held_out}
 
-        def standing(recipe: Recipe) -> tuple[bool, bool, int]:
-            names = {result.name for seeds in self.runs[recipe].values() for result in seeds.values()}
-            return not names.isdisjoint(self.plan.get("main", ())), recipe.objective == "clip", len(self.runs[recipe])
+    def in_fold(self, fold: int) -> "Study":
+        """A view whose `data` has that fold's class split, for drawing one of its runs."""
+        view = copy.copy(self)
+        view.data = self.folds[fold]
+        return view
 
-        self.main = max(self.runs, key=standing, default=Recipe("no model", "", "none", ""))
-        tested = {mix.test_domain for mixes in self.runs.values() for mix in mixes}
-        self.tests = [d for d in data.domains if d != data.natural and (d in tested or tested == {None})]
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        return results.findings(self)
 
-    def recipe(self, result: Result) -> Recipe:
-        key = [result.args[name] for name in Recipe._fields[:3]]
-        peers = [r.args for r in self.results if r.scores and [r.args[name] for name in Recipe._fields[:3]] == key]
-        settings = [name for name in result.args if name not in ("seed", "precision")]
-        differing = [name for name in settings if any(peer[name] != result.args[name] for peer in peers)]
-        return Recipe(key[0], key[1], key[2], ", ".join(f"{name} {result.args[name]}" for name in differing))
-
-    def mix(self, setup: str, domain: str) -> Mix:
-        everything, natural = frozenset(self.data.domains), frozenset([self.data.natural])
-        if setup == "natural-only":
-            return Mix(natural, None)
-        if setup == "leave-out":
-            return Mix(everything - {domain}, domain)
-        return Mix(natural | {domain} if setup.startswith("CG low") else everything, domain, float(setup in BOUNDS))
-
-    def find(self, mix: Mix, domain: str, recipe: Recipe | None = None) -> Seeds:
-        """Unless the mixture is meant to hold the domain's held-out classes, only runs that never saw them."""
-        seeds = self.runs.get(recipe or self.main, {}).get(mix, {})
-        return {
-            seed: result
-            for seed, result in sorted(seeds.items())
-            if domain in result.scores["domains"] and (mix.allow > 0 or result.scores["domains"][domain]["withheld"])
-        }
-
-    def setup(self, setup: str, domain: str, recipe: Recipe | None = None) -> Seeds:
-        return self.find(self.mix(setup, domain), domain, recipe)
-
-    def test_rows(self, domain: str, held_out: bool = True) -> np.ndarray:
-        rows = self.all_test_rows[domain]
-        return np.asarray(rows[self.data.held_out[self.data.label[rows]] == held_out])
-
-    def hits(self, results: Sequence[Result], rows: np.ndarray) -> np.ndarray:
-        """[results, rows]: 1 where the top prediction is right."""
-        found = [r.predictions["top1"][np.isin(r.predictions["row"], rows)] for r in results]  # a domain's are sorted
-        return np.asarray(np.stack(found) == self.data.label[rows], float)
-
-    def accuracy(self, seeds: Seeds, rows: np.ndarray) -> Estimate | None:
-        if not (seeds and len(rows)):
-            return None
-        return proportion((self.hits(list(seeds.values()), rows), self.data.label[rows]))
-
-    def contrast(self, *terms: tuple[str, Seeds, Seeds]) -> tuple[Estimate | None, list[str], int]:
-        """The mean of (domain, a, b)'s a - b, paired by image and seed; the domains that have both; the seeds."""
-        usable = [(d, a, b) for d, a, b in terms if a.keys() & b.keys() and len(self.test_rows(d))]
-        if not usable:
-            return None, [], 0
-        shared = [a.keys() & b.keys() for _, a, b in usable]
-        if len(seeds := sorted(set.intersection(*shared))) < 2:  # a domain that lags must not hide seed variance
-            seeds = max(map(sorted, shared), key=len)
-            usable = [term for term, own in zip(usable, shared, strict=True) if own >= {*seeds}]
-        samples = []
-        for domain, a, b in usable:
-            first, second = (self.hits([side[seed] for seed in seeds], self.test_rows(domain)) for side in (a, b))
-            samples.append((first - second, self.data.label[self.test_rows(domain)]))
-        return difference(samples), [domain for domain, _, _ in usable], len(seeds)
-
-    def between(self, a: str, b: str, domains: Sequence[str], recipe: Recipe | None = None) -> Any:
-        return self.contrast(*((d, self.setup(a, d, recipe), self.setup(b, d, recipe)) for d in domains))
-
-
-def mean_of(values: Sequence[float | None]) -> float | None:
-    """Undefined if one of them is."""
-    return None if not values or None in values else float(np.mean(np.array(values, float)))
-
-
-def metric(seeds: Seeds, domain: str, group: str, name: str) -> float | None:
-    """From eval.json, in percent, over seeds."""
-    scores = [result.scores["domains"].get(domain, {}).get(group) for result in seeds.values()]
-    return mean_of([score and 100 * score[name] for score in scores])
-
-
-def similarity(analysis: Json, domain: str | None, names: Sequence[str], group: str, kind: str = "score") -> Any:
-    """The mean of these metrics, for `domain` against each other domain, or for all pairs."""
-    pairs = [p[kind] for p in analysis["pairs"] if p["group"] == group and domain in (None, *p["domains"]) and p[kind]]
-    return mean_of([scores[name] for scores in pairs for name in names])
-
-
-def group_name(data: Domains, analysis: Json, group: str) -> str:
-    """Says so if the analysis was of only some of the group's classes."""
-    members = {
-        c for c, held in zip(data.classes, data.held_out, strict=True) if group != ("seen" if held else "held_out")
-    }
-    count = len(members & {*analysis["classes"]})
-    name = f"{GROUPS[group]} classes"
-    return name if count == len(members) else f"{count} of {len(members)} {name.removeprefix('all ')}"
-
-
-def middle_third(analysis: Json, prefix: str) -> list[str]:
-    third = len(analysis["layers"]) // 3
-    return [f"{prefix}/{layer}" for layer in analysis["layers"][third : len(analysis["layers"]) - third]]
-
-
-MEASURES: dict[str, tuple[str, Callable[[Json], list[str]]]] = {  # name -> analysis, and the metrics to average
-    "linear CKA, middle layers": ("cka", lambda analysis: middle_third(analysis, "linear")),
-    "RBF CKA, middle layers": ("cka", lambda analysis: middle_third(analysis, "rbf")),
-    "SAE feature sharing": ("sae", lambda _: ["sharing"]),
-    "circuit nodes, middle layers": ("circuits", lambda analysis: middle_third(analysis, "nodes")),
-    "circuit edges": ("circuits", lambda _: ["edges"]),
-    "WL kernel, 1 round": ("circuits", lambda _: ["wl1"]),
-    "WL kernel, 2 rounds": ("circuits", lambda _: ["wl2"]),
-    "WL kernel, 3 rounds": ("circuits", lambda _: ["wl3"]),
-}
-
-
-def sharing_points(study: Study, measure: str, recipe: Recipe) -> tuple[list[Json], Estimate | None]:
-    """Each run's sharing and accuracy on its test domain, and their rank correlation."""
-    (name, metrics), points = MEASURES[measure], []
-    for mix, domain in itertools.product(study.runs.get(recipe, ()), study.tests):
-        if not mix.allow and (mix.test_domain == domain or mix == study.mix("natural-only", domain)):
-            for seed, result in study.find(mix, domain, recipe).items():
-                analysis = result.analyses.get(name)
-                if analysis and {*study.data.info["held_out"]} <= {*analysis["classes"]}:
-                    x = similarity(analysis, domain, metrics(analysis), "held_out")
-                    y = metric({seed: result}, domain, "held_out", "balanced_top1")
-                    if x is not None and y is not None:
-                        points.append({"mix": mix, "domain": domain, "x": x, "y": y})
-    # Seeds of one mixture give nearly the same point, so only mixtures count as independent.
-    mixtures = len({point["mix"] for point in points})
-    return points, rank_correlation([p["x"] for p in points], [p["y"] for p in points], mixtures)
+    @functools.cached_property
+    def changed_images(self) -> dict[str, list[str] | None]:
+        """Each manifest that was trained on -> its images that have changed since. None: they are out of reach."""
+        used = {name for result in self.results for name in result.config["data"]}
+        changed: dict[str, list[str] | None] = {}
+        for folder in sorted(self.data.work.glob("manifests/*")):
+            if folder.name in used:
+                try:
+                    manifest = common.Manifest(self.data.work, folder.name, self.data.data_root)
+                    changed[folder.name] = manifest.changed_images()
+                except UserError:
+                    changed[folder.name] = None
+        return changed
 
 
 # ---- The page ----------------------------------------------------------------------------------------------------
 
 
+def unique(items: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(items))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def plain(value: Any) -> Any:
+    return value.estimate if isinstance(value, Score) else value
+
+
 def shown(value: Any, digits: int) -> str:
+    if isinstance(value, results.Unreplicated):
+        return f"{shown(value.value, digits)} [no interval]"
     if isinstance(value, Estimate):
         return "{} [{}, {}]".format(*(shown(float(number), digits) for number in value))
-    return "-" if value is None else f"{value:z.{digits}f}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:z.{digits}f}"
+    return "-" if value is None else str(value)
+
+
+def csv_text(lines: Iterable[Iterable[Any]]) -> str:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+
+    def safe(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(safe, line) for line in lines)
+    return text.getvalue()
 
 
 def as_csv(rows: list[Json]) -> bytes:
-    """An estimate takes three columns. An apostrophe keeps a spreadsheet from running text as a formula."""
-
-    def safe(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
-
-    wide = {key: any(isinstance(row[key], Estimate) for row in rows) for key in rows[0]}
-    lines: list[list[Any]] = [
-        [name for key in wide for name in ([key, f"{key}, low", f"{key}, high"] if wide[key] else [key])]
-    ]
-    for row in rows:
-        cells = [
-            value if isinstance(value, Estimate) else [value] + [None] * 2 * wide[key] for key, value in row.items()
-        ]
-        lines.append(list(itertools.chain(*cells)))
-    text = io.StringIO()
-    csv.writer(text).writerows([safe(round(v, 6) if isinstance(v, float) else v) for v in line] for line in lines)
-    return text.getvalue().encode("utf-8-sig", "replace")
+    """An estimate takes three columns."""
+    header: list[Any] = []
+    lines: list[list[Any]] = [[] for _ in rows]
+    for key in rows[0]:
+        wide = any(isinstance(row[key], Estimate) for row in rows)
+        header += [key, f"{key}, low", f"{key}, high"] if wide else [key]
+        for line, row in zip(lines, rows, strict=True):
+            cells = [row[key]]
+            if wide:
+                cells = list(row[key]) if isinstance(row[key], Estimate) else [row[key], None, None]
+            line += [round(cell, 6) if isinstance(cell, float) else cell for cell in cells]
+    return csv_text([header, *lines]).encode("utf-8-sig", "replace")
 
 
 def as_latex(rows: list[Json], digits: int) -> bytes:
     named = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
     escapes = {c: rf"\text{name}{{}}" for c, name in named.items()} | {c: f"\\{c}" for c in "&%$#_{}"}
     table = str.maketrans(escapes | {"[": "{[}", "*": "{*}", "−": "$-$", "\n": " "})
-    lines = [
-        " & ".join(shown(value, digits).translate(table) for value in line) + r" \\"
-        for line in (rows[0], *(row.values() for row in rows))
-    ]
+
+    def line(values: Iterable[Any]) -> str:
+        return " & ".join(shown(value, digits).translate(table) for value in values) + r" \\"
+
     start = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
-    text = [start, r"\hline", lines[0], r"\hline", *lines[1:], r"\hline", r"\end{tabular}", ""]
+    body = [line(row.values()) for row in rows]
+    text = [start, r"\hline", line(rows[0]), r"\hline", *body, r"\hline", r"\end{tabular}", ""]
     return "\n".join(text).encode(errors="replace")
 
 
@@ -420,7 +225,8 @@ class Page:
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
     def text(self, content: str, tag: str = "p", style: str = "") -> None:
-        self.parts.append(f'<{tag} class="{style}">{html.escape(content)}</{tag}>'.replace(' class=""', "", 1))
+        attribute = f' class="{style}"' if style else ""
+        self.parts.append(f"<{tag}{attribute}>{html.escape(content)}</{tag}>")
 
     @contextlib.contextmanager
     def section(self, title: str, tag: str = "h2") -> Iterator[None]:
@@ -428,8 +234,10 @@ class Page:
         start = len(self.parts)
         yield
         if len(self.parts) > start:
-            self.parts.insert(start, "<details>" * (tag == "summary") + f"<{tag}>{html.escape(title)}</{tag}>")
-            self.parts += ["</details>"] * (tag == "summary")
+            self.parts.insert(start, f"<{tag}>{html.escape(title)}</{tag}>")
+            if tag == "summary":
+                self.parts.insert(start, "<details>")
+                self.parts.append("</details>")
 
     def attach(self, content: str, caption: str, stem: str, files: dict[str, bytes]) -> None:
         while any(f"{stem}.{kind}" in self.files for kind in files):
@@ -452,15 +260,17 @@ class Page:
         if not rows:
             return
         columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-        rows = [{key: row[key] for key in columns} for row in rows]
+        rows = [{key: plain(row[key]) for key in columns} for row in rows]
         lines = ["".join(f"<th>{html.escape(key)}</th>" for key in columns)]
         for row in rows:
-            cells = (("<td>" if isinstance(v, str) else '<td class="number">', shown(v, digits)) for v in row.values())
-            lines.append("".join(f"{tag}{html.escape(text)}</td>" for tag, text in cells))
+            cells = []
+            for value in row.values():
+                tag = "<td>" if isinstance(value, str) else '<td class="number">'
+                cells.append(f"{tag}{html.escape(shown(value, digits))}</td>")
+            lines.append("".join(cells))
         content = "<div><table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table></div>"
-        self.attach(
-            content, caption, f"tables/{common.slug(name)}", {"csv": as_csv(rows), "tex": as_latex(rows, digits)}
-        )
+        files = {"csv": as_csv(rows), "tex": as_latex(rows, digits)}
+        self.attach(content, caption, f"tables/{common.slug(name)}", files)
 
     def write(self, folder: Path) -> None:
         head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>clipstudy</title><style>{CSS}</style>'
@@ -473,30 +283,50 @@ class Page:
             common.write_bytes(folder / "index.html", "\n".join([head, *self.parts]).encode(errors="replace"))
 
 
+# ---- Drawing --------------------------------------------------------------------------------------------------------
+
+
 def panels(titles: Sequence[str], width: float = 3.4, height: float = 3.0, **options: Any) -> tuple[Figure, list[Any]]:
     columns = min(len(titles), int(11.5 // width))
     rows = math.ceil(len(titles) / columns)
     figure = Figure((max(7, columns * width), rows * height + 0.4), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
-    for ax, title in itertools.zip_longest(axes, titles):
-        ax.set_title(title) if title is not None else ax.remove()
+    for ax, title in zip(axes, titles, strict=False):
+        ax.set_title(title)
+    for ax in axes[len(titles) :]:
+        ax.remove()
     return figure, axes[: len(titles)]
 
 
 def legend(figure: Figure, entries: dict[str, Any] | None = None) -> None:
     """One for all panels. Given by hand, as matplotlib hides labels that start with _."""
-    drawn: list[Any] = [artist for ax in figure.axes for artist in (*ax.containers, *ax.lines, *ax.collections)]
-    labels = {str(artist.get_label()): artist for artist in drawn}
-    entries = entries or {k: v for k, v in labels.items() if not re.fullmatch(r"_(child\d+|container\d+|nolegend_)", k)}
+    if not entries:
+        entries = {}
+        for ax in figure.axes:
+            drawn: list[Any] = [*ax.containers, *ax.lines, *ax.collections]
+            for artist in drawn:
+                if not re.fullmatch(r"_(child\d+|container\d+|nolegend_)", str(artist.get_label())):  # unlabelled
+                    entries.setdefault(str(artist.get_label()), artist)
     if entries:
-        columns = min(len(entries), int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, entries)))) or 1)
-        figure.legend(
-            entries.values(), [f"\u200b{label}" for label in entries], loc="outside lower center", ncols=columns
-        )
+        entry_width = 0.7 + 0.07 * max(map(len, entries))  # inches
+        columns = min(len(entries), int(figure.get_figwidth() / entry_width) or 1)
+        labels = [f"\u200b{label}" for label in entries]
+        figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns)
 
 
 def colour(i: int) -> str:
     return COLOURS[i % len(COLOURS)]
+
+
+def setup_colour(setup: str) -> str:
+    return colour(SETUPS.index(results.BOUND_OF.get(setup, setup)))
+
+
+def mark_chance(ax: Any, chance: float, axes: str = "y") -> None:
+    """On the axes that show an accuracy: "x", "y" or "xy"."""
+    for axis in axes:
+        line = ax.axhline if axis == "y" else ax.axvline
+        line(chance, color="black", linestyle=":", linewidth=1, label="chance")
 
 
 def error_bars(estimates: Sequence[Estimate]) -> Any:
@@ -515,127 +345,369 @@ def image_grid(rows: int, columns: int, margin: float) -> tuple[Figure, Any]:
     return figure, axes
 
 
-# ---- Sections: the claims, and the data --------------------------------------------------------------------------
+# ---- Sections: warnings ---------------------------------------------------------------------------------------------
+
+
+def tested_on(study: Study, result: Result) -> list[str]:
+    """Its test domain, or all of the study's if it has none."""
+    own = result.mixture and result.mixture["test_domain"]
+    return [domain for domain in ([own] if own else study.tests) if domain in result.scores["domains"]]
+
+
+def sanity(study: Study) -> tuple[list[Json], list[Json]]:
+    """The runs that have not learned, and those that have collapsed."""
+    unlearned, collapsed = [], []
+    for result in study.results:
+        if not result.scores or result.name in study.other_folds:
+            continue
+        if not results.has_learned(study, result):
+            unlearned.append({"run": result.name, "balanced top-1": results.natural_accuracy(study, result)})
+        for domain in tested_on(study, result):
+            if found := results.collapse(study, result, domain):
+                row = {"run": result.name, "domain": domain, "class": found.class_name}
+                collapsed.append(row | {"share of predictions (%)": 100 * found.share})
+    return unlearned, collapsed
+
+
+def warnings(study: Study, page: Page) -> None:
+    def warn(text: str) -> None:
+        page.text(text, style="warning")
+
+    unlearned, collapsed = sanity(study)
+    if unlearned:
+        warn(
+            f"Not learned: {counted(len(unlearned), 'run')} cannot be told from chance ({study.chance:.1f} %) on "
+            f"{study.data.natural}, and no verdict rests on them. Train longer, or change the learning rate."
+        )
+        with page.section("The runs that have not learned", "summary"):
+            page.table("unlearned", unlearned, f"On the test images of {study.data.natural}, in percent.")
+    if collapsed:
+        worst = max(collapsed, key=lambda row: row["share of predictions (%)"])
+        warn(
+            f"Collapsed: {counted(len({row['run'] for row in collapsed}), 'run')} gave one class to over half of a "
+            f"test domain's images, so a score there says much about which class that was. The worst, {worst['run']}, "
+            f"took {worst['share of predictions (%)']:.0f} % of {worst['domain']} for {worst['class']}."
+        )
+        with page.section("The runs that have collapsed", "summary"):
+            page.table("collapsed", collapsed, "One class has over half of the predictions, and twice its true share.")
+    for recipe in study.runs:
+        if found := results.differences(study.pooled(recipe)):
+            warn(f"Unlike runs are pooled under {recipe}: {'; '.join(found)}.")
+    for name, changed in study.changed_images.items():
+        if changed:
+            warn(f"Images of {name} have changed since they were checked and audited: {listed(changed, 3)}.")
+    if study.other_folds:
+        left_out = counted(len(study.other_folds), "run")
+        warn(f"Left out: {left_out} of further folds, as the last command had FOLDS={study.asked['folds']}.")
+
+
+# ---- Sections: the claims -------------------------------------------------------------------------------------------
+
+
+def in_words(name: str, score: Score) -> str:
+    value, low, high = (f"{number:+z.1f}" for number in score.estimate)
+    if isinstance(score.estimate, results.Unreplicated):
+        return f"{name} is {value} points"
+    return f"{name} is {value} points (95 % interval {low} to {high})"
+
+
+def evidence(finding: Finding) -> list[str]:
+    """What was measured, or what is lacking."""
+    if finding.correlation:
+        rho, p_above, p_below = finding.correlation
+        return [
+            f"Within test domains, the rank correlation of accuracy with held-out CKA is {rho:z.2f} "
+            f"(one-sided p = {min(p_above, p_below):.3f}, where a verdict takes {results.TAIL})."
+        ]
+    if finding.claim is results.SHARING:
+        return ["It needs CKA, on four held-out classes or more, of three mixtures or more that differ."]
+    if not all(contrast.headline for contrast in finding.contrasts):
+        return [f"It needs the runs of the {finding.claim.experiment} experiment."]
+
+    headline = "; ".join(in_words(c.name, c.headline) for c in finding.contrasts if c.headline)
+    sentences = [f"In held-out accuracy, {headline}."]
+    if finding.recognition_verdict:
+        recognition = "; ".join(in_words(c.name, c.recognition) for c in finding.contrasts if c.recognition)
+        sentences.append(f"When only held-out classes compete, it is {finding.recognition_verdict}: {recognition}.")
+    return sentences
+
+
+def disagreement(finding: Finding) -> list[str]:
+    if finding.recognition_verdict in (None, finding.verdict):
+        return []
+    if finding.verdict == "undecided":
+        meaning = "recognition differs, but held-out accuracy, which a bias also moves, does not show it"
+    elif finding.recognition_verdict == "undecided":
+        meaning = "the gap may be a bias between seen and held-out classes, with no difference in recognition"
+    else:
+        meaning = "the gap is a bias between seen and held-out classes, and recognition goes the other way"
+    return [f"The two measures disagree: {meaning}."]
+
+
+def scope(study: Study, finding: Finding) -> list[str]:
+    """What the verdict is about."""
+    design = finding.design
+    basis = f"This is from {design}, on {listed(finding.domains)}"
+    if not design.over_folds:
+        classes = [name for fold in design.folds for name in study.held_out_names(fold)]
+        return [f"{basis}, and is about these classes only: {listed(classes, 6)}."]
+    sentences = [f"{basis}, and is about classes like this dataset's."]
+    if len(design.seeds) < len(design.keys):
+        sentences.append("The folds share their seeds, so the interval may miss a seed's luck.")
+    return sentences
+
+
+def caveats(study: Study, finding: Finding) -> list[str]:
+    sentences = []
+    if finding.design.replicates < REPLICATES:
+        sentences.append(f"A verdict needs {REPLICATES} replicates, as runs differ by chance alone.")
+    if finding.unlearned:
+        sentences.append(f"There is no verdict, as {len(finding.unlearned)} of its runs did not learn.")
+    if finding.collapsed:
+        domains = listed(unique(domain for _, domain in finding.collapsed))
+        count = len({run for run, _ in finding.collapsed})
+        sentences.append(f"Beware: {count} of its runs collapsed onto one class, on {domains}.")
+    if finding.pending:
+        sentences.append(f"It is provisional: {finding.claim.experiment} lacks {counted(finding.pending, 'run')}.")
+
+    empty, tiny = [], []
+    for domain, fold in itertools.product(finding.domains, finding.design.folds):
+        sizes = collections.Counter(study.data.label[study.test_rows(domain, fold=fold)].tolist())
+        for label in np.flatnonzero(study.held_out[fold]):
+            cell = f"{study.data.classes[label]} in {domain}"
+            if not sizes[label]:
+                empty.append(cell)
+            elif sizes[label] < 5:
+                tiny.append(f"{cell} ({sizes[label]})")
+    if empty:
+        sentences.append(f"There is no test image of {listed(empty, 3)}.")
+    if tiny:
+        sentences.append(f"There are very few test images of {listed(tiny, 3)}.")
+    return sentences
+
+
+def command_for_replicates(study: Study, finding: Finding) -> str:
+    """The command that was last given, with enough seeds."""
+    variables = dict(study.asked.get("variables", {}))
+    if (study.asked.get("folds") or 1) < REPLICATES:
+        asked = map(int, re.findall(r"\d+", variables.get("SEEDS", "")))
+        seeds = sorted({*finding.design.seeds, *asked})
+        # A run's folder is named for its seed but not its settings, so another recipe's seed would be refused.
+        alike = [result for result in study.results if results.family_of(result) == study.main.family]
+        taken = {result.seed for result in alike if study.recipe(result) != study.main}
+        for seed in itertools.count():
+            if len(seeds) >= REPLICATES:
+                break
+            if seed not in taken and seed not in seeds:
+                seeds.append(seed)
+        variables["SEEDS"] = ",".join(map(str, sorted(seeds)))
+    goals = [study.asked.get("goal", "main")] if finding.claim.experiment == "main" else ["main", "overlap"]
+    words = [study.asked.get("program", "make"), *goals]
+    words += [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return " ".join(words) + ("" if "variables" in study.asked else "  # and the variables that made these runs")
+
+
+def verdicts(study: Study, page: Page) -> None:
+    commands = []
+    for finding in study.findings:
+        sentences = evidence(finding)
+        if finding.design.keys:
+            sentences += disagreement(finding) + scope(study, finding) + caveats(study, finding)
+            if finding.design.replicates < REPLICATES:
+                commands.append(command_for_replicates(study, finding))
+        page.text(f"{finding.claim.text} {finding.verdict.capitalize()}.", "h4")
+        page.text(" ".join(sentences))
+    page.text("Undecided means that these runs cannot tell. It does not mean that there is no effect.")
+    if commands:
+        page.text("To add the replicates that a verdict needs:")
+        page.text("\n".join(unique(commands)), "pre")
 
 
 def claims(study: Study, page: Page) -> None:
-    def row(claim: int, contrast: str, estimate: Estimate | None, basis: str) -> Json:
-        return {"claim": CLAIMS[claim], "verdict": "", "contrast": contrast, "value": estimate, "from": basis}
-
-    def paired(claim: int, contrast: str, estimate: Estimate | None, domains: list[str], seeds: int) -> Json:
-        basis = f"{seeds} seeds" if seeds > 1 else "one seed, so seed variance is unknown"
-        return row(claim, contrast, estimate, f"{', '.join(domains)}; {basis}" if estimate else "runs are missing")
-
-    first, second = (study.between(a, b, study.tests)[1] for a, b in CONTRASTS[:2])
-    both = [domain for domain in first if domain in second]  # the first claim's contrasts are about the same domains
-    rows = [
-        paired(claim, f"{a} − {b}", *study.between(a, b, study.tests if claim else both))
-        for claim, (a, b) in zip((0, 0, 1), CONTRASTS, strict=False)
-    ]
-    planned = [int(n) for name in study.plan.get("overlap", ()) for n in re.findall(r"_keep(\d+)_seed\d+$", name)]
-    terms = []
-    for domain in study.tests:
-        full = study.mix("CG high", domain)._replace(imagenet_sketch=True)
-        sweep = [m for m in study.runs.get(study.main, ()) if m != full and m._replace(keep_classes=None) == full]
-        if sweep:  # a sweep that is under way has not reached its smallest overlap
-            smallest = full._replace(keep_classes=min([*planned, *(mix.keep_classes or 0 for mix in sweep)]))
-            terms.append((domain, study.find(smallest, domain), study.setup("CG high", domain)))
-    overlap = f"smallest overlap (seen classes kept: {smallest.keep_classes})" if terms else "smallest overlap"
-    rows.append(paired(2, f"{overlap} − CG high", *study.contrast(*terms)))
-    points, rho = sharing_points(study, "linear CKA, middle layers", study.main)
-    basis = f"{len(points)} points from {len({point['mix'] for point in points})} mixtures"
-    lacking = "needs CKA, on four held-out classes or more, of three runs or more that differ"
-    rows.append(row(3, "rank correlation of accuracy with held-out CKA", rho, basis if rho else lacking))
-    scored = {result.name for result in study.results if result.scores}
-    for own, experiment in zip(rows, ("main", "main", "main", "overlap", "main"), strict=True):
-        if own["value"] and (pending := {*study.plan.get(experiment, ())} - scored):
-            own["from"] += f"; provisional, as {len(pending)} runs of {experiment} are missing"
-        own["verdict"] = verdict(*(other["value"] for other in rows if other["claim"] == own["claim"]))
-    page.table(
-        "claims",
-        rows,
-        f"From the runs of {study.main}. Differences are points of held-out balanced top-1, with paired 95 % "
-        "intervals over seeds and class-stratified test images. A claim is supported if its intervals lie above "
-        "zero, contradicted if they lie below, and otherwise undecided.",
-        digits=2,
+    rows = []
+    for finding in study.findings:
+        basis = f"{', '.join(finding.domains)}; {finding.design}"
+        if finding.design.replicates == 1:
+            basis += ", so seed variance is unknown"
+        if finding.pending:
+            basis += f"; provisional, as {finding.pending} runs of {finding.claim.experiment} are missing"
+        correlation = finding.correlation
+        for contrast in finding.contrasts or [results.Contrast("rank correlation of accuracy with held-out CKA", None)]:
+            value = correlation.value if correlation else contrast.headline
+            measured = value is not None
+            about = "classes like the dataset's" if finding.design.over_folds else "these classes only"
+            row = {
+                "claim": finding.claim.text,
+                "verdict": finding.verdict,
+                "contrast": contrast.name,
+                "value": value,
+                "from": basis if measured else "runs are missing" if finding.contrasts else evidence(finding)[0],
+                "replicates": finding.design.replicates if measured else None,
+                "about": about if measured else None,
+                RECOGNITION: contrast.recognition,
+                f"verdict {RECOGNITION}": finding.recognition_verdict,
+                "one-sided p": min(correlation.p_above, correlation.p_below) if correlation else None,
+            }
+            rows.append(row)
+    caption = (
+        f"From the runs of {study.main}. Differences are points of held-out balanced top-1, paired by fold, seed and "
+        f"test image. With {REPLICATES} replicates or more, a claim is supported if all its 95 % intervals lie above "
+        "zero, and contradicted if all lie below."
     )
+    page.table("claims", rows, caption, digits=2)
+
+
+# ---- Sections: the data ---------------------------------------------------------------------------------------------
 
 
 def samples(study: Study, page: Page) -> None:
     data = study.data
     labels = [*np.flatnonzero(~data.held_out)[:6], *np.flatnonzero(data.held_out)[:6]]
     figure, axes = image_grid(len(data.domains), len(labels), 1.2)
-    for (i, domain), (j, label) in itertools.product(enumerate(data.domains), enumerate(labels)):
-        ax, rows = axes[i, j], np.flatnonzero((data.domain == i) & (data.label == label))
-        if len(rows):
-            show_image(ax, data, rows[0])
-        if domain in study.tests and data.held_out[label]:
-            ax.spines[:].set(visible=True, color=COLOURS[5], linewidth=3)
-        axes[0, j].set_title(data.classes[label].replace(" ", "\n", 1), fontsize=8)
+    for i, domain in enumerate(data.domains):
         axes[i, 0].set_ylabel(domain, rotation=0, ha="right", va="center")
-    page.figure(
-        "samples",
-        figure,
+        for j, label in enumerate(labels):
+            axes[0, j].set_title(data.classes[label].replace(" ", "\n", 1), fontsize=8)
+            rows = np.flatnonzero((data.domain == i) & (data.label == label))
+            if len(rows):
+                show_image(axes[i, j], data, rows[0])
+            if domain in study.tests and data.held_out[label]:
+                axes[i, j].spines[:].set(visible=True, color=COLOURS[5], linewidth=3)
+    caption = (
         f"A framed cell is withheld when its row is the test domain; other domains keep those classes. The natural "
-        f"domain is {data.natural}. Held out, of {len(data.classes)} classes: {', '.join(data.info['held_out'])}.",
+        f"domain is {data.natural}. Held out, of {len(data.classes)} classes: {', '.join(study.held_out_names(0))}."
     )
+    for fold in sorted(study.held_out)[1:]:
+        caption += f" In fold {fold}, instead: {', '.join(study.held_out_names(fold))}."
+    page.figure("samples", figure, caption)
 
 
-# ---- Sections: accuracy ------------------------------------------------------------------------------------------
+# ---- Sections: accuracy ---------------------------------------------------------------------------------------------
 
 
-def draw_setups(rows: list[Json], names: Sequence[str]) -> Figure:
+def draw_bars(ax: Any, scores: Json, centre: float = 0) -> None:
+    """A bar for each setup that has a score, with its interval, a dot for each replicate, and its value below."""
+    scores = {setup: score for setup, score in scores.items() if score}
+    for i, (setup, score) in enumerate(scores.items()):
+        x, estimate, shade = centre + i - (len(scores) - 1) / 2, plain(score), setup_colour(setup)
+        style = {"fill": False, "hatch": "///", "edgecolor": shade} if setup in BOUNDS else {"color": shade}
+        ax.bar(x, estimate.value, yerr=error_bars([estimate]), error_kw={"linewidth": 1}, label=setup, **style)
+        ax.annotate(f"{estimate.value:.1f}", (x, 0), (0, -3), textcoords="offset points", ha="center", va="top")
+        if isinstance(score, Score):
+            spread = np.linspace(-0.4, 0.4, len(score.replicates) + 2)[1:-1]
+            dots = {"color": "black", "markerfacecolor": "white", "markersize": 4, "clip_on": False, "zorder": 3}
+            ax.plot(x + spread, score.replicates, "o", label="a replicate", **dots)
+    ax.set_xticks([])
+    ax.tick_params(axis="x", bottom=False, pad=14)
+
+
+def draw_setups(rows: list[Json], names: Sequence[str], chance: float | None = None) -> Figure:
     """A panel for each test domain, and in it a group of bars for each recipe."""
-    domains, groups = (list(dict.fromkeys(row[key] for row in rows)) for key in ("test domain", "training"))
-    figure, axes = panels(domains, max(2.8, 1.4 * len(groups)), 2.8, sharey=True)
-    for row, setup in itertools.product(rows, names):
-        if estimate := row[setup]:
-            ax = axes[domains.index(row["test domain"])]
-            own = [name for name in names if row[name]]
-            x = groups.index(row["training"]) * (len(names) + 1) + own.index(setup) - (len(own) - 1) / 2
-            hollow = {"fill": False, "hatch": "///", "edgecolor": colour(SETUPS.index(setup.partition(",")[0]))}
-            style = hollow if setup in BOUNDS else {"color": colour(SETUPS.index(setup))}
-            ax.bar(x, estimate.value, yerr=error_bars([estimate]), label=setup, **style)
-            ax.annotate(f"{estimate.value:.0f}", (x, estimate.high), (0, 2), textcoords="offset points", ha="center")
+    domains, groups = unique(row["test domain"] for row in rows), unique(row["training"] for row in rows)
+    figure, axes = panels(domains, max(2.8, 1.5 * len(groups)), 2.8, sharey=True)
+    centres = np.arange(len(groups)) * (len(names) + 1)
+    for row in rows:
+        ax = axes[domains.index(row["test domain"])]
+        draw_bars(ax, {setup: row[setup] for setup in names}, centres[groups.index(row["training"])])
     for ax in axes:
-        ax.set_xticks(np.arange(len(groups)) * (len(names) + 1), [textwrap.fill(group or "", 18) for group in groups])
-        ax.tick_params(bottom=False)
-        ax.set_xlim(-len(names) / 2 - 0.2, (len(groups) - 1) * (len(names) + 1) + len(names) / 2 + 0.2)
-    axes[0].set(ylabel=ACCURACY, ylim=(0, 1.1 * max(row[s].high for row in rows for s in names if row[s])))
+        ax.set_xticks(centres, [textwrap.fill(group or "", 18) for group in groups])
+        ax.set_xlim(-len(names) / 2 - 0.2, centres[-1] + len(names) / 2 + 0.2)
+        if chance:
+            mark_chance(ax, chance)
+    axes[0].set(ylabel=ACCURACY, ylim=(0, None))
     legend(figure)
     return figure
 
 
+def draw_curves(ax: Any, study: Study, domain: str, recipe: Recipe) -> None:
+    """Each run's seen/held-out curve, with a dot at its ordinary prediction."""
+    for setup in SETUPS:
+        for result in study.setup(setup, domain, recipe).values():
+            if curve := results.curve(study, result, domain):
+                seen, held_out = (np.append(common.evenly(values, 500), values[-1]) for values in curve)
+                ax.plot(seen, held_out, color=setup_colour(setup), linewidth=0.9, alpha=0.8)
+                scores = result.scores["domains"][domain]
+                point = [100 * scores[group]["balanced_top1"] for group in ("seen", "held_out")]
+                ax.plot(*point, "o", color=setup_colour(setup), markersize=4, clip_on=False)
+    if not ax.lines:
+        ax.text(0.5, 0.5, "no margins were stored:\nevaluate the runs again", ha="center", transform=ax.transAxes)
+    ax.set(xlabel="seen classes' balanced top-1 (%)", ylabel=ACCURACY)
+    mark_chance(ax, study.chance, "xy")
+    ax.set(xlim=(0, None), ylim=(0, None))
+
+
+def draw_main(study: Study, recipe: Recipe, domains: Sequence[str], names: Sequence[str]) -> Figure:
+    """A row for each test domain: the headline, recognition, and the seen/held-out curves."""
+    figure = Figure((10, 2.5 * len(domains) + 0.5), layout="constrained")
+    axes = figure.subplots(len(domains), 3, squeeze=False)
+    for (headline, recognition, curves), domain in zip(axes, domains, strict=True):
+        seeds = {setup: study.setup(setup, domain, recipe) for setup in names}
+        draw_bars(headline, {setup: study.score(own, domain) for setup, own in seeds.items()})
+        mark_chance(headline, study.chance)
+        headline.set(title=f"{domain}: all classes compete", ylabel=ACCURACY, ylim=(0, None))
+
+        draw_bars(recognition, {setup: study.score(own, domain, "among_held_out") for setup, own in seeds.items()})
+        mark_chance(recognition, 100 / study.data.held_out.sum())
+        recognition.set(title=f"{domain}: only held-out classes compete", ylim=(0, None))
+
+        draw_curves(curves, study, domain, recipe)
+        curves.set(title=f"{domain}: as the bias is varied")
+    legend(figure)
+    return figure
+
+
+def each_and_mean(domains: list[str]) -> list[tuple[str, list[str]]]:
+    """A table's rows: a name, and the test domains to average."""
+    rows = [(domain, [domain]) for domain in domains]
+    return [*rows, ("mean", domains)] if len(domains) > 1 else rows
+
+
 def setups(study: Study, page: Page, name: str, recipes: dict[Recipe, str | None], tests: Sequence[str]) -> None:
     """The setups side by side, for each labelled recipe and test domain, and their paired differences."""
-    rows, contrasts, fewest = list[Json](), list[Json](), math.inf
     names = SETUPS + BOUNDS if len(recipes) == 1 else SETUPS
+    rows, contrasts, designs = list[Json](), list[Json](), list[results.Design]()
     for recipe, label in recipes.items():
         domains = []
         for domain in tests:
-            runs = {setup: study.setup(setup, domain, recipe) for setup in names}
-            found = {setup: study.accuracy(seeds, study.test_rows(domain)) for setup, seeds in runs.items()}
-            if any(found.values()):
-                counts = sorted({len(seeds) for seeds in runs.values() if seeds})
-                sizes = {"images": len(study.test_rows(domain)), "seeds": " or ".join(map(str, counts))}
-                rows.append({"training": label, "test domain": domain} | sizes | found)
+            scores = {setup: study.score(study.setup(setup, domain, recipe), domain) for setup in names}
+            own = [score.design for score in scores.values() if score]
+            if own:
+                folds = {fold for design in own for fold in design.folds}
+                about = {
+                    "training": label,
+                    "test domain": domain,
+                    "images": sum(len(study.test_rows(domain, fold=fold)) for fold in folds),
+                    "folds": len(folds) if len(folds) > 1 else None,
+                    "seeds": " or ".join(map(str, sorted({len(design.seeds) for design in own}))),
+                }
+                rows.append(about | scores | {"chance": study.chance})
                 domains.append(domain)
-                fewest = min(fewest, counts[0])
-        for chosen in [[domain] for domain in domains] + [domains] * (len(domains) > 1):
-            found = {f"{a} − {b}": study.between(a, b, chosen, recipe)[0] for a, b in CONTRASTS}
+                designs += own
+        for title, chosen in each_and_mean(domains):
+            found = {f"{a} − {b}": study.difference_between(a, b, chosen, recipe) for a, b in CONTRASTS}
             if any(found.values()):
-                contrasts.append({"training": label, "test domain": "mean" if chosen[1:] else chosen[0]} | found)
+                contrasts.append({"training": label, "test domain": title} | found)
     if not rows:
         return
+
     present = [setup for setup in names if any(row[setup] for row in rows)]
-    caption = "Balanced top-1 on the test domain's held-out classes, with 95 % intervals."
-    if {*present} & {*BOUNDS}:
+    caption = "Balanced top-1 on the test domain's held-out classes, with 95 % intervals. A white dot is a replicate."
+    if len(recipes) == 1:
+        figure = draw_main(study, next(iter(recipes)), [row["test domain"] for row in rows], present)
+        caption += (
+            " A bias towards seen or held-out classes moves the left panel, but not the middle one. On the right, "
+            "each line is a run as that bias is varied, and its dot is the run as it is."
+        )
+    else:
+        figure = draw_setups(rows, present, study.chance)
+    if set(present) & set(BOUNDS):
         caption += " Upper bounds trained on the held-out classes: they are not generalization."
-    if fewest == 1:
+    if any(design.replicates == 1 for design in designs):
         caption += " With one seed, seed variance is unknown, and the interval covers the test images alone."
-    page.figure(name, draw_setups(rows, present), caption)
-    page.table(name, rows, "The same, in percent.")
-    page.table(f"{name}-contrasts", contrasts, "Differences in points, paired by test image and seed.")
+    page.figure(name, figure, caption)
+    page.table(name, rows, "Held-out balanced top-1 (%), with all classes competing.")
+    caption = "Differences in points, paired by fold, seed and test image. Of many intervals, one in twenty misses."
+    page.table(f"{name}-contrasts", contrasts, caption)
 
 
 def main_runs(study: Study, names: Sequence[str]) -> list[tuple[str, str, Seeds]]:
@@ -644,79 +716,108 @@ def main_runs(study: Study, names: Sequence[str]) -> list[tuple[str, str, Seeds]
 
 
 def failures(study: Study, page: Page) -> None:
-    rows = [
-        {
+    rows = []
+    for domain, setup, seeds in main_runs(study, SETUPS):
+        row = {
             "test domain": domain,
             "setup": setup,
-            "seen classes": study.accuracy(seeds, study.test_rows(domain, held_out=False)),
-            "held-out classes": study.accuracy(seeds, study.test_rows(domain)),
+            "seen classes": study.score(seeds, domain, held_out=False),
+            "held-out classes": study.score(seeds, domain),
             "predicted as a seen class": metric(seeds, domain, "held_out", "predicted_as_seen"),
-            "only held-out classes compete": metric(seeds, domain, "held_out", "balanced_top1_among_held_out"),
+            "only held-out classes compete": study.score(seeds, domain, "among_held_out"),
+            "area": results.area(seeds, domain),
             "plain top-1": metric(seeds, domain, "held_out", "top1"),
             "balanced top-5": metric(seeds, domain, "held_out", "balanced_top5"),
             "macro F1": metric(seeds, domain, "held_out", "macro_f1"),
         }
-        for domain, setup, seeds in main_runs(study, SETUPS)
-    ]
-    page.table(
-        "failures",
-        rows,
+        rows.append(row)
+    caption = (
         "Balanced top-1 (%), then more on the held-out test images. A model that predicts seen classes for them, yet "
         "does well when only held-out classes compete, recognises them but ties the domain to its seen classes. "
-        "A held-out score far above the seen one is a bias the other way, towards the held-out classes.",
+        "A held-out score far above the seen one is a bias the other way. The area under the seen/held-out curve "
+        "grows with training on the seen cells, so do not compare a CG setup's with that of the other two."
     )
+    page.table("failures", rows, caption)
+
+
+def bias(study: Study, page: Page) -> None:
+    """Each contrast on three measures."""
+    rows = []
+    for (a, b), (title, domains) in itertools.product(CONTRASTS, each_and_mean(study.tests)):
+        terms = study.terms(a, b, domains)
+        if headline := study.compare(terms):
+            row = {"contrast": f"{a} − {b}", "test domain": title, "held-out classes": headline}
+            rest = {RECOGNITION: study.compare(terms, "among_held_out"), "area": results.area_difference(study, terms)}
+            rows.append(row | rest)
+    caption = (
+        "Paired differences in points. A bias moves only the first measure. Areas are compared only where both "
+        "setups trained on the test domain's seen classes, or neither did."
+    )
+    page.table("bias", rows, caption)
 
 
 def robustness(study: Study, page: Page) -> None:
+    natural = study.data.natural
     runs = [run for run in main_runs(study, SETUPS) if len(study.test_rows(run[0]))]
-    if not runs or not len(study.all_test_rows[study.data.natural]):
+    if not runs or not len(study.all_test_rows[natural]):
         return
-    domains = list(dict.fromkeys(domain for domain, _, _ in runs))
+    domains = unique(domain for domain, _, _ in runs)
     figure, axes = panels(domains, sharey=True)
     for domain, setup, seeds in runs:
-        ax, style = axes[domains.index(domain)], {"color": colour(SETUPS.index(setup))}
+        ax, shade = axes[domains.index(domain)], setup_colour(setup)
         for result in seeds.values():
-            curve = [point["domains"] for point in result.scores["epochs"]]
-            x, y = 100 * np.array([(p[study.data.natural]["all"], p[domain]["held_out"]) for p in curve]).T
-            ax.plot(x, y, ".-", linewidth=0.7, markersize=4, label=setup, **style)
-            ax.plot(x[-1], y[-1], "o", **style)
-        ax.set(xlabel=f"{study.data.natural} balanced top-1 (%)")
+            epochs = [point["domains"] for point in result.scores["epochs"]]
+            x = [100 * scores[natural]["all"] for scores in epochs]
+            y = [100 * scores[domain]["held_out"] for scores in epochs]
+            ax.plot(x, y, ".-", linewidth=0.7, markersize=4, label=setup, color=shade)
+            ax.plot(x[-1], y[-1], "o", color=shade)
+    for ax in axes:
+        ax.set(xlabel=f"{natural} balanced top-1 (%)")
+        mark_chance(ax, study.chance, "xy")
     axes[0].set(ylabel=ACCURACY)
     legend(figure)
     caption = "Effective robustness: each line is a run, across epochs, and ends in a large dot."
     page.figure("robustness", figure, f"{caption} A higher line generalizes better at equal natural accuracy.")
 
 
+def class_rows(study: Study) -> list[Json]:
+    """Each class's top-1 under each setup. With folds, a class is held out in one, and seen in the others."""
+    values: dict[tuple[str, str, str], dict[str, list[float | None]]] = collections.defaultdict(dict)
+    for domain, setup, seeds in main_runs(study, SETUPS + BOUNDS):
+        for result, group in itertools.product(seeds.values(), ("held_out", "seen")):
+            scores = result.scores["domains"][domain][group] or {"per_class": {}}
+            for name, value in scores["per_class"].items():
+                values[domain, name, group].setdefault(setup, []).append(100 * value)
+    rows = []
+    for domain, name, group in itertools.product(study.tests, study.data.classes, GROUPS):
+        if own := values.get((domain, name, group)):
+            about: Json = {"test domain": domain, "class": name, "group": GROUPS[group]}
+            rows.append(about | {setup: mean_of(own.get(setup, ())) for setup in SETUPS + BOUNDS})
+    return rows
+
+
 def per_class(study: Study, page: Page) -> None:
-    runs, rows = main_runs(study, SETUPS + BOUNDS), list[Json]()
-    for domain, (label, name) in itertools.product(study.tests, enumerate(study.data.classes)):
-        group = "held_out" if study.data.held_out[label] else "seen"
-        found = {
-            setup: mean_of([100 * r.scores["domains"][domain][group]["per_class"][name] for r in seeds.values()])
-            for own, setup, seeds in runs
-            if own == domain
-            and name in (next(iter(seeds.values())).scores["domains"][domain][group] or {}).get("per_class", ())
-        }
-        if found:
-            about = {"test domain": domain, "class": name, "group": GROUPS[group]}
-            rows.append(about | dict.fromkeys(SETUPS + BOUNDS) | found)
+    rows = class_rows(study)
     held = [row for row in rows if row["group"] == "held-out"]
-    if domains := list(dict.fromkeys(row["test domain"] for row in held)):
-        names = study.data.info["held_out"]
+    if held:
+        domains, names = unique(row["test domain"] for row in held), sorted({row["class"] for row in held})
         figure, axes = panels(domains, height=1 + 0.28 * len(names), sharex=True)
-        for ax, domain in zip(axes, domains, strict=True):
-            own = [row for row in held if row["test domain"] == domain]
-            for i, setup in enumerate(SETUPS):
-                if own[0][setup] is not None:
-                    y = [names.index(row["class"]) + 0.14 * (i - 1.5) for row in own]
-                    ax.plot([row[setup] for row in own], y, "o", markersize=5, color=colour(i), label=setup)
+        for row, (i, setup) in itertools.product(held, enumerate(SETUPS)):
+            if row[setup] is not None:
+                ax, y = axes[domains.index(row["test domain"])], names.index(row["class"]) + 0.14 * (i - 1.5)
+                ax.plot(row[setup], y, "o", markersize=5, color=colour(i), label=setup)
+        for ax in axes:
             ax.set_yticks(range(len(names)), names)
             ax.set(ylim=(len(names) - 0.5, -0.5), xlim=(-4, 104), xlabel="top-1 (%)")
             ax.hlines(np.arange(1, len(names)) - 0.5, -4, 104, "#ddd", linewidth=0.6)
+            mark_chance(ax, study.chance, "x")
         legend(figure)
-        page.figure("per-class", figure, "Each held-out class, averaged over seeds.")
+        page.figure("per-class", figure, "Each held-out class, averaged over the runs that held it out.")
     with page.section("Every class", "summary"):
-        page.table("per-class", rows, "Top-1 (%), averaged over seeds.")
+        page.table("per-class", rows, "Top-1 (%), averaged over runs.")
+
+
+# ---- Sections: the other experiments --------------------------------------------------------------------------------
 
 
 class Point(NamedTuple):
@@ -729,173 +830,273 @@ class Point(NamedTuple):
     reference: str  # the setup to subtract
 
 
+def draw_sweep(rows: list[Json], axis: str, chance: float) -> Figure:
+    """A series of numbers is joined by a line. Names are listed down the side."""
+    domains, names = unique(row["test domain"] for row in rows), unique(row["setup"] for row in rows)
+    named = isinstance(rows[0][axis], str)
+    figure, axes = panels(domains, 5.5, 1.2 + 0.4 * len(rows) / len(domains)) if named else panels(domains, 3.6)
+    for ax, domain in zip(axes, domains, strict=True):
+        for i, series in enumerate(names):
+            own = [row for row in rows if (row["test domain"], row["setup"]) == (domain, series)]
+            if not own:
+                continue
+            x, estimates = [row[axis] for row in own], [row[ACCURACY].estimate for row in own]
+            values = [estimate.value for estimate in estimates]
+            style = {"color": setup_colour(series) if series in SETUPS else colour(i + 4), "label": series}
+            if named:
+                ax.errorbar(values, x, xerr=error_bars(estimates), fmt="o", capsize=2, **style)
+            else:
+                ax.errorbar(x, values, error_bars(estimates), fmt="o-", capsize=2, **style)
+        if named:
+            ax.set(xlabel=ACCURACY, ylabel=axis)
+            ax.margins(y=0.2)
+            ax.yaxis.set_inverted(True)
+        else:
+            ax.set(xlabel=axis, ylabel=ACCURACY)
+        mark_chance(ax, chance, "x" if named else "y")
+    legend(figure)
+    return figure
+
+
 def sweep(study: Study, page: Page, name: str, axis: str, points: list[Point], caption: str) -> None:
-    """For the test domains with a run that the main experiment lacks. A series of numbers is joined by a line."""
-    points = [p for p in points if study.find(p.mix, p.domain) and len(study.test_rows(p.domain))]
-    swept = {p.domain for p in points if p.mix not in [study.mix(setup, p.domain) for setup in SETUPS + BOUNDS]}
-    if not (points := [point for point in points if point.domain in swept]):
-        return
-    rows: list[Json] = []
+    """For the test domains with a run that the main experiment lacks."""
+    rows, swept = list[Json](), set()
     for domain, series, x, mix, reference in points:
         seeds = study.find(mix, domain)
-        rows.append(
-            {"test domain": domain, "setup": series, axis: x, "seeds": len(seeds)}
-            | {ACCURACY: study.accuracy(seeds, study.test_rows(domain)), "compared with": reference}
-            | {"paired difference": study.contrast((domain, seeds, study.setup(reference, domain)))[0]}
-        )
-        if mix == study.mix(reference, domain):
-            rows[-1] |= {"compared with": None, "paired difference": None}
-    domains, names = (list(dict.fromkeys(row[key] for row in rows)) for key in ("test domain", "setup"))
-    size = (5.5, 1.2 + 0.4 * len(rows) / len(domains)) if isinstance(points[0].x, str) else (3.6, 3.0)
-    figure, axes = panels(domains, *size)
-    for (ax, domain), (i, series) in itertools.product(zip(axes, domains, strict=True), enumerate(names)):
-        if own := [row for row in rows if (row["test domain"], row["setup"]) == (domain, series)]:
-            x, y = [row[axis] for row in own], [row[ACCURACY] for row in own]
-            style = {
-                "color": colour(SETUPS.index(series) if series in SETUPS else i + 4),
-                "label": series,
-                "capsize": 2,
-            }
-            if isinstance(x[0], str):
-                ax.errorbar([e.value for e in y], x, xerr=error_bars(y), fmt="o", **style)
-                ax.set(xlabel=ACCURACY, ylabel=axis)
-                ax.margins(y=0.2)
-                ax.yaxis.set_inverted(True)
-            else:
-                ax.errorbar(x, [e.value for e in y], error_bars(y), fmt="o-", **style)
-                ax.set(xlabel=axis, ylabel=ACCURACY)
-    legend(figure)
-    page.figure(name, figure, caption)
-    page.table(name, rows, "The same, with 95 % intervals. With one seed, seed variance is unknown.")
+        score = study.score(seeds, domain)
+        if not score:
+            continue
+        if not study.setup_of(mix):
+            swept.add(domain)
+        row = {"test domain": domain, "setup": series, axis: x, "seeds": len(score.design.seeds), ACCURACY: score}
+        row |= {"compared with": None, "paired difference": None}
+        if mix != study.mix(reference, domain):
+            row["compared with"] = reference
+            row["paired difference"] = study.compare([(domain, seeds, study.setup(reference, domain))])
+        rows.append(row)
+    rows = [row for row in rows if row["test domain"] in swept]
+    if rows:
+        if any(row[ACCURACY].design.replicates == 1 for row in rows):
+            caption += " With one seed, seed variance is unknown, and the interval covers the test images alone."
+        page.figure(name, draw_sweep(rows, axis, study.chance), caption)
+        page.table(name, rows, f"The same, with 95 % intervals. A difference needs {REPLICATES} replicates for one.")
+
+
+def diversity_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
+    without_options = [mix for mix in mixes if mix == Mix(mix.domains, domain)]
+    for mix in sorted(without_options, key=lambda mix: (len(mix.domains), sorted(mix.domains))):
+        added = " + ".join(sorted(mix.domains - {study.data.natural, domain})) or "none"
+        series = "with the test domain's seen classes" if domain in mix.domains else LEAVE_OUT
+        yield Point(domain, series, added, mix, CG_LOW)
+
+
+def allow_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
+    for setup in (CG_LOW, CG_HIGH):
+        for mix in sorted(mixes, key=lambda mix: mix.allow):
+            if mix._replace(allow=0) == study.mix(setup, domain):
+                yield Point(domain, setup, 100 * mix.allow, mix, setup)
+
+
+def overlap_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
+    for setup in SETUPS:
+        if setup == NATURAL_ONLY and domain != "sketch":  # it has no test domain, and ImageNet-Sketch shows only this
+            continue
+        own = study.mix(setup, domain)
+        whole = own._replace(imagenet_sketch=True)
+        reduced = [mix for mix in mixes if mix != whole and mix._replace(keep_classes=None) == whole]
+        if whole in mixes or reduced:
+            yield Point(domain, setup, setup, own, setup)
+            yield Point(domain, setup, f"{setup} + ImageNet-Sketch", whole, setup)
+        for mix in sorted(reduced, key=lambda mix: mix.keep_classes or 0, reverse=True):
+            yield Point(domain, setup, f"{setup} + ImageNet-Sketch,\nseen classes kept: {mix.keep_classes}", mix, setup)
+
+
+def aligned_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
+    for setup in SETUPS:
+        own = study.mix(setup, domain)
+        if own._replace(captions="aligned") in mixes:
+            for captions in ("standard", "aligned"):
+                yield Point(domain, setup, captions, own._replace(captions=captions), setup)
+
+
+class Sweep(NamedTuple):
+    title: str
+    axis: str
+    points: Callable[[Study, str, list[Mix]], Iterator[Point]]  # for a test domain, among the mixtures that were run
+    caption: str
+
+
+SWEEPS = {
+    "diversity": Sweep(
+        "Diversity",
+        "other domains",
+        diversity_points,
+        "Which domains join the natural one. Every mixture of a test domain has the same size.",
+    ),
+    "allow": Sweep(
+        "Letting held-out classes in",
+        "held-out images, % of the upper bound's",
+        allow_points,
+        "Above 0 %, runs trained on the test domain's held-out classes: those scores are not generalization.",
+    ),
+    "overlap": Sweep(
+        "Class overlap",
+        "mixture",
+        overlap_points,
+        "ImageNet-Sketch shows the test domain with classes that are never queried, in place of other rows.",
+    ),
+    "aligned": Sweep("Aligned captions", "captions", aligned_points, "Aligned captions never name the domain."),
+}
 
 
 def sweeps(study: Study, page: Page) -> None:
-    mixes, natural = list(study.runs.get(study.main, ())), study.data.natural
-    diversity, allow, overlap, aligned = [], [], [], []
-    for domain in study.tests:
-        plain = [mix for mix in mixes if mix == Mix(mix.domains, domain)]
-        for mix in sorted(plain, key=lambda mix: (len(mix.domains), sorted(mix.domains))):
-            added = " + ".join(sorted(mix.domains - {natural, domain})) or "none"
-            series = "with the test domain's seen classes" if domain in mix.domains else "leave-out"
-            diversity.append(Point(domain, series, added, mix, "CG low"))
-        for setup in SETUPS:
-            own = study.mix(setup, domain)
-            shares = sorted((mix for mix in mixes if mix._replace(allow=0) == own), key=lambda mix: mix.allow)
-            allow += [Point(domain, setup, 100 * mix.allow, mix, setup) for mix in shares if setup.startswith("CG")]
-            sketches = [mix for mix in mixes if mix._replace(keep_classes=None) == own._replace(imagenet_sketch=True)]
-            if sketches and (own.test_domain or domain == "sketch"):
-                overlap.append(Point(domain, setup, setup, own, setup))
-                for mix in sorted(
-                    sketches, key=lambda mix: -math.inf if mix.keep_classes is None else -mix.keep_classes
-                ):
-                    kept = f",\nseen classes kept: {mix.keep_classes}" if mix.keep_classes is not None else ""
-                    overlap.append(Point(domain, setup, f"{setup} + ImageNet-Sketch{kept}", mix, setup))
-            if own._replace(captions="aligned") in mixes:
-                aligned += [Point(domain, setup, c, own._replace(captions=c), setup) for c in ("standard", "aligned")]
-    with page.section("Diversity"):
-        caption = "Which domains join the natural one. Every mixture of a test domain has the same size."
-        sweep(study, page, "diversity", "other domains", diversity, caption)
-    with page.section("Letting held-out classes in"):
-        caption = "Above 0 %, runs trained on the test domain's held-out classes: those scores are not generalization."
-        sweep(study, page, "allow", "held-out images, % of the upper bound's", allow, caption)
-    with page.section("Class overlap"):
-        caption = "ImageNet-Sketch shows the test domain with classes that are never queried, in place of other rows."
-        sweep(study, page, "overlap", "mixture", overlap, caption)
-    with page.section("Aligned captions"):
-        sweep(study, page, "aligned", "captions", aligned, "Aligned captions never name the domain.")
+    mixes = list(study.runs.get(study.main, ()))
+    for name, entry in SWEEPS.items():
+        points = [point for domain in study.tests for point in entry.points(study, domain, mixes)]
+        with page.section(entry.title):
+            sweep(study, page, name, entry.axis, points, entry.caption)
 
 
 def variants(study: Study, page: Page) -> None:
-    kinds: dict[str, list[Recipe]] = {"model": [], "base": [], "objective": [], "": []}
+    """The other recipes beside the main one, grouped by what they change."""
+    sections = {"model": "towers", "base": "bases", "objective": "objectives", "": "other settings"}
+    recipes = collections.defaultdict(list)
     for recipe in sorted(study.runs.keys() - {study.main}):
         changed = [field for field in Recipe._fields[:3] if getattr(recipe, field) != getattr(study.main, field)]
-        kinds[changed[0] if len(changed) == 1 else ""].append(recipe)
-    for name, (field, recipes) in zip(("towers", "bases", "objectives", "other settings"), kinds.items(), strict=True):
-        labels: dict[Recipe, str | None] = {
-            recipe: ", ".join(filter(None, (getattr(recipe, field), recipe.others))) if field else str(recipe)
-            for recipe in (study.main, *recipes)
-        }
-        tests = [d for d in study.tests if any(mix.test_domain == d for r in recipes for mix in study.runs[r])]
+        recipes[changed[0] if len(changed) == 1 else ""].append(recipe)
+    for field, name in sections.items():
+        labels: dict[Recipe, str | None] = {}
+        for recipe in (study.main, *recipes[field]):
+            labels[recipe] = ", ".join(filter(None, (getattr(recipe, field), recipe.others))) if field else str(recipe)
+        tested = {mix.test_domain for recipe in recipes[field] for mix in study.runs[recipe]}
         with page.section(name.capitalize()):
-            setups(study, page, name, labels, tests)
+            setups(study, page, name, labels, [domain for domain in study.tests if domain in tested])
 
 
 def published(study: Study, page: Page) -> None:
     rows = []
     for (model, base, domain), figures in PUBLISHED.items():
-        for recipe in [r for r in study.runs if r[:3] == (model, "clip", base)] or [Recipe(model, "clip", base, "")]:
+        recipes = [recipe for recipe in study.runs if recipe.family == (model, "clip", base)]
+        for recipe in recipes or [Recipe(model, "clip", base, "")]:
             about: Json = {"training": str(recipe), "test domain": domain}
             rows.append(about | {"source": "published"} | dict(zip(SETUPS, figures, strict=True)))
-            if domain in study.tests and recipe in study.runs:
-                ours = {s: study.accuracy(study.setup(s, domain, recipe), study.test_rows(domain)) for s in SETUPS}
+            if domain in study.tests and recipes:
+                ours = {}
+                for setup in SETUPS:  # the paper's classes are those of fold 0
+                    seeds = {key: run for key, run in study.setup(setup, domain, recipe).items() if run.fold == 0}
+                    ours[setup] = study.score(seeds, domain)
                 rows.append(about | {"source": "here"} | ours)
     caption = "Held-out balanced top-1 (%). The published figures are second-hand: a third party's extraction of "
     page.table("published", rows, caption + "Tables 7 and 8 of version 3, unchecked against the paper.")
 
 
-def audit(study: Study, page: Page) -> None:
-    @functools.cache
-    def read(name: str) -> Json | None:
-        path = study.data.work / "splits" / f"{name}.audit.json"
-        return common.read_json(path) if path.exists() else None
+# ---- Sections: the audit --------------------------------------------------------------------------------------------
 
-    rows, unaudited = list[Json](), set()
+
+class Audits:
+    """Stage 02's audits, where they still hold for a run."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.audited, self.unaudited = study, set[str](), set[str]()
+        self.files = {path.name: common.read_json(path) for path in study.data.work.glob("splits/[!.]*.audit.json")}
+
+    def copied(self, run: Result, domain: str) -> set[int]:
+        """The domain's held-out test rows that have a copy in the run's training data."""
+        bases = [common.in_fold(name, run.fold) for name in run.config["data"] if name.startswith(common.BASE_PREFIX)]
+        rows = set()
+        for name in [run.mixture["name"], *bases]:
+            found = self.files.get(f"{name}.audit.json")
+            same_data = found and found["manifests"].items() <= run.config["data"].items()
+            if found and same_data and found["checked"]:
+                self.audited.add(name)
+                rows |= {match["test_row"] for match in found["matches"] if match["domain"] == domain}
+            else:
+                self.unaudited.add(name)
+        return rows
+
+    def row(self, seeds: Seeds, domain: str) -> Json | None:
+        """Accuracy with and without the copied test images, if there are any."""
+        study, runs = self.study, list(seeds.values())
+        copied = list(set().union(*(self.copied(run, domain) for run in runs)))
+        if not copied:
+            return None
+        return {
+            "mixture": runs[0].mixture["name"],
+            "test domain": domain,
+            "test images": sum(len(study.test_rows(domain, fold=fold)) for fold in {run.fold for run in runs}),
+            "with a copy": len(copied),
+            "accuracy": study.score(seeds, domain),
+            "without them": study.score_on(
+                seeds, lambda fold: np.setdiff1d(study.test_rows(domain, True, fold), copied)
+            ),
+        }
+
+
+def audit(study: Study, page: Page) -> None:
+    if any(study.changed_images.values()):
+        page.text("The audit does not hold, as images have changed since it was made: see the warning at the top.")
+        return
+    audits, rows = Audits(study), []
     for recipe, mixes in study.runs.items():
         for mix, domain in itertools.product(mixes, study.tests):
-            if mix.test_domain not in (None, domain) or mix.allow or not (seeds := study.find(mix, domain, recipe)):
-                continue
-            run, copied = next(iter(seeds.values())), set()
-            for name in [run.mixture["name"], *(name for name in run.config["data"] if name.startswith("base-"))]:
-                found = read(name)
-                if found and found["checked"] and found["manifests"].items() <= run.config["data"].items():
-                    copied |= {match["test_row"] for match in found["matches"] if match["domain"] == domain}
-                else:
-                    unaudited.add(name)
-            if copied:
-                test = study.test_rows(domain)
-                rows.append(
-                    {"training": str(recipe), "mixture": run.mixture["name"], "test domain": domain}
-                    | {"test images": len(test), "with a copy": len(copied), "accuracy": study.accuracy(seeds, test)}
-                    | {"without them": study.accuracy(seeds, np.setdiff1d(test, list(copied)))}
-                )
-    if unaudited:
-        page.text(f"Not audited (run 01 without --skip-images, then 02): {', '.join(sorted(unaudited))}.")
+            withheld = mix.test_domain in (None, domain) and not mix.allow
+            if withheld and (row := audits.row(study.find(mix, domain, recipe), domain)):
+                rows.append({"training": str(recipe)} | row)
+    if audits.unaudited:
+        page.text(
+            f"Not audited: {listed(sorted(audits.unaudited))}. Run 01 with --protect-runs in place of --skip-images, "
+            "then 02; or Make, without that flag. The runs stay valid."
+        )
     if rows:
         most = max(row["with a copy"] for row in rows)
-        page.text(f"Up to {most} held-out test images of a run have a copy or near copy in its training data.")
-    elif read.cache_info().currsize > len(unaudited):
+        page.text(f"Up to {most} held-out test images of a setup have a copy or near copy in its training data.")
+    elif audits.audited:
         page.text("In the audited training data, 0 images copy or nearly copy a held-out test image.")
+    if audits.audited and None in study.changed_images.values():
+        page.text("The images cannot be found, so whether they have changed since the audit is not known.")
     page.table("audit", rows, "Held-out balanced top-1 (%). The pairs are listed in splits/*.audit.json.")
 
 
-# ---- Sections: analyses ------------------------------------------------------------------------------------------
+# ---- Sections: analyses ---------------------------------------------------------------------------------------------
+
+
+def group_name(data: Domains, analysis: Json, group: str) -> str:
+    """Says so if the analysis was of only some of the group's classes. `data` has the fold of the run."""
+    chosen = {"held_out": data.held_out, "seen": ~data.held_out, "all": np.ones_like(data.held_out)}[group]
+    members = set(np.array(data.classes)[chosen].tolist())
+    count = len(members & set(analysis["classes"]))
+    name = f"{GROUPS[group]} classes"
+    return name if count == len(members) else f"{count} of {len(members)} {name.removeprefix('all ')}"
 
 
 def sharing(study: Study, page: Page) -> None:
     plots = []
-    for measure, recipe in itertools.product(
-        ("linear CKA, middle layers", "SAE feature sharing", "circuit edges"), study.runs
-    ):
-        points, rho = sharing_points(study, measure, recipe)
-        if len(points) > 1:
-            correlation = f"rank correlation {shown(rho, 2)}" if rho else "no rank correlation from these points"
-            plots.append((f"{recipe}\n{correlation}", measure, points))
+    for measure in (results.CLAIMED_MEASURE, "SAE feature sharing", "circuit edges"):
+        for recipe in study.runs:
+            points, correlation = sharing_points(study, measure, recipe)
+            if len(points) > 1:
+                rho = f"{correlation.value:z.2f}" if correlation else "undefined"
+                plots.append((f"{recipe}\nrank correlation within domains: {rho}", measure, points))
     if not plots:
         return
     figure, axes = panels([title for title, _, _ in plots], 3.8, 3.4, sharey=True)
-    entries = {}
+    colours, markers = {}, {}  # for the legend
     for ax, (_, measure, points) in zip(axes, plots, strict=True):
         for point in points:
-            setup = next((s for s in SETUPS if study.mix(s, point["domain"]) == point["mix"]), "other mixtures")
-            shade, marker = colour([*SETUPS, setup].index(setup)), "os^DvP*X"[study.tests.index(point["domain"]) % 8]
+            setup = study.setup_of(point["mix"]) or "other mixtures"
+            shade = setup_colour(setup) if setup in SETUPS else colour(len(SETUPS))
+            marker = "os^DvP*X"[study.tests.index(point["domain"]) % 8]
             ax.plot(point["x"], point["y"], marker, color=shade)
-            entries[0, setup] = Line2D([], [], color=shade, linewidth=6)
-            entries[1, point["domain"]] = Line2D([], [], color="black", marker=marker, linestyle="", fillstyle="none")
+            colours[setup] = Line2D([], [], color=shade, linewidth=6)
+            markers[point["domain"]] = Line2D([], [], color="black", marker=marker, linestyle="", fillstyle="none")
         ax.set(xlabel=measure, ylabel=ACCURACY)
-    legend(figure, {label: handle for (_, label), handle in sorted(entries.items())})
-    page.figure(
-        "sharing", figure, "The fourth claim: a point for each run, on the held-out classes of its test domain."
+        mark_chance(ax, study.chance)
+    legend(figure, colours | markers | {"chance": axes[0].lines[-1]})
+    caption = (
+        "The fourth claim: a point is a mixture's mean over its replicates, on the held-out classes of its test "
+        "domain. Compare points of one shape: an easy domain is high on both axes, whatever the cause."
     )
+    page.figure("sharing", figure, caption)
 
 
 def similarities(study: Study, page: Page) -> None:
@@ -903,10 +1104,11 @@ def similarities(study: Study, page: Page) -> None:
     for result, (measure, (name, metrics)), group in itertools.product(study.results, MEASURES.items(), GROUPS):
         if analysis := result.analyses.get(name):
             domain = analysis["test_domain"]
-            about = {"run": result.name, "measure": measure, "domain": domain or "all pairs"}
-            about["classes"] = group_name(study.data, analysis, group)
-            scores = {v[0]: similarity(analysis, domain, metrics(analysis), group, k) for k, v in REFERENCES.items()}
-            rows.append(about | scores)
+            row = {"run": result.name, "measure": measure, "domain": domain or "all pairs"}
+            row["classes"] = group_name(study.folds[result.fold], analysis, group)
+            for kind, (label, _, _) in REFERENCES.items():
+                row[label] = similarity(analysis, domain, metrics(analysis), group, kind)
+            rows.append(row)
     with page.section("Every similarity, with its references", "summary"):
         page.table("similarities", rows, "The domain against each other domain. A dash is an undefined score.", 3)
 
@@ -914,33 +1116,37 @@ def similarities(study: Study, page: Page) -> None:
 def layer_curves(analysis: Json, study: Study, kinds: dict[str, str]) -> Figure:
     """For each kind of metric: the test domain with its references, by class group; then every domain."""
     layers, domain = analysis["layers"], analysis["test_domain"]
-    views = [(domain, "held_out"), (domain, "seen"), ("", "all")]
-    titles = [
-        f"{'each domain' if d == '' else d or 'any domain'} against the rest, {group_name(study.data, analysis, g)}"
-        for d, g in views
-    ]
-    figure, axes = panels(titles * len(kinds), 3.7, 2.7, sharey=True, sharex=True)
-    for ax, (prefix, (focus, group)) in zip(axes, itertools.product(kinds, views), strict=True):
-        lines = [(focus, kind, *look) for kind, look in REFERENCES.items()]
-        if focus == "":
-            lines = [(d, "score", d, f"C{i}", ".-") for i, d in enumerate(study.data.domains)]
-        for own, kind, label, shade, line in lines:
-            y = [similarity(analysis, own, [f"{prefix}/{layer}"], group, kind) for layer in layers]
-            if any(value is not None for value in y):
-                ax.plot(np.array(y, float), line, color=shade, label=label, linewidth=1.6 if focus != "" else 0.8)
-        if not ax.lines:
-            ax.text(0.5, 0.5, "undefined for these classes", ha="center", transform=ax.transAxes)
-        ax.set_xticks(range(len(layers)), layers, rotation=90, fontsize=7)
-        ax.set(ylabel=kinds[prefix] if group == "held_out" else "")
+    figure = Figure((11.1, 2.7 * len(kinds) + 0.4), layout="constrained")
+    axes = figure.subplots(len(kinds), len(GROUPS), squeeze=False, sharex=True, sharey=True)
+
+    def draw(ax: Any, prefix: str, own: str | None, group: str, kind: str, line: str, **style: Any) -> None:
+        y = [similarity(analysis, own, [f"{prefix}/{layer}"], group, kind) for layer in layers]
+        if any(value is not None for value in y):
+            ax.plot(np.array(y, float), line, **style)
+
+    for row, (prefix, name) in zip(axes, kinds.items(), strict=True):
+        row[0].set(ylabel=name)
+        for ax, group in zip(row, GROUPS, strict=True):
+            if group == "all":
+                subject = "each domain"
+                for i, own in enumerate(study.data.domains):
+                    draw(ax, prefix, own, group, "score", ".-", color=f"C{i}", label=own, linewidth=0.8)
+            else:
+                subject = domain or "any domain"
+                for kind, (label, shade, line) in REFERENCES.items():
+                    draw(ax, prefix, domain, group, kind, line, color=shade, label=label, linewidth=1.6)
+            if not ax.lines:
+                ax.text(0.5, 0.5, "undefined for these classes", ha="center", transform=ax.transAxes)
+            ax.set_title(f"{subject} against the rest, {group_name(study.data, analysis, group)}")
+            ax.set_xticks(range(len(layers)), layers, rotation=90, fontsize=7)
     legend(figure)
     return figure
 
 
 def show_cka(study: Study, page: Page, name: str, analysis: Json) -> None:
     figure = layer_curves(analysis, study, {"linear": "linear CKA", "rbf": "RBF CKA"})
-    page.figure(
-        f"cka-{name}", figure, " ".join(["CKA of class means, by layer.", *(f"{note}." for note in analysis["notes"])])
-    )
+    notes = "".join(f" {note}." for note in analysis["notes"])
+    page.figure(f"cka-{name}", figure, f"CKA of class means, by layer.{notes}")
 
 
 def show_embeddings(study: Study, page: Page, name: str, analysis: Json) -> None:
@@ -997,15 +1203,14 @@ def show_sae(study: Study, page: Page, name: str, analysis: Json) -> None:
 
 def draw_circuits(example: Json, layers: list[str], most: int = 8) -> Figure:
     """Each layer's strongest channels, in the same place in both panels."""
-    graphs, place = example["graphs"], dict[str, tuple[int, float]]()
-    tops = {
-        domain: [node for layer in layers for node in [n for n in nodes if n.rpartition("/")[0] == layer][:most]]
-        for domain, (nodes, _) in graphs.items()
-    }
+    graphs = example["graphs"]  # domain -> its nodes, each "layer/channel" and the strongest first, and its edges
+    place: dict[str, tuple[int, float]] = {}
     for x, layer in enumerate(layers):
-        column = {node for nodes in tops.values() for node in nodes if node.rpartition("/")[0] == layer}
-        ordered = sorted(column, key=lambda node: int(node.rpartition("/")[2]))
-        place |= {node: (x, y - (len(column) - 1) / 2) for y, node in enumerate(ordered)}
+        column = set()
+        for nodes, _ in graphs.values():
+            column.update([node for node in nodes if node.rpartition("/")[0] == layer][:most])
+        for y, node in enumerate(sorted(column, key=lambda node: int(node.rpartition("/")[2]))):
+            place[node] = x, y - (len(column) - 1) / 2
     both = set.intersection(*(set(nodes) for nodes, _ in graphs.values()))
     both_edges = set.intersection(*({tuple(edge) for edge in edges} for _, edges in graphs.values()))
     figure, axes = panels([f"{example['class']}, {domain}" for domain in graphs], 11, 3.6, sharex=True, sharey=True)
@@ -1064,64 +1269,93 @@ def analyses(study: Study, page: Page) -> None:
     drawn = set()
     for result in study.results:
         kinds = [kind for kind in shows if kind in result.analyses]
-        alike = (study.recipe(result), result.mixture["name"]) if result.mixture else result.name
-        if kinds and not (kinds == ["cka"] and alike in drawn):  # further seeds are in the table
-            drawn.add(alike)
-            with page.section(f"{result.name}: {', '.join(kinds)}", "summary" if kinds == ["cka"] else "h3"):
-                for kind in kinds:
-                    if_readable(page, shows[kind], study, page, result.name, result.analyses[kind])
+        alike = (study.recipe(result), study.mix_of(result)) if result.mixture else result.name
+        only_cka = kinds == ["cka"]
+        if not kinds or (only_cka and alike in drawn):  # further replicates are in the table
+            continue
+        drawn.add(alike)
+        with page.section(f"{result.name}: {', '.join(kinds)}", "summary" if only_cka else "h3"):
+            for kind in kinds:
+                if_readable(page, shows[kind], study.in_fold(result.fold), page, result.name, result.analyses[kind])
 
 
-# ---- Sections: the runs ------------------------------------------------------------------------------------------
+# ---- Sections: the runs ---------------------------------------------------------------------------------------------
 
 
 def runs(study: Study, page: Page) -> None:
-    rows = []
+    scores, untested, made = list[Json](), list[Json](), list[Json]()
     for result in study.results:
-        for domain, scores in result.scores.get("domains", {}).items():
-            trained = "unknown" if not result.mixture else "no" if scores["withheld"] else "yes"
-            rows.append(
-                {"run": result.name, "domain": domain, "trained on its held-out classes": trained}
-                | {GROUPS[group]: scores[group] and 100 * scores[group]["balanced_top1"] for group in GROUPS}
-            )
-    others = {result.name for result in study.results if not (result.mixture and result.mixture["test_domain"])}
-    others -= {r.name for mixes in study.runs.values() for r in mixes.get(study.mix("natural-only", ""), {}).values()}
-    caption = "Balanced top-1 (%). Held-out scores measure generalization only where the third column says no."
-    page.table("other-runs", [row for row in rows if row["run"] in others], f"Runs without a test domain. {caption}")
-    with page.section("Every run on every domain", "summary"):
-        page.table("scores", rows, caption)
-    rows = [
-        {"run": r.name, "rows": r.config["data"].get("rows"), "steps": r.config.get("steps")}
-        | {"trained in": r.args.get("precision"), "scored in": r.scores["precision"]}
-        | {"ImageNet balanced top-1 (%)": r.scores["imagenet"] and 100 * r.scores["imagenet"]["balanced_top1"]}
-        | {
-            "hardware": r.config.get("hardware", {}).get("device"),
-            "commit": (r.config.get("commit") or "")[:10] or None,
+        if not result.scores:
+            continue
+        mix = study.mix_of(result) if result.mixture else None
+        for domain, own in result.scores["domains"].items():
+            trained = "unknown" if not mix else "no" if own["withheld"] else "yes"
+            row = {"run": result.name, "domain": domain, "trained on its held-out classes": trained}
+            for group, name in GROUPS.items():
+                row[name] = own[group] and 100 * own[group]["balanced_top1"]
+            scores.append(row)
+            if not (mix and (mix.test_domain or study.setup_of(mix))):
+                untested.append(row)
+        imagenet = result.scores["imagenet"]
+        row = {
+            "run": result.name,
+            "rows": result.config["data"].get("rows"),
+            "steps": result.config.get("steps"),
+            "trained in": result.args.get("precision"),
+            "scored in": result.scores["precision"],
+            "ImageNet balanced top-1 (%)": imagenet and 100 * imagenet["balanced_top1"],
+            "hardware": result.config.get("hardware", {}).get("device"),
+            "commit": (result.config.get("commit") or "")[:10] or None,
+            "code": " ".join(version or "unknown" for version in result.config.get("code", ())) or None,
         }
-        for r in study.results
-        if r.scores
-    ]
+        made.append(row)
+
+    caption = (
+        f"Balanced top-1 (%); chance is {study.chance:.1f}. "
+        "Held-out scores measure generalization only where the third column says no."
+    )
+    page.table("other-runs", untested, f"Runs without a test domain. {caption}")
+    with page.section("Every run on every domain", "summary"):
+        page.table("scores", scores, caption)
     with page.section("How each run was made", "summary"):
-        page.table("runs", rows, "The settings are in each run's config.json.")
+        page.table("runs", made, "The settings are in each run's config.json, and a copy of its code in code/.")
+
+    # With no byte order mark, which R would take for part of the first column's name.
+    lines = itertools.chain([results.COLUMNS], (row.values() for row in results.each_row(study)))
+    numbers = csv_text(lines).encode(errors="replace")
+    page.attach("", "Every number of every run, one a row, for pandas or R:", "results", {"csv": numbers})
 
 
 def missing(study: Study) -> list[Json]:
-    results, rows = {result.name: result for result in study.results}, []
-    for name in sorted({*results, *itertools.chain(*study.plan.values())}):
-        result, wanted = results.get(name), [experiment for experiment, names in study.plan.items() if name in names]
-        if not (result and result.scores):
-            trained = result and (not result.mixture or (result.folder / "model.pt").exists())
-            state = "not evaluated" if trained else "training has not finished" if result else "not started"
-            rows.append({"run": name, "state": state, "experiments": " ".join(wanted) or None})
-        elif wanted and (recipe := study.recipe(result)) != study.main and recipe[:3] == study.main[:3]:
-            state = f"left out of the main figures: trained with {recipe.others}"
-            rows.append({"run": name, "state": state, "experiments": " ".join(wanted)})
+    by_name = {result.name: result for result in study.results}
+    wanted = collections.defaultdict(list)  # run -> experiments
+    for experiment, names in study.plan.items():
+        for name in names:
+            wanted[name].append(experiment)
+
+    rows = []
+    for name in sorted({*by_name, *wanted}):
+        result = by_name.get(name)
+        if not result:
+            state = "not started"
+        elif not result.scores:
+            trained = not result.mixture or (result.folder / "model.pt").exists()
+            state = "not evaluated" if trained else "training has not finished"
+        elif wanted[name] and results.family_of(result) == study.main.family and study.recipe(result) != study.main:
+            state = f"left out of the main figures: trained with {study.recipe(result).others}"
         elif name in study.repeats:
-            rows.append({"run": name, "state": "left out: it repeats another run's seed", "experiments": None})
-    for domain, setup in itertools.product(study.tests if not study.plan else (), SETUPS):
-        if not study.setup(setup, domain):
-            rows.append({"run": f"{setup} for {domain}", "state": "no result", "experiments": "main"})
+            state = "left out: it repeats another run's seed"
+        else:
+            continue
+        rows.append({"run": name, "state": state, "experiments": " ".join(wanted[name]) or None})
+    if not study.plan:  # the stages were run by hand
+        for domain, setup in itertools.product(study.tests, SETUPS):
+            if not study.setup(setup, domain):
+                rows.append({"run": f"{setup} for {domain}", "state": "no result", "experiments": "main"})
     return rows
+
+
+# ---- The command ----------------------------------------------------------------------------------------------------
 
 
 def if_readable(page: Page, section: Callable[..., None], *inputs: Any) -> None:
@@ -1137,21 +1371,24 @@ def build(study: Study, with_published: bool) -> Page:
     page.text("When and how does CLIP generalize?", "h1")
     if study.data.info["notice"]:
         page.text(study.data.info["notice"], style="notice")
+    warnings(study, page)
     with page.section("The paper's claims, on these results"):
+        verdicts(study, page)
+    with page.section(f"The setups: {study.main}"):
+        page.text(GLOSSARY)
+        setups(study, page, "main", {study.main: None}, study.tests)
         claims(study, page)
         if lacking:
             absent = {row["run"] for row in lacking}
             done = [experiment for experiment, names in study.plan.items() if absent.isdisjoint(names)]
-            page.text(
-                f"Complete: {', '.join(done)}. " * bool(done)
-                + f"The last section lists {len(lacking)} runs that are missing."
-            )
-    with page.section("The data"):
-        page.text(GLOSSARY)
-        if_readable(page, samples, study, page)
-    with page.section(f"The setups: {study.main}"):
-        setups(study, page, "main", {study.main: None}, study.tests)
+            complete = f"Complete: {', '.join(done)}. " if done else ""
+            page.text(f"{complete}The last section lists what is missing: {counted(len(lacking), 'run')}.")
+    with page.section("Bias or recognition"):
         failures(study, page)
+        bias(study, page)
+    with page.section("The data"):
+        if_readable(page, samples, study, page)
+    with page.section("Over epochs, and by class"):
         robustness(study, page)
         per_class(study, page)
     sweeps(study, page)
@@ -1183,6 +1420,8 @@ def main() -> None:
     domainnet = len(study.data.classes) == 345 and study.data.info["held_out"] == list(common.HELD_OUT)
     with matplotlib.rc_context(STYLE):
         build(study, args.published or domainnet).write(args.work / "report")
+    for finding in study.findings:
+        common.say(f"{finding.claim.text} {finding.verdict.capitalize()}.")
     common.say(f"wrote {args.work / 'report' / 'index.html'}")
 
 

@@ -292,6 +292,7 @@ def match(typed: str, known: list[str]) -> list[str]:
 class Study:
     """One of STUDIES, with the variables that were given. study["MODEL"] is a variable's text."""
 
+    work: Path
     domains: list[str]
     natural: str
     tests: list[str]

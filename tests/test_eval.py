@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from sklearn import metrics
 
 import common
+import results
 
 
 def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
@@ -25,6 +26,9 @@ def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
     assert len(found["row"]) == 72 and not data.train[found["row"]].any()
     assert (found["top5"] == logits.topk(5).indices.numpy()).all()
     assert (found["among_held_out"] == np.where(data.held_out, logits, -np.inf).argmax(1)).all()
+    seen, held_out = (np.where(group, logits, -np.inf) for group in (~data.held_out, data.held_out))
+    assert (found["among_seen"] == seen.argmax(1)).all()
+    assert found["margin"] == pytest.approx(seen.max(1) - held_out.max(1), abs=1e-5)
 
     scores, held = read(run / "eval.json"), (found["domain"] == 2) & data.held_out[found["label"]]
     assert {d: s["withheld"] for d, s in scores["domains"].items()} == {
@@ -37,6 +41,48 @@ def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
     assert sketch["predicted_as_seen"] == pytest.approx(np.mean(~data.held_out[found["top5"][held, 0]]))
     assert sketch["balanced_top1_among_held_out"] == pytest.approx(np.mean(found["among_held_out"][held] == labels))
     assert [point["epoch"] for point in scores["epochs"]] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_area_equals_a_naive_sweep(seed):
+    rng, held_out = np.random.default_rng(seed), np.arange(7) < 3
+    labels = rng.choice([0, 1, 3, 4, 5], 150, p=[0.3, 0.05, 0.4, 0.2, 0.05])  # two classes have no image
+    logits = rng.normal(size=(150, 7)) + 1.5 * np.eye(7)[labels]
+    logits = np.round(4 * logits) / 4 if seed % 2 else logits  # many equal margins
+
+    def naive(logits):
+        seen, held = np.where(held_out, -np.inf, logits), np.where(held_out, logits, -np.inf)
+        margins, points = seen.max(1) - held.max(1), []
+        for threshold in [*sorted(set(margins)), np.inf]:
+            right = np.where(margins < threshold, held.argmax(1), seen.argmax(1)) == labels
+            points.append([np.mean([right[labels == c].mean() for c in group]) for group in ((0, 1), (3, 4, 5))])
+        return metrics.auc(*np.array(points).T)
+
+    for bias in (0, 2):  # which moves a model along its curve
+        chosen = STAGES[4].choose(torch.tensor(logits + bias * held_out), torch.tensor(held_out))
+        predictions, best_seen, margins = (part.numpy() for part in chosen)
+        right = np.where(held_out[labels], predictions[:, -1], best_seen) == labels
+        assert STAGES[4].ausuc(labels, held_out[labels], right, margins) == pytest.approx(naive(logits), abs=1e-6)
+
+
+def test_a_run_scored_without_margins_reports_and_gains_them(work, run):
+    stage(4, run, "--final-only", "--work", work)
+    scores, arrays = read(run / "eval.json"), dict(np.load(run / "predictions.npz"))
+    area = scores["domains"]["sketch"]["ausuc"]
+    del scores["chance"], arrays["margin"], arrays["among_seen"]
+    for domain in scores["domains"].values():
+        del domain["ausuc"]
+    common.write_json(run / "eval.json", scores)
+    np.savez(run / "predictions.npz", **arrays)
+    stage(6, "--work", work)
+    assert "area" not in (work / "report/tables/failures.csv").read_text()
+
+    stage(4, run, "--final-only", "--work", work)
+    stage(6, "--work", work)
+    assert f",{round(100 * area, 6)}," in (work / "report/tables/failures.csv").read_text()
+    study = results.Study(work)
+    seen, held_out = results.curve(study, study.results[0], "sketch")
+    assert np.trapezoid(seen, held_out) / 100**2 == pytest.approx(area, abs=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(5))

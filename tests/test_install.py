@@ -27,7 +27,7 @@ def test_the_wheel_runs_stages_torchrun_and_make_in_any_folder(work, tmp_path):
     assert "CG high" in (work / "report" / "tables" / "main.csv").read_text()
     commands = call(site / "bin" / "clipstudy", "quick", "-n")
     assert (
-        commands.count(f"'{sys.executable}' '{site}/clipstudy/scripts/03_train.py'") == 4 and ".venv " not in commands
+        commands.count(f"'{sys.executable}' '{site}/clipstudy/scripts/03_train.py'") == 12 and ".venv " not in commands
     )
 
 
@@ -36,7 +36,8 @@ def test_a_stage_needs_no_file_of_ours_but_common(script):
     nodes = list(ast.walk(ast.parse(script.read_bytes())))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    assert {name.split(".")[0] for name in names} & {path.stem for path in ROOT.iterdir()} <= {"common"}
+    ours = {name.split(".")[0] for name in names} & {path.stem for path in ROOT.iterdir()}
+    assert ours <= ({"common", "results"} if script.name == "06_report.py" else {"common"})
     assert "import_module" not in script.read_text()
 
 
@@ -47,3 +48,8 @@ def test_a_copied_stage_runs_and_fails_without_a_traceback(work, run, tmp_path):
     assert (run / "eval.json").exists()
     failed = subprocess.run([sys.executable, "04_eval.py", "other"], cwd=tmp_path, capture_output=True, text=True)
     assert (failed.returncode, failed.stdout, failed.stderr.count("\n")) == (1, "", 1)
+
+
+def test_results_imports_neither_torch_nor_matplotlib():
+    code = "import results, sys; print(*{'torch', 'matplotlib', 'common'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout == b"\n"

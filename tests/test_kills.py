@@ -6,7 +6,10 @@ import signal
 import time
 
 import numpy as np
+import torch
 from helpers import MIXTURE, RUN, STAGES, TRAIN, assert_identical, domains_args, forked, snapshot, stage, weights
+
+import common
 
 KILLS = {0: 2, 1: 2, 2: 2, 3: 8, 4: 2, 5: 2, 6: 1}  # for each command of that stage: 25 in all
 
@@ -24,12 +27,26 @@ def commands(world, work):
     yield 6, "--work", work
 
 
+def saved_step(work):
+    path = work / "runs" / RUN / "last.pt"
+    return torch.load(path)["step"] if path.exists() else 0
+
+
+def wait_for_a_save(process, work):
+    """Starting takes much of a small run's time, and a kill there would try nothing."""
+    path = work / "runs" / RUN / "last.pt"
+    before = common.file_state(path)
+    while process.is_alive() and common.file_state(path) == before:
+        time.sleep(0.002)
+
+
 def test_kills_at_random_moments_lose_nothing(world, tmp_path, monkeypatch):
     for name in ("TRAIN_IMAGES", "NATURAL_IMAGES", "TEST_IMAGES"):
         monkeypatch.setattr(STAGES[0], name, 1)
     monkeypatch.setattr(STAGES[0], "conceptual_files", lambda rng: [])
     monkeypatch.setattr(STAGES[1], "CHUNK", 32)
     rng, calm, rough, landed = random.Random(int(os.environ.get("KILL_SEED", 0))), tmp_path / "a", tmp_path / "b", 0
+    killed_at = set()  # steps of the training
     for plain, command in zip(commands(world, calm), commands(world, rough), strict=True):
         start = time.monotonic()
         stage(*plain)
@@ -37,14 +54,20 @@ def test_kills_at_random_moments_lose_nothing(world, tmp_path, monkeypatch):
         while kills:
             workers = ["--workers", rng.randrange(3)] if command[0] in (3, 4, 5) else []
             with forked(stage, *command, *workers) as process:
-                process.join(rng.uniform(0, duration) / (3 if command[0] == 3 else 1))
+                if command[0] == 3 and kills > 4:
+                    wait_for_a_save(process, rough)
+                    process.join(rng.uniform(0, duration) / 12)  # within a step or so
+                else:
+                    process.join(rng.uniform(0, duration) / (3 if command[0] == 3 else 1))
             assert process.exitcode in (0, -signal.SIGKILL)
             if process.exitcode:
                 kills, landed = kills - 1, landed + 1
+                killed_at.add(saved_step(rough))
             else:
                 duration /= 2  # it finished first
         stage(*command)
     assert landed == 25
+    assert killed_at - {0, 12}, "no kill landed between the first step and the last"
 
     assert_identical(weights(rough / "runs" / RUN), weights(calm / "runs" / RUN))
     expected, found = snapshot(calm), snapshot(rough)

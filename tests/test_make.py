@@ -2,8 +2,10 @@
 
 import collections
 import csv
+import html
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -12,22 +14,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, STAGES, picture, read, reference, snapshot, stage, write
+from helpers import HELD_OUT, ROOT, STAGES, picture, read, reference, snapshot, stage, write
 
 import common
+import results
 
-EXPERIMENTS = [
-    "main",
-    "upper",
-    "diversity",
-    "allow",
-    "overlap",
-    "towers",
-    "bases",
-    "objectives",
-    "features",
-    "quickdraw",
-]
+EXPERIMENTS = "main upper diversity allow overlap towers bases objectives features quickdraw"
 DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
 
 
@@ -60,6 +52,27 @@ def make(tmp_path, monkeypatch):
         return process.returncode, Path("log").read_text(), ran
 
     return make
+
+
+@pytest.fixture
+def small(world, monkeypatch):
+    """The variables of a study with one run a seed, in work/."""
+    monkeypatch.setattr(common, "PROMPTS", common.PROMPTS[:2])
+    monkeypatch.setattr(common, "prompt_tokens", common.prompt_tokens.__wrapped__)
+    variables = (
+        "STUDY=custom WORK=work NATURAL=photo TEST_DOMAINS=sketch SETUPS=cg-high MODEL=RN-tiny EPOCHS=1 BATCH=32"
+    )
+    flags = "TRAIN_FLAGS=--snapshot-every 0 --precision fp32"
+    return [*variables.split(), "WARMUP=1", f"DOMAINS_ROOT={world / 'tree'}", f"HELD_OUT={HELD_OUT}", flags]
+
+
+def page():
+    return Path("work/report/index.html").read_text()
+
+
+def stored(work):
+    """All but Make's logs."""
+    return {name: content for name, content in snapshot(work).items() if not name.startswith("logs")}
 
 
 def trainings(output):
@@ -144,7 +157,7 @@ def test_the_paper_study_on_miniature_datasets(make, tmp_path, monkeypatch):
     assert code == 0 and output.endswith("Report: work/report/index.html\n"), output[-2000:]
     plan, work = read(tmp_path / "work/plan.json")["experiments"], tmp_path / "work"
     names = {name for names in plan.values() for name in names}
-    assert list(plan) == EXPERIMENTS and ran.count(3) == ran.count(4) == len(names)
+    assert " ".join(plan) == EXPERIMENTS and ran.count(3) == ran.count(4) == len(names)
     assert {path.parent.name for path in work.glob("runs/*/eval.json")} == names
     figures = {path.stem.split("-RN")[0] for path in work.glob("report/figures/*.pdf")}
     assert figures >= {
@@ -166,11 +179,11 @@ def test_the_paper_study_on_miniature_datasets(make, tmp_path, monkeypatch):
     code, output, _ = make("main", *study, "EPOCHS=64")
     assert code and "--epochs: was 1, now 64" in output
 
-    before = snapshot(work)
+    before = stored(work)
     code, output, _ = make("main", *study, "HELD_OUT=axe")
-    assert code and "other data or held-out classes" in output and snapshot(work) == before
+    assert code and "other data or held-out classes" in output and stored(work) == before
     make("prune", *study)
-    assert before.items() - snapshot(work).items() == {(k, before[k]) for k in (f"runs/{n}/epochs/0.pt" for n in names)}
+    assert before.items() - stored(work).items() == {(k, before[k]) for k in (f"runs/{n}/epochs/0.pt" for n in names)}
     (tmp_path / "my data").rename(tmp_path / "local")
     assert make("reproduce", *study, "DATA=local")[::2] == (0, [])
 
@@ -182,7 +195,9 @@ def test_names_stay_text_in_make(make, world, tmp_path):
         for old, new in (("star", "$x$"), ("moon", "50%_a"), ("heart", "<b> `id`;=1+1")):
             (domain / old).rename(domain / new)
     study = ["STUDY=custom", f"DOMAINS_ROOT={tree}", "NATURAL=photo", "HELD_OUT=$x$,50%_a,<b> `id`;=1+1"]
-    code, output, _ = make("quick", *study, "TEST_DOMAINS=Line $(art)", "MODEL=RN-tiny", "EPOCHS=1", "BATCH=32")
+    code, output, _ = make(
+        "quick", *study, "TEST_DOMAINS=Line $(art)", "MODEL=RN-tiny", "EPOCHS=1", "BATCH=32", "SEEDS=0"
+    )
     assert code == 0, output
     assert read(tmp_path / "work/custom/manifests/domains/manifest.json")["held_out"] == [
         "$x$",
@@ -190,3 +205,81 @@ def test_names_stay_text_in_make(make, world, tmp_path):
         "<b> `id`;=1+1",
     ]
     assert "Line $(art)" in (tmp_path / "work/custom/report/tables/main.csv").read_text()
+
+
+def test_the_headline_is_what_was_just_asked_for(make, small):
+    for model, stages in (("RN-tiny", [1, 2, 3, 4, 6]), ("ViT-tiny", [3, 4, 6]), ("RN-tiny", [6])):
+        assert make("quick", *small, "SEEDS=0", f"MODEL={model}")[::2] == (0, stages)
+        assert f"The setups: {model}, clip" in page()
+    for seed, rate in ((1, 0.002), (0, "")):
+        assert make("quick", *small, f"SEEDS={seed}", f"LR={rate}")[0] == 0
+        assert f"The setups: RN-tiny, clip, base none, lr {rate or 0.001}" in page()
+
+
+def test_the_reports_command_adds_the_missing_replicates(make, small):
+    study = [*small, "SETUPS=leave-out cg-low"]
+    assert make("quick", *study, "SEEDS=1")[0] == 0
+    program, *arguments = shlex.split(html.unescape(re.search("<pre>(.*)</pre>", page())[1]))
+    code, output, ran = make(*arguments)
+    assert (program, code, ran.count(3)) == ("make", 0, 4) and "<pre>" not in page() and "from 3 seeds" in page()
+
+    # A line as each run starts and one as it is scored; the rest is in the logs.
+    lines = output.splitlines()
+    assert len(lines) <= 2 * 4 + 8 and "left)" in output
+    assert any(re.match(r"score 4 of 4: \S+: sketch [\d.]+ held-out, [\d.]+ seen", line) for line in lines)
+    assert "03_train.py" in Path("work/logs/runs-RN-tiny_clip_none_photo+sketch_test-sketch_seed2.log").read_text()
+
+
+def test_a_deleted_file_is_made_again(make, small):
+    assert make("quick", *small, "SEEDS=0")[0] == 0
+    run = "runs/RN-tiny_clip_none_all_test-sketch_seed0"
+    for name in ("splits/all_test-sketch.json", f"{run}/predictions.npz", "report/results.csv"):
+        path = Path("work", name)
+        before = path.read_bytes()
+        path.unlink()
+        code, _, ran = make("quick", *small, "SEEDS=0")
+        assert code == 0 and 3 not in ran and path.read_bytes() == before
+
+
+def test_images_can_be_audited_after_the_runs(make, small):
+    assert make("quick", *small, "SEEDS=0", "BUILD_FLAGS=--skip-images")[0] == 0 and "Not audited" in page()
+    assert make("quick", *small, "SEEDS=0")[::2] == (0, [1, 2, 6])
+    assert "Not audited" not in page() and "audited training data" in page()
+
+
+def test_only_what_was_asked_for_is_built_and_counted(make, small):
+    code, output, _ = make("plan", *small, "EXPERIMENTS=main", "EPOCHS=1000")
+    assert code == 0 and "main 3 0 3 0.252" in " ".join(output.split())  # 84 rows
+    assert make("quick", *small, "SEEDS=0", "EXPERIMENTS=main allow overlap")[0] == 0  # there is no ImageNet-Sketch
+    assert {path.name.split(".")[0] for path in Path("work/splits").glob("*.json")} == {"all", "all_test-sketch"}
+    assert read(Path("work/runs/RN-tiny_clip_none_all_test-sketch_seed0/config.json"))["data"]["rows"] == 84
+
+
+@pytest.mark.parametrize("model", ["convnext_tiny", "Swin-micro"])
+def test_no_analysis_is_scheduled_that_would_be_refused(model, make):
+    code, output, _ = make("-n", "reproduce", f"MODEL={model}")
+    assert code == 0 and set(re.findall(r"05_analyze.py'? (\w+)", output)) == {"embeddings", "sae"}
+
+
+def test_held_out_classes_stay_text_in_the_demos_circuit_flags(make):
+    output = make("-n", "quickdraw", "HELD_OUT=music note,`id`;$x")[1]
+    words = shlex.split(next(line for line in output.splitlines() if " circuits " in line))
+    assert words[words.index("--classes") + 1].startswith("music note,`id`;$x,")
+
+
+def test_folds_hold_out_other_classes_and_are_pooled(make, small):
+    study = [*small, "HELD_OUT=anchor,star", "SETUPS=cg-low cg-high"]
+    code, output, ran = make("quick", *study, "FOLDS=5")
+    assert code and 3 not in ran and "FOLDS=4 at most" in output
+    code, output, ran = make("quick", *study, "FOLDS=3")
+    assert code == 0 and 1 not in ran and ran.count(3) == 6, output
+
+    found, data, classes = results.Study("work"), common.Domains(Path("work")), set()
+    assert [(run.fold, run.seed) for run in found.setup("CG high", "sketch").values()] == [(0, 0), (1, 1), (2, 2)]
+    for run in found.results:
+        rows = [data[row] for row in read(Path(f"work/splits/{run.mixture['name']}.json"))["rows"]["domains"]]
+        taught = {row["path"].split("/")[1].replace("_", " ") for row in rows if row["path"].startswith("sketch/")}
+        scored = set(run.scores["domains"]["sketch"]["held_out"]["per_class"])
+        assert scored == set(data.classes) - taught and len(scored) == 2
+        classes |= scored
+    assert len(classes) == 6 and found.difference_between("CG high", "CG low", ["sketch"]).design.over_folds

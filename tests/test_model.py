@@ -151,6 +151,64 @@ def test_compiling_equals_not_compiling(monkeypatch):
     assert_near(dict(compiled.model.visual.named_buffers()), dict(plain.model.visual.named_buffers()))
 
 
+def test_compiling_reaches_blips_tower(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    plain, compiled = (trainer("RN-tiny", "blip", 4, 4, "never", *flags) for flags in ([], ["--compile"]))
+    assert_near(gradients(compiled, batch(4))[1], gradients(plain, batch(4))[1])
+    assert any("conv2d" in graph.code for graph in graphs)
+
+
+def naive_blip_losses(model, heads, grid, tokens, wrong_text, wrong_image):
+    """One pair and one word at a time, on unpadded captions, so that no mask is needed for padding."""
+
+    def states(image, words, causal):
+        x = model.token_embedding(words) + model.positional_embedding[: len(words)]
+        mask = torch.nn.Transformer.generate_square_subsequent_mask(len(words)) if causal else None
+        for layer in heads.layers:
+            x = layer(x, heads.project(grid[image]), tgt_mask=mask)
+        return heads.norm(x)
+
+    texts = [row[: row.argmax() + 1] for row in tokens]
+    matching, captioning = [], []
+    for i, text in enumerate(texts):
+        for image, words, true in ((i, text, 1), (i, texts[wrong_text[i]], 0), (wrong_image[i], text, 0)):
+            matching.append(-heads.match(states(image, words, False)[0]).log_softmax(0)[true])
+        for length in range(1, len(text)):
+            chances = (model.token_embedding.weight @ states(i, text[:length], True)[-1]).log_softmax(0)
+            captioning.append(-0.9 * chances[text[length]] - 0.1 * chances.mean())
+    return torch.stack(matching).mean() + torch.stack(captioning).mean()
+
+
+def test_blips_matching_and_captioning_equal_a_naive_computation(monkeypatch):
+    torch.manual_seed(0)
+    config = common.MODEL_CONFIGS["ViT-tiny"] | {"text_cfg": common.TINY_TEXT | {"layers": 2}}
+    model = open_clip.CLIP(**config)
+    heads, grid = common.BlipHeads(model), torch.randn(4, 16, 64, requires_grad=True)
+    tokens = open_clip.tokenize(["a dog", "a sketch of the tall tower", "", "a photo of a cat"])
+    negatives = torch.tensor([1, 3, 0, 2]), torch.tensor([2, 2, 3, 1])
+    monkeypatch.setattr(heads, "hard_negatives", lambda _: negatives)
+    inputs, results = {"grid": grid, "words": model.token_embedding.weight} | dict(heads.named_parameters()), []
+    for loss in (heads(model, grid, tokens, None), naive_blip_losses(model, heads, grid, tokens, *negatives)):
+        results.append({"loss": loss} | dict(zip(inputs, torch.autograd.grad(loss, [*inputs.values()]), strict=True)))
+    assert_near(*results)
+
+
+def test_blips_negatives_are_drawn_by_similarity_and_are_never_the_true_pair():
+    torch.manual_seed(0)
+    similarity = 1.5 * torch.randn(4, 4)
+    draws = torch.stack([torch.stack(common.BlipHeads.hard_negatives(similarity.clone())) for _ in range(4000)])
+    for drawn, logits in zip(draws.unbind(1), (similarity, similarity.T), strict=True):
+        weights, shares = logits.exp() * (1 - torch.eye(4)), F.one_hot(drawn, 4).float().mean(0)
+        assert_close(shares, weights / weights.sum(1, keepdim=True), atol=0.03, rtol=0)
+        assert not shares.diag().any()
+
+
 def test_drop_path_changes_with_the_step_and_repeats_within_it():
     swin, data = trainer("Swin-micro", n=32, micro=32), [batch(32)]
     first, second, again = (swin.objective(data, step).item() for step in (0, 1, 0))

@@ -10,6 +10,7 @@ from helpers import STAGES, TINY, picture, read, refused, stage, write
 from scipy import stats
 
 import common
+import results
 
 report = STAGES[6]
 SETUPS = {
@@ -31,8 +32,11 @@ def study(tmp_path):
     return common.Domains(tmp_path)
 
 
-def plant(data, mixture, right, *flags, seed=0, cka=None, withheld=None, **settings):
-    """A run that gets the first `right` of each cell's 50 test images right, saved by 04's own code."""
+def plant(data, mixture, right, *flags, seed=0, cka=None, withheld=None, natural=40, among=None, **settings):
+    """A run that gets the first `right` of each cell's 50 test images right, saved by 04's own code.
+
+    On the natural domain it gets `natural` right, and among the held-out classes `among`.
+    """
     parser = common.new_parser(None)
     common.add_mixture_args(parser)
     domains, *test = mixture.split()
@@ -42,7 +46,8 @@ def plant(data, mixture, right, *flags, seed=0, cka=None, withheld=None, **setti
     config = {
         "args": {"model": "RN50", "objective": "clip", "base": "none", "seed": seed, "epochs": 1} | settings,
         "mixture": vars(mix),
-        "data": {"domains": data.info["digest"], "mixture": mix.name},
+        "fold": data.fold,
+        "data": {"domains": data.info["digest"], "mixture": mix.name, "held_out": data.info["held_out"]},
         "withheld": {
             "other": test == ["other"],
             "real": False,
@@ -52,16 +57,35 @@ def plant(data, mixture, right, *flags, seed=0, cka=None, withheld=None, **setti
     folder = data.work / "runs" / f"{mix.name}_{seed}{''.join(map(str, settings.values()))}"
     common.write_json(folder / "config.json", config)
     labels = data.label[data.rows("real", train=False)]
-    top = np.where(np.arange(400) % 50 < right, labels, (labels + 1) % 8)[:, None].repeat(6, 1)
-    checkpoint = STAGES[4].Checkpoint(common.Run(folder, config), None, [], dict.fromkeys(data.domains, top))
+
+    def predictions(count):
+        return np.where(np.arange(400) % 50 < count, labels, (labels + 1) % 8)
+
+    top = {}
+    for domain in data.domains:
+        best = predictions(natural if domain == "real" else right)
+        top[domain] = np.stack([*[best] * 5, best if among is None else predictions(among)], 1)
+    checkpoint = STAGES[4].Checkpoint(common.Run(folder, config), None, [], top)
     STAGES[4].save(checkpoint, data, None, "fp32")
     if cka is not None:
         score = {"linear/a": -cka, "linear/b": cka, "linear/c": -cka}
-        pairs = [{"domains": ["real", "sketch"], "group": "held_out", "score": score}]
+        pairs = [{"domains": ["real", test[0] if test else "sketch"], "group": "held_out", "score": score}]
         common.write_json(
             folder / "analysis" / "cka.json", {"classes": data.classes, "layers": [*"abc"], "pairs": pairs}
         )
     return folder
+
+
+def replicate(*arguments, **options):
+    return [plant(*arguments, seed=seed, **options) for seed in range(3)]
+
+
+def opening(data):
+    """The warnings and the verdicts, as the page words them."""
+    page, study = report.Page(), report.Study(data)
+    report.warnings(study, page)
+    report.verdicts(study, page)
+    return "\n".join(page.parts)
 
 
 def table(work, name):
@@ -79,21 +103,126 @@ def test_each_claim_can_get_each_verdict(step, verdict, study):
     runs = [(SETUPS[setup], rank, []) for setup, rank in zip(SETUPS, (-2, 1, -1, 0), strict=True)]
     runs += [("all sketch", rank, ["--imagenet-sketch", f"--keep-classes={keep}"]) for rank, keep in ((2, 1), (-3, 3))]
     for mixture, rank, flags in runs:
-        plant(study, mixture, 25 + step * rank, *flags, cka=rank / 10)
+        replicate(study, mixture, 25 + step * rank, *flags, cka=rank / 10)
     rows = claims(study)
     assert [row["verdict"] for row in rows] == [verdict] * 5
     assert [float(row["value"]) for row in rows[:4]] == pytest.approx([6 * step, 2 * step, 4 * step, 4 * step])
-    assert "seed variance is unknown" in rows[0]["from"]
+    assert rows[0]["from"] == "sketch; 3 seeds" and "about these classes only: c0, c1, c2, c3" in opening(study)
 
 
-def test_the_first_claim_needs_both_contrasts_and_seeds_widen_intervals(study):
+def test_a_verdict_needs_three_paired_replicates(study):
+    for seed, basis in enumerate(("one seed, so seed variance is unknown", "2 seeds")):
+        plant(study, SETUPS["leave-out"], 45, seed=seed)
+        plant(study, SETUPS["CG low"], 5, seed=seed)
+        row = claims(study)[2]
+        assert (row["verdict"], row["value"], row["from"]) == ("undecided", "80.0", f"sketch; {basis}")
+        assert "make main SEEDS=0,1,2" in opening(study)
+    plant(study, SETUPS["leave-out"], 45, seed=2)
+    assert claims(study)[2]["verdict"] == "undecided"
+    plant(study, SETUPS["CG low"], 5, seed=2)
+    assert claims(study)[2]["verdict"] == "supported" and "make main" not in opening(study)
+    plant(study, SETUPS["CG low"], 50, seed=2)  # unstable seeds
+    assert claims(study)[2]["verdict"] == "undecided"
+
+
+def test_the_first_claim_needs_both_contrasts(study):
     for mixture, right in zip(SETUPS.values(), (10, 30, 20, 10), strict=True):
-        plant(study, mixture, right)
+        replicate(study, mixture, right)
     assert [row["verdict"] for row in claims(study)[:3]] == ["undecided", "undecided", "supported"]
-    plant(study, SETUPS["leave-out"], 18, seed=1)
-    assert claims(study)[2]["verdict"] == "supported"  # an unpaired seed is not used
-    plant(study, SETUPS["CG low"], 20, seed=1)
-    assert (claims(study)[2]["verdict"], claims(study)[2]["from"]) == ("undecided", "sketch; 2 seeds")
+
+
+def test_a_bias_is_told_from_recognition(study):
+    replicate(study, SETUPS["leave-out"], 40, among=43)
+    replicate(study, SETUPS["CG low"], 6, among=43)
+    row = claims(study)[2]
+    assert (row["verdict"], row["verdict among held-out classes"]) == ("supported", "undecided")
+    assert (row["value"], row["among held-out classes"]) == ("68.0", "0.0")
+    assert "The two measures disagree: the gap may be a bias" in opening(study)
+
+
+def test_areas_are_compared_only_between_like_setups(study):
+    for mixture, area in zip(SETUPS.values(), (0.1, 0.2, 0.3, 0.5), strict=True):
+        for seed, folder in enumerate(replicate(study, mixture, 20)):
+            scores = read(folder / "eval.json")
+            scores["domains"]["sketch"]["ausuc"] = area * (1 + seed / 10)
+            common.write_json(folder / "eval.json", scores)
+    page = report.Page()
+    report.bias(report.Study(study), page)
+    rows = list(csv.DictReader(page.files["tables/bias.csv"].decode("utf-8-sig").splitlines()))
+    assert [row["area"] for row in rows] == ["11.0", "22.0", "", ""]
+    expected = stats.ttest_1samp([20, 22, 24], 0).confidence_interval()
+    assert (float(rows[1]["area, low"]), float(rows[1]["area, high"])) == pytest.approx(expected)
+
+
+def test_no_verdict_rests_on_a_model_that_has_not_learned(study):
+    replicate(study, SETUPS["leave-out"], 40)
+    replicate(study, SETUPS["CG low"], 5)
+    assert claims(study)[2]["verdict"] == "supported" and "Not learned" not in opening(study)
+    plant(study, SETUPS["CG low"], 5, natural=7)  # 14 %, where chance is 12.5
+    assert claims(study)[2]["verdict"] == "undecided"
+    assert opening(study).startswith('<p class="warning">Not learned: 1 run ')
+
+
+def test_a_collapse_is_said_at_the_top_and_beside_the_verdict(study):
+    replicate(study, SETUPS["leave-out"], 40)
+    folder, *_ = replicate(study, SETUPS["CG low"], 5)
+    arrays = dict(np.load(folder / "predictions.npz"))
+    arrays["top5"][-292:] = 7  # of the 400 sketches
+    np.savez(folder / "predictions.npz", **arrays)
+    assert "took 73 % of sketch for c7" in opening(study) and "1 of its runs collapsed" in opening(study)
+
+
+def test_an_easy_domain_makes_no_correlation(study):
+    for domain, rest, ease in (("sketch", "other", 0), ("other", "sketch", 20)):
+        for mixture, right, cka in ((f"real,{rest}", 10, 2), (f"real,{domain}", 12, 3), ("all", 14, 1)):
+            replicate(study, f"{mixture} {domain}", ease + right, cka=(ease + cka) / 100)
+    row = claims(study)[4]  # pooled, these six points would give 0.66
+    assert (float(row["value"]), row["verdict"]) == (pytest.approx(-0.5), "undecided")
+
+
+def test_three_folds_are_the_replicates(study):
+    stage(1, "domains", "--root", study.work, "--held-out", "c0,c1", "--skip-images", "--work", study.work)
+    for fold, right in enumerate((30, 32, 34)):
+        data = common.Domains(study.work, fold=fold)
+        for seed in (0, 1):
+            plant(data, SETUPS["leave-out"], right + 2 * seed, seed=seed)
+            plant(data, SETUPS["CG low"], 10, seed=seed)
+    found = results.Study(study.work).difference_between("leave-out", "CG low", ["sketch"])
+    assert found.replicates == pytest.approx([42, 46, 50]) and results.verdict(found.estimate) == "supported"
+    assert "from 3 folds, on sketch, and is about classes like" in opening(common.Domains(study.work))
+
+
+def test_a_difference_in_code_is_named_and_one_in_comments_is_not(study):
+    sources = ["def loss(x):\n    return x\n", 'def loss(x):\n    """It."""\n    return x  # so\n', "def loss(x): 2\n"]
+    for seed, source in enumerate(sources):
+        assert "Unlike runs" not in opening(study)
+        folder = plant(study, "real", 20, seed=seed)
+        STAGES[3].write_config(folder, read(folder / "config.json") | {"code": []}, {"common.py": source.encode()})
+    assert "the code differs in loss in common.py; see code/ in the folders of real_2" in opening(study)
+
+
+def test_a_run_from_before_a_setting_pools_with_its_old_value(study):
+    plant(study, "real", 20)
+    for seed, flip in ((1, 0), (2, 0.5)):
+        folder = plant(study, "real", 20, seed=seed, flip=flip)
+        common.write_json(folder / "config.json", read(folder / "config.json") | {"implied": {"args": {"flip": 0}}})
+    found = results.Study(study.work)
+    assert {recipe.others: len(found.pooled(recipe)) for recipe in found.runs} == {"flip 0": 2, "flip 0.5": 1}
+
+
+def test_results_csv_has_the_rows_of_results_py(study):
+    plant(study, SETUPS["CG high"], 17, seed=4)
+    stage(6, "--work", study.work)
+    rows = list(csv.DictReader((study.work / "report/results.csv").read_text().splitlines()))
+    assert rows == [{k: "" if v is None else str(v) for k, v in row.items()} for row in results.rows(study.work)]
+    (row,) = (r for r in rows if (r["domain"], r["group"], r["metric"]) == ("sketch", "held_out", "balanced_top1"))
+    assert [row[key] for key in ("setup", "test_domain", "fold", "seed", "value")] == [
+        "CG high",
+        "sketch",
+        "0",
+        "4",
+        "0.34",
+    ]
 
 
 def test_a_study_under_way_gives_no_early_verdict(study):
@@ -115,7 +244,7 @@ def test_a_subset_of_classes_is_named_as_one(study):
     assert names == ["held-out classes", "1 of 4 seen classes", "5 of 8 classes"]
 
 
-@pytest.mark.parametrize(("seeds", "seed_noise"), [(1, 0), (3, 0), (3, 0.05)])
+@pytest.mark.parametrize(("seeds", "seed_noise"), [(3, 0), (3, 0.05), (5, 0.15)])
 def test_intervals_cover_the_truth(seeds, seed_noise):
     rng, covered = np.random.default_rng(0), np.zeros(2)
     labels, chance = np.repeat(range(6), [5, 10, 20, 40, 60, 100]), np.linspace(0.2, 0.6, 6)
@@ -124,7 +253,7 @@ def test_intervals_cover_the_truth(seeds, seed_noise):
         a, b = (1.0 * (difficulty < chance[labels] + gain + rng.normal(0, seed_noise, (seeds, 1))) for gain in (0.2, 0))
         found = report.proportion((b, labels)), report.difference([(a - b, labels)])
         covered += [e.low <= truth <= e.high for e, truth in zip(found, (40, 20), strict=True)]
-    assert (covered / 400 > 0.9).all() and (covered / 400 < 0.995).all()
+    assert (covered / 400 > 0.93).all()
 
 
 def test_one_class_and_one_seed_give_wilsons_interval():

@@ -23,6 +23,7 @@ from helpers import (
     draw_tree,
     forked,
     on_ranks,
+    picture,
     prepare,
     read,
     refused,
@@ -110,6 +111,35 @@ def test_a_resume_with_other_settings_is_refused(change, work, run):
     assert f"{change.split()[0]}: was" in refused(3, *TRAIN, "--work", work, "--out", run, *change.split())
 
 
+def test_a_run_from_before_a_setting_resumes_with_the_old_behaviour(work, finished, monkeypatch):
+    stop_at(3, *TRAIN, "--work", work)
+    monkeypatch.setitem(train.SETTINGS, "flip", train.Setting(0.5, {"type": float}, older=0.0))
+    assert "--flip: was 0.0, now 0.5" in refused(3, *TRAIN, "--flip", 0.5, "--work", work)
+    seen = []
+    after_step(monkeypatch, 4, lambda trainer: seen.append(trainer.objective.args.flip))
+    stage(3, *TRAIN, "--work", work)
+    stage(3, *TRAIN, "--seed", 1, "--epochs", 1, "--work", work)
+    assert seen == [0.0, 0.5]
+    assert_identical(weights(work / "runs" / RUN), weights(finished))
+
+
+def test_changed_images_are_noticed_and_copied_ones_are_not(world, tmp_path):
+    data, work = shutil.copytree(world, tmp_path / "data"), tmp_path / "work"
+    prepare(data, work)
+    for path in data.rglob("*.jpg"):
+        path.touch()
+    stage(3, *TRAIN, "--epochs", 1, "--work", work)
+    write(data / "tree/sketch/moon/7.jpg", picture(1))
+    assert "sketch/moon/7.jpg" in refused(3, *TRAIN, "--seed", 1, "--work", work)
+    assert "sketch/moon/7.jpg" in refused(4, RUN, "--work", work)
+    stage(6, "--work", work)
+    page = (work / "report/index.html").read_text()
+    assert page.index("sketch/moon/7.jpg") < page.index("<h2>") and "The audit does not hold" in page
+
+    prepare(data, work)  # the new images are another dataset
+    assert "cannot be pooled" in refused(6, "--work", work)
+
+
 def test_a_resume_on_other_data_is_refused(work, run, world):
     table = write(work / "t.tsv", (world / "base" / "train.tsv").read_text().replace("fine", "nice"))
     stage(1, "base", "--name", "web", "--source", table, "--images", world / "base", "--work", work)
@@ -177,7 +207,8 @@ def test_a_non_finite_loss_on_one_process_stops_all(work, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_an_unreadable_image_on_one_process_stops_all(workers, world, tmp_path, capfd):
+def test_an_unreadable_image_on_one_process_stops_all(workers, world, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(common.Manifest, "changed_images", lambda _: [])  # as if it broke once training had begun
     prepare(shutil.copytree(world, tmp_path / "data"), tmp_path / "work")
     write(tmp_path / "data" / "base" / "5.jpg", "<html>")
     assert on_ranks(2, stage, 3, *TRAIN, "--work", tmp_path / "work", "--workers", workers) == [1, 1]
