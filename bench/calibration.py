@@ -1,6 +1,6 @@
 """How often are the report's verdicts wrong, and how often does it decide? A seeded simulation, with no training.
 
-    python bench/calibration.py [--trials 2000]
+    python bench/calibration.py [--trials 1000]
 
 Two setups are scored on the same test images. Every run has its own luck, every class favours one setup by its own
 amount, and each image is hit or missed. The intervals and verdicts are results.py's.
@@ -72,6 +72,14 @@ def simulate(world: World, trials: int, seed: int = 0) -> Rates:
     return Rates(verdicts.count("supported") / trials, verdicts.count("contradicted") / trials, covered / trials)
 
 
+def measure(world: World, trials: int) -> Rates:
+    """The worst of many rough rates would overstate the error, so any that comes near is measured again, finely."""
+    rough = simulate(world, trials)
+    if max(rough.supported, rough.contradicted) < 0.02:
+        return rough
+    return simulate(world, 10 * trials, seed=1)
+
+
 def simulate_correlation(domains: int, mixtures: int, trials: int, link: float = 0) -> Rates:
     """Easy domains have both a high accuracy and a high CKA. Within a domain the two correlate by `link`."""
     rng, verdicts = np.random.default_rng([domains, mixtures]), []
@@ -90,13 +98,13 @@ def null_worlds(folds: bool, replicates: int, cells: str) -> list[World]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--trials", type=int, default=2000, help="for each world")
+    parser.add_argument("--trials", type=int, default=1000, help="for each world")
     trials, missed = parser.parse_args().trials, False
 
     print("| Replicates | Images a class | False verdicts each way, mean | Worst | Coverage, worst |")
     print("|---|---|---|---|---|")
     for folds, replicates, cells in itertools.product((False, True), (3, 5), CELLS):
-        rates = np.array([simulate(world, trials) for world in null_worlds(folds, replicates, cells)])
+        rates = np.array([measure(world, trials) for world in null_worlds(folds, replicates, cells)])
         errors, coverage = rates[:, :2], rates[:, 2].min()
         missed |= errors.max() > WORST_ERROR or coverage < LEAST_COVERAGE
         name = f"{replicates} {'folds' if folds else 'seeds'}"
@@ -105,14 +113,14 @@ def main() -> None:
     print("\n| Replicates | True difference | Found | Coverage |\n|---|---|---|---|")
     for replicates, difference in ((3, 15), (5, 10)):
         # Images that runs do not agree on, at 50 %, are the hardest case.
-        found = simulate(World(False, replicates, 2, 0, 15, "50", difference, shared=0), trials)
+        found = simulate(World(False, replicates, 2, 0, 15, "50", difference, shared=0), 10 * trials)
         missed |= found.supported < LEAST_POWER
         print(f"| {replicates} seeds | {difference} | {found.supported:.1%} | {found.covered:.1%} |")
 
     print("\n| Test domains | Mixtures | Falsely supported | Falsely contradicted | A correlation of 0.8 is found |")
     print("|---|---|---|---|---|")
     for domains, mixtures in ((1, 4), (2, 4), (5, 4), (2, 13)):
-        null, real = (simulate_correlation(domains, mixtures, trials // 2, link) for link in (0, 0.8))
+        null, real = (simulate_correlation(domains, mixtures, 2 * trials, link) for link in (0, 0.8))
         missed |= max(null.supported, null.contradicted) > WORST_ERROR
         print(f"| {domains} | {mixtures} | {null.supported:.1%} | {null.contradicted:.1%} | {real.supported:.1%} |")
     sys.exit("a rate missed its bar" if missed else 0)
