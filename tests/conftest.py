@@ -4,6 +4,7 @@ import shutil
 # The tests compare bits and fork, so they run on one CPU thread. test_device.py gets the GPUs back.
 os.environ.setdefault("TESTS_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+os.environ["NUMBA_NUM_THREADS"] = "1"  # UMAP would start OpenMP's threads, and every later fork would hang
 for name in ("MAKEFLAGS", "MAKELEVEL", "MFLAGS"):
     os.environ.pop(name, None)
 

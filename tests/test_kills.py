@@ -35,8 +35,9 @@ def saved_step(work):
 def wait_for_a_save(process, work):
     """Starting takes much of a small run's time, and a kill there would try nothing."""
     path = work / "runs" / RUN / "last.pt"
-    before = common.file_state(path)
+    before, deadline = common.file_state(path), time.monotonic() + 180
     while process.is_alive() and common.file_state(path) == before:
+        assert time.monotonic() < deadline, "training hangs"
         time.sleep(0.002)
 
 
