@@ -1381,8 +1381,8 @@ def build(study: Study, with_published: bool) -> Page:
         if lacking:
             absent = {row["run"] for row in lacking}
             done = [experiment for experiment, names in study.plan.items() if absent.isdisjoint(names)]
-            complete = f"Complete: {', '.join(done)}. " if done else ""
-            page.text(f"{complete}The last section lists what is missing: {counted(len(lacking), 'run')}.")
+            complete = f"Trained and scored: {', '.join(done)}. " if done else ""
+            page.text(f"{complete}The last section lists {counted(len(lacking), 'run')} that this page lacks.")
     with page.section("Bias or recognition"):
         failures(study, page)
         bias(study, page)
