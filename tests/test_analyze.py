@@ -239,7 +239,7 @@ def test_results_do_not_depend_on_the_batch_size_and_the_model_stays(analysis, w
         shutil.rmtree(run / "analysis", ignore_errors=True)
         stage(5, analysis, run, *QUICK[analysis], "--batch-size", batch_size, "--work", work)
         results.append(numbers(read(run / "analysis" / f"{analysis}.json")))
-    assert len(results[0]) > 20 and results[0] == pytest.approx(results[1], abs=2e-3)
+    assert len(results[0]) > 20 and results[0] == pytest.approx(results[1], abs=2e-3, rel=2e-3)  # some are counts
     assert (run / "model.pt").read_bytes() == before
 
 

@@ -1,7 +1,9 @@
 """The wheel, and single stages, away from the checkout."""
 
 import ast
+import itertools
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -26,9 +28,9 @@ def test_the_wheel_runs_stages_torchrun_and_make_in_any_folder(work, tmp_path):
     call(site / "bin" / "clipstudy", "report", "WORK=work")
     assert "CG high" in (work / "report" / "tables" / "main.csv").read_text()
     commands = call(site / "bin" / "clipstudy", "quick", "-n")
-    assert (
-        commands.count(f"'{sys.executable}' '{site}/clipstudy/scripts/03_train.py'") == 12 and ".venv " not in commands
-    )
+    words = shlex.split(commands)
+    assert list(itertools.pairwise(words)).count((sys.executable, f"{site}/clipstudy/scripts/03_train.py")) == 12
+    assert ".venv " not in commands
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, ROOT / "common.py"], ids=lambda path: path.name)
