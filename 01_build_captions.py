@@ -70,6 +70,7 @@ VALIDATION = re.compile(r"(^|[^a-z])(val|valid|validation|test)([^a-z]|$)", re.I
 URL = re.compile(r"\s*https?://")
 MAX_CAPTION_BYTES = 100_000
 CHUNK = 4096  # images checked between saves of progress
+DECODED_BYTES = 8e9  # the most that is kept decoded, as it takes as much disk
 CACHE_SIDE = 256
 INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("label", "<i4"), ("domain", "<i2"), ("train", "?")])
 
@@ -622,6 +623,29 @@ def refuse_orphans(name: str, work: Path) -> None:
         )
 
 
+def decode_rows(manifest: common.Manifest, rows: range) -> list[np.ndarray]:
+    return [manifest.pixels(row) for row in rows]
+
+
+def write_decoded(manifest: common.Manifest, args: argparse.Namespace) -> None:
+    """A small dataset is decoded once, for all of a study's runs. The pixels are exactly the files'."""
+    path, rows = manifest.decoded_file(), range(len(manifest))
+    room = min(args.decode_share * common.host_memory(), DECODED_BYTES)
+    if not room or path.exists():
+        return
+    sample = common.evenly(rows, 100)
+    if sum(manifest.pixels(row).nbytes for row in sample) / len(sample) * len(rows) > room:
+        return
+    places, start = [], 0
+    with common.atomic(path) as file, multiprocessing.Pool(args.workers) as pool:
+        for images in pool.imap(functools.partial(decode_rows, manifest), common.chunks(rows, 64)):
+            for pixels in images:
+                places.append((start, *pixels.shape[:2]))
+                start += file.write(pixels.tobytes())
+        with common.atomic(path.with_suffix(".npy")) as index:
+            np.save(index, np.array(places, common.DECODED))
+
+
 def write_manifest(name: str, source: Source, args: argparse.Namespace) -> None:
     """manifest.json vouches for the other files: it goes before they change, and comes back after."""
     folder, root = args.work / "manifests" / name, Path(os.path.abspath(source.root))
@@ -663,6 +687,8 @@ def write_manifest(name: str, source: Source, args: argparse.Namespace) -> None:
         }
         common.write_json(header, summary | source.info)
         shutil.rmtree(folder / "checked", ignore_errors=True)
+        if not args.skip_images:
+            write_decoded(common.Manifest(args.work, name), args)
     common.say(
         f"{name}: {written.rows:,} rows, {written.empty_captions:,} empty captions kept, "
         f"{len(written.faults):,} dropped -> {folder}"
@@ -704,6 +730,12 @@ def parse_args() -> argparse.Namespace:
     checks = common.new_parser(None, add_help=False)
     checks.add_argument("--skip-images", action="store_true", help="open no image; there is then no audit")
     checks.add_argument("--drop-unreadable", action="store_true", help="drop, and count, broken samples")
+    checks.add_argument(
+        "--decode-share",
+        type=common.number(float, 0, 1),
+        default=0.1,
+        help="keep the decoded images in WORK/cache if they fit this share of memory, and 8 GB (default: 0.1)",
+    )
     checks.add_argument("--protect-runs", action="store_true", help="refuse to change a manifest that runs depend on")
 
     parser = common.new_parser(__doc__)

@@ -18,7 +18,6 @@ import functools
 import importlib.metadata
 import json
 import math
-import os
 import platform
 import random
 import signal
@@ -75,6 +74,7 @@ DEFAULTS = {
 }
 WEB_BASES, WEB_DEFAULTS = ("cc3m", "cc12m"), {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
 VIT_DEFAULTS = {"beta2": 0.98, "eps": 1e-6}
+BRIEF_SECONDS = 20  # epochs shorter than this share a checkpoint, which would be a twentieth of a tiny run's time
 CROP_RATIOS = (3 / 4, 4 / 3)
 BLOCKS = ("Bottleneck", "ResidualAttentionBlock", "SwinTransformerBlock")
 
@@ -177,7 +177,7 @@ class Samples:
     def pixels(self, manifest: Manifest, row: int) -> Tensor:
         """uint8 [3, h, w], channels last."""
         if not self.args.image_cache:
-            return as_tensor(manifest.image(row))
+            return torch.from_numpy(manifest.pixels(row).copy()).permute(2, 0, 1)
         shard, i = self.shards[manifest.name][row // common.CACHE_SHARD], row % common.CACHE_SHARD
         try:
             start, end = cache_offsets(shard)[i : i + 2].tolist()
@@ -354,8 +354,7 @@ def activation_bytes(objective: Objective) -> tuple[float, float]:
 def memory_available(device: torch.device) -> float:
     if device.type == "cuda":
         return float(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return 0.8 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / processes
+    return 0.8 * common.host_memory() / common.sharers()
 
 
 def choose_recompute(objective: Objective, share: int, memory: float) -> str:
@@ -649,7 +648,7 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
         step, entries = resume(trainer, folder / "last.pt") if (folder / "last.pt").exists() else (0, [])
     if step == 0:
         snapshot_if_due(step)
-    log, saved_at = Log(entries, trainer, args), time.monotonic()
+    log, saved_at, has_saved = Log(entries, trainer, args), time.monotonic(), False
     loader = common.load(samples, sample_order(rows, args, step), args.workers, trainer.objective.device)
     bar = common.progress(None, folder.name, total=steps, initial=step, unit="step", delay=0, leave=True)
     with bar, contextlib.closing(loader):  # type: ignore[type-var]
@@ -662,12 +661,14 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
             step += 1
             bar.update()
 
-            stopping, overdue = vote(stop.is_set(), time.monotonic() - saved_at >= 60 * args.save_minutes)
-            saving = stopping or overdue or step % per_epoch == 0
+            epoch_ends, unsaved = step % per_epoch == 0, time.monotonic() - saved_at
+            worth_saving = epoch_ends and (unsaved >= BRIEF_SECONDS or not has_saved)
+            stopping, due = vote(stop.is_set(), worth_saving or unsaved >= 60 * args.save_minutes)
+            saving = stopping or due or step == steps
             logging = step in (1, steps) or step % args.log_every == 0
 
             # Log. Looking stops a run whose loss is not finite, so it also comes before any save.
-            if logging or saving:
+            if logging or saving or epoch_ends:
                 entry = log.look(step, (step - 1) // per_epoch, lr)
                 bar.set_postfix_str(f"loss {entry['loss']:.3f}, {entry['samples_per_s']:,.0f} samples/s", refresh=False)
                 if logging:
@@ -675,10 +676,10 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
                 on_leader(log.write, folder)
 
             # Save. The snapshot goes first, as a resume from last.pt would not come back for it.
+            snapshot_if_due(step)
             if saving:
-                snapshot_if_due(step)
                 on_leader(save_checkpoint, trainer, folder / "last.pt", step, log)
-                saved_at = time.monotonic()
+                saved_at, has_saved = time.monotonic(), True
             if stopping and step < steps:
                 common.say(f"stopped at step {step}, and saved: run the same command to resume")
                 sys.exit(128 + signal.SIGTERM)

@@ -77,7 +77,7 @@ def predict(
     preprocess = scorers[0].visual.preprocess_cfg
     # ImageNet has no held-out classes, and only its top five are used.
     held_out = torch.as_tensor(manifest.held_out if isinstance(manifest, Domains) else False, device=device)
-    batches = common.chunks(rows, args.batch_size or (256 if device.type == "cuda" else 16))
+    batches = common.chunks(rows, args.batch_size or common.inference_batch(device, preprocess))
     loaded = common.load(common.EvalImages(manifest, preprocess), batches, args.workers, device)
     results: list[list[list[Tensor]]] = [[] for _ in scorers]
     for batch in common.progress(loaded, test_set.strip("/"), total=len(batches)):

@@ -510,7 +510,7 @@ class Subject:
 
     @property
     def batch_size(self) -> int:
-        return int(self.args.batch_size or (256 if self.device.type == "cuda" else 16))
+        return int(self.args.batch_size or common.inference_batch(self.device, self.model.visual.preprocess_cfg))
 
     def images(self, manifest: Manifest, batches: Sequence[np.ndarray], description: str) -> Iterator[Tensor]:
         preprocess = self.model.visual.preprocess_cfg

@@ -114,6 +114,7 @@ endif
 # $(call step,LAUNCHER) COMMAND makes $@. It logs the output, shows the progress, and notes the flags that were used.
 step = @$(bare_python) $(scripts)steps.py run $@ $(call quote,$(strip $(threads) $1))
 export STEP_PROGRESS = $(progress)
+export STEP_MACHINE = $(machine)
 export STEP_NOTE = $(note.$@)
 
 # Files that were made with other flags, or that have lost something that was made with them.

@@ -753,10 +753,19 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def sharers() -> int:
+    """The processes that share this machine: torchrun's, in each of the runs that Make has going."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(os.environ.get("CLIPSTUDY_JOBS", 1))
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def cores() -> int:
     """CPU cores that this process may count on."""
     total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, total // sharers())
 
 
 def launch(distributed: bool = True) -> torch.device:
@@ -825,6 +834,7 @@ CACHE_SHARD = 65_536  # images in each file of the image cache
 CACHE_MARK = b"clipstudy cache"  # the comment in the JPEGs that stage 01 encodes for it
 BASE_PREFIX = "base-"  # and the name that --base takes: a base set's manifest
 FILE_STATE = np.dtype([("row", "<i8"), ("size", "<i8"), ("modified", "<i8")])  # of a file, and its first row
+DECODED = np.dtype([("start", "<i8"), ("height", "<i4"), ("width", "<i4")])  # of an image, in the decoded pixels
 FILES_COMPARED = 1_000_000  # before a run, by size and time; of more, an even sample
 IMAGES_COMPARED = 500  # of the files that differ so, by their pixels: this many, and an even sample of as many
 
@@ -875,7 +885,34 @@ class Manifest:
             "If the dataset moved, pass --data-root; if it changed, rerun 01_build_captions.py"
         )
 
+    def decoded_file(self) -> Path:
+        """All the pixels, if stage 01 found that they fit in memory. The .npy beside it says where each image is."""
+        content = self.info.get("content", self.info["digest"])
+        return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"decoded-{content}.bin"
+
+    @functools.cached_property
+    def decoded(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """They are mapped, so every run on a machine reads the one copy in its memory."""
+        path = self.decoded_file()
+        if not (path.exists() and path.with_suffix(".npy").exists()):
+            return None
+        places = np.load(path.with_suffix(".npy"))
+        start, height, width = places[-1].tolist()
+        if path.stat().st_size != start + height * width * 3:
+            raise UserError(f"{path} is damaged: delete it")
+        return np.asarray(np.memmap(path, np.uint8, "r")), places
+
+    def pixels(self, row: int) -> np.ndarray:
+        """uint8 [h, w, 3], read-only."""
+        if not self.decoded:
+            return np.asarray(self.image(row))
+        pixels, places = self.decoded
+        start, height, width = places[row].tolist()
+        return pixels[start : start + height * width * 3].reshape(height, width, 3)
+
     def image(self, row: int) -> Image.Image:
+        if self.decoded:
+            return Image.fromarray(self.pixels(row))
         sample = self[row]
         try:
             return decode_image(read_sample(self.root, sample))
@@ -1042,6 +1079,12 @@ def to_device(images: Tensor, device: torch.device, preprocess: Json) -> Tensor:
     images = images.to(device, non_blocking=True).permute(0, 3, 1, 2)
     mean, std = (torch.tensor(preprocess[key]).view(3, 1, 1).to(device, non_blocking=True) for key in ("mean", "std"))
     return images.float().div_(255).sub_(mean).div_(std)
+
+
+def inference_batch(device: torch.device, preprocess: Json) -> int:
+    """Images at a time. A CPU is fastest on about as many pixels as 16 images of 224 have."""
+    pixels = math.prod(np.broadcast_to(preprocess["size"], 2).tolist())
+    return 256 if device.type == "cuda" else min(256, max(16, 16 * 224**2 // pixels))
 
 
 class EvalImages:

@@ -10,7 +10,10 @@ editing a comment must not retrain a study.
 """
 
 import collections
+import contextlib
+import fcntl
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -21,10 +24,12 @@ import subprocess
 import sys
 import time
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import study
+import warm
 from study import Run, Study, StudyError, read_json
 
 MAKES_OWN = ("STUDY", "SRC", "PYTHON", "GPUS", "LAUNCH", "LAUNCH_ONE", "BENCH_FLAGS", "VERBOSE")
@@ -60,7 +65,7 @@ class Request:
     """A study and Make's goals. `make` collects what the Makefile needs to know of them."""
 
     def __init__(self, goals: list[str], given: dict[str, str]) -> None:
-        self.study = Study(given)
+        self.study = Study(given, goals)
         self.work, self.goals = self.study.work, goals
         self.make: dict[str, list[str]] = collections.defaultdict(list)
         self.todo = collections.Counter[str]()  # steps that will run, by kind
@@ -212,6 +217,12 @@ class Request:
 
         here = f"--work {self.work}" + (f" --data-root {always_quoted(s['DATA'])}" if s.name == "paper" else "")
         progress = {"work": str(self.work), "began": time.time(), "todo": +self.todo}
+        jobs = s.number("JOBS", int, 1) if s["JOBS"] else 1
+        machine = {
+            "jobs": 1 if s["LAUNCH"] else jobs,
+            "gpu_groups": study.gpu_groups(s) if jobs > 1 else [],
+            "server": os.urandom(8).hex() if s["WARM"] not in ("", "0", "no") else "",
+        }
         about = {
             "work": str(self.work),
             "data": always_quoted(s["DATA"]),
@@ -219,9 +230,10 @@ class Request:
             "experiments": " ".join(study.experiments(s)),
             "wanted": " ".join(self.wanted),
             "here": here,
-            "parallel": f"-j{s.number('JOBS', int, 1)}" if s["JOBS"] else "",
+            "parallel": f"-j{jobs}" if jobs > 1 else "",
             "threads": s["THREADS"],
             "progress": json.dumps(progress),
+            "machine": json.dumps(machine),
             "described": "yes",
         }
         # Every list is set, even if empty, so that Make takes none from the environment.
@@ -290,6 +302,12 @@ class Progress:
         lines = self.journal.read_text().splitlines()
         return [json.loads(line) for line in lines if repr(self.began) in line and line.endswith("}")]
 
+    def warn(self, line: str) -> None:
+        """Once, however many runs have the same to say."""
+        if not any(event.get("text") == line for event in self.events()):
+            self.write(kind="warning", text=line)
+            print(line, end="", file=sys.stderr, flush=True)
+
     def position(self, kind: str, file: Path) -> str:
         begun = [event["file"] for event in self.events() if event["kind"] == kind and "seconds" not in event]
         return f"{kind} {begun.index(str(file)) + 1} of {max(self.todo.get(kind, 0), len(begun))}"
@@ -335,18 +353,53 @@ def result_of(folder: Path) -> str:
     return "; ".join(parts)
 
 
-def run_logged(command: list[str], log: Path) -> int:
+class Machine(NamedTuple):
+    """How one `make` shares the machine among its steps."""
+
+    jobs: int
+    gpu_groups: list[str]
+    server: str  # its name; empty: there is none
+
+    @contextlib.contextmanager
+    def share(self, work: Path) -> Iterator[dict[str, str]]:
+        """The environment for a step of a run. It holds the first free place, and places take the GPUs in turn."""
+        environment = {"CLIPSTUDY_JOBS": str(self.jobs)}
+        if not self.gpu_groups:
+            yield environment
+            return
+        for place in itertools.count():
+            with open(work / "logs" / f".place{place}", "w") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                yield environment | {"CUDA_VISIBLE_DEVICES": self.gpu_groups[place % len(self.gpu_groups)]}
+                return
+
+    def start(self, prefix: str, command: list[str], environment: dict[str, str]) -> Any:
+        """A script starts warm, unless a launcher or torchrun is to start it."""
+        shell = ["sh", "-c", f'{prefix} "$@"', "sh"]
+        python, *arguments = command
+        direct = re.fullmatch(r"(\w+=\w+( |$))*", prefix) and arguments[0].endswith(".py")
+        if self.server and direct and (job := warm.start(self.server, [*shell, python], arguments, environment)):
+            return job
+        pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+        return subprocess.Popen([*shell, *command], env=os.environ | environment, **pipe)
+
+
+def run_logged(child: Any, command: str, log: Path, progress: Progress) -> int:
     """Warnings are shown as they come. If the command fails, so is the end of its output."""
     tail = collections.deque[str](maxlen=40)
-    options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-    with open(log, "a", buffering=1) as file, subprocess.Popen(command, **options) as child:
+    with open(log, "a", buffering=1) as file, child:
         signal.signal(signal.SIGTERM, lambda *_: child.terminate())  # the trainer saves, and then stops
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
-        file.write(f"\n$ {shlex.join(command)}\n")
-        for line in child.stdout or ():
+        file.write(f"\n$ {command}\n")
+        for line in child.stdout:
             file.write(line)
-            if line.startswith("warning: ") or os.environ.get("VERBOSE"):
+            if os.environ.get("VERBOSE"):
                 print(line, end="", file=sys.stderr, flush=True)
+            elif line.startswith("warning: "):
+                progress.warn(line)
             elif line.strip():
                 tail.append(line)
     if child.returncode:
@@ -370,7 +423,10 @@ def run(file: Path, prefix: str, command: list[str]) -> int:
     elif kind != "score":
         print(f"{progress.position(kind, file)}: {folder.name}{progress.time_left()}", flush=True)
 
-    status = run_logged(["sh", "-c", f'{prefix} "$@"', "sh", *command] if prefix else command, log)
+    machine = Machine(**json.loads(os.environ["STEP_MACHINE"]))
+    with machine.share(work) if kind else contextlib.nullcontext({}) as environment:
+        child = machine.start(prefix, command, environment)
+        status = run_logged(child, f"{prefix} {shlex.join(command)}".strip(), log, progress)
     if status:
         return status if status > 0 else 128 - status
 

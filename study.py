@@ -21,6 +21,7 @@ if sys.version_info < (3, 11):  # noqa: UP036 - first, and in a file that old ve
 import argparse
 import collections
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -29,6 +30,7 @@ import re
 import shlex
 import shutil
 import statistics
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,7 +90,8 @@ PAPER: Variables = {
     "FLAGS.embeddings": "--projection umap",
     # The machine
     "JOBS": "",
-    "THREADS": lambda s: f"OMP_NUM_THREADS={max(1, cores() // s.number('JOBS', int, 1))}" if s["JOBS"] else "",
+    "THREADS": lambda s: threads(s),
+    "WARM": "yes",
     "SAMPLES_PER_S": "",
 }
 
@@ -121,9 +124,7 @@ DEMO: Variables = {
     "FLAGS.circuits": lambda s: (
         "--images 10 --batch-size 100 --classes " + shlex.quote(s["HELD_OUT"] + ",airplane,bishop,cloud,clover")
     ),
-    # Tiny models gain little from threads, so one runs on each core.
-    "JOBS": lambda s: str(min(8, cores())),
-    "THREADS": "OMP_NUM_THREADS=1",
+    "JOBS": lambda s: jobs(s),
 }
 
 CUSTOM: Variables = {
@@ -138,6 +139,7 @@ CUSTOM: Variables = {
     "FOCUS": lambda s: " ".join(s.tests),
     "FEATURES_BASE": lambda s: s["BASE"],
     "FLAGS.embeddings": "",
+    "JOBS": lambda s: jobs(s),
 }
 
 STUDIES = {"demo": DEMO, "paper": PAPER, "custom": CUSTOM}
@@ -251,6 +253,60 @@ def domains(root: Path) -> list[str]:
     return sorted(map(slug, listed or folders))
 
 
+# ---- The machine ----------------------------------------------------------------------------------------------------
+
+SMALL_MODELS = ("RN-tiny", "ViT-tiny", "Swin-micro")  # they gain little from threads, and leave most of a GPU idle
+SMALL_RUN_BYTES = 1.5e9
+SMALL_RUNS_A_GPU = 4
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def gpus() -> list[str]:
+    """The GPUs that may be used, as CUDA_VISIBLE_DEVICES names them."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [name for name in os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split() if name != "-1"]
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    return [str(i) for i in range(len(re.findall(r"^GPU \d", listing, re.MULTILINE)))]
+
+
+def gpu_groups(s: "Study") -> list[str]:
+    """The node's GPUs, GPUS at a time: each is a value of CUDA_VISIBLE_DEVICES. A launcher chooses its own."""
+    size = max(1, s.number("GPUS", int, 0)) if s["GPUS"] else 1
+    starts = () if s["LAUNCH"] else range(0, len(gpus()) - size + 1, size)
+    return [",".join(gpus()[start : start + size]) for start in starts]
+
+
+def is_small(s: "Study") -> bool:
+    towers = s.words("TOWERS") if "towers" in s.planned(s.goals) else []
+    return all(model in SMALL_MODELS for model in [s["MODEL"], *towers])
+
+
+def jobs(s: "Study") -> str:
+    """As many runs at a time as fill the machine. A large model fills a CPU, or its GPUs, by itself."""
+    if s["LAUNCH"]:
+        return ""
+    groups = len(gpu_groups(s))
+    if not is_small(s) or s["GPUS"] not in ("", "0", "1"):
+        return str(max(1, groups))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    most = min(cores(), int(0.8 * memory / SMALL_RUN_BYTES))
+    return str(max(1, min(most, SMALL_RUNS_A_GPU * groups) if groups else most))
+
+
+def threads(s: "Study") -> str:
+    """Threads change the rounding. So small runs have one, however many share the machine, unless JOBS is given."""
+    at_once = s.number("JOBS", int, 1) if s["JOBS"] else 1
+    if is_small(s) and (s.name == "demo" or (s["JOBS"] and "JOBS" not in s.given)):
+        return "OMP_NUM_THREADS=1"
+    return f"OMP_NUM_THREADS={max(1, cores() // at_once)}" if at_once > 1 else ""
+
+
 # ---- From variables to runs --------------------------------------------------------------------------------------
 
 
@@ -274,10 +330,6 @@ class Run(NamedTuple):
         return f"{slug(self.model)}_{self.objective}_{self.base}_{self.mixture}_seed{self.seed}"
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def match(typed: str, known: list[str]) -> list[str]:
     """Names are separated by commas, or by spaces where that names known domains."""
     spellings = {name.lower(): name for name in known} | {name: name for name in known}
@@ -297,7 +349,8 @@ class Study:
     natural: str
     tests: list[str]
 
-    def __init__(self, given: dict[str, str]) -> None:
+    def __init__(self, given: dict[str, str], goals: Sequence[str] = ()) -> None:
+        self.goals = goals  # Make's
         self.given = {FORMER_NAMES.get(name, name): value for name, value in given.items()}
         self.name = given.get("STUDY", "demo")
         if self.name not in STUDIES:

@@ -31,7 +31,7 @@ def make(tmp_path, monkeypatch):
     shim.chmod(0o755)
 
     def make(*arguments):
-        command, ran = ["make", "-f", ROOT / "Makefile", f"SRC={ROOT}/", f"PYTHON={shim}", *arguments], []
+        command, ran = ["make", "-f", ROOT / "Makefile", f"SRC={ROOT}/", f"PYTHON={shim}", "WARM=no", *arguments], []
         with socket.create_server(("127.0.0.1", 0)) as server, open("log", "w") as log:
             server.settimeout(0.05)
             environment = os.environ | {"STAGE_PORT": str(server.getsockname()[1])}

@@ -334,7 +334,8 @@ def test_names_stay_text_everywhere(tmp_path):
     assert 'src="data:' in page and 'src="figures' not in page
     assert {p.stem for p in tmp_path.glob("report/figures/*.pdf")} == {"samples", "main", "robustness", "per-class"}
 
-    shutil.rmtree(tmp_path / "tree")
+    for folder in ("tree", "cache"):
+        shutil.rmtree(tmp_path / folder)
     stage(6, *here)
     assert "Images are not shown" in (tmp_path / "report" / "index.html").read_text()
     assert not (tmp_path / "report/figures/samples.png").exists()

@@ -210,6 +210,7 @@ def test_a_non_finite_loss_on_one_process_stops_all(work, monkeypatch, capfd):
 def test_an_unreadable_image_on_one_process_stops_all(workers, world, tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(common.Manifest, "changed_images", lambda _: [])  # as if it broke once training had begun
     prepare(shutil.copytree(world, tmp_path / "data"), tmp_path / "work")
+    shutil.rmtree(tmp_path / "work" / "cache")
     write(tmp_path / "data" / "base" / "5.jpg", "<html>")
     assert on_ranks(2, stage, 3, *TRAIN, "--work", tmp_path / "work", "--workers", workers) == [1, 1]
     error = capfd.readouterr().err
@@ -262,6 +263,34 @@ def test_moved_data_and_work_need_only_data_root(world, finished, tmp_path):
     assert "pass --data-root" in refused(3, *TRAIN, "--work", work)
     stage(3, *TRAIN, "--work", work, "--data-root", data)
     assert_identical(weights(work / "runs" / RUN), weights(finished))
+
+
+def test_decoding_once_changes_no_pixel_and_reads_no_file(world, work, finished, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(common, "decode_image", None)
+        stage(3, *TRAIN, "--work", work)
+        stage(4, RUN, "--final-only", "--work", work)
+    decoded = common.Domains(work).decoded_file()
+    write(decoded, decoded.read_bytes()[:-1])
+    assert "is damaged: delete it" in refused(4, RUN, "--work", work)
+
+    plain = tmp_path / "plain"
+    monkeypatch.setattr(common, "host_memory", lambda: 400_000)  # a tenth of it holds neither set
+    prepare(world, plain)
+    assert not (plain / "cache").exists()
+    stage(3, *TRAIN, "--recompute", "never", "--work", plain)
+    stage(4, RUN, "--final-only", "--work", plain)
+    assert_identical(weights(plain / "runs" / RUN), weights(work / "runs" / RUN))
+    assert read(plain / "runs" / RUN / "eval.json") == read(work / "runs" / RUN / "eval.json")
+
+
+@pytest.mark.parametrize(("brief", "steps"), [(0, [6, 12, 18]), (1000, [6, 18])])
+def test_brief_epochs_share_a_checkpoint_and_each_has_its_snapshot(brief, steps, work, monkeypatch):
+    saved = []
+    monkeypatch.setattr(train, "BRIEF_SECONDS", brief)
+    monkeypatch.setattr(train, "save_checkpoint", lambda trainer, path, step, log: saved.append(step))
+    stage(3, *TRAIN, "--epochs", 3, "--work", work)
+    assert saved == steps and len([*work.glob("runs/*/epochs/*.pt")]) == 3
 
 
 def test_the_cache_is_recorded_and_keeps_small_images_as_they_are(work, finished, monkeypatch):
