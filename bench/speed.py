@@ -28,6 +28,7 @@ from typing import Any
 
 import numpy as np
 import open_clip
+import studies
 import torch
 import torch.nn.functional as F
 from open_clip.loss import ClipLoss
@@ -63,6 +64,7 @@ class Setting:
     steps: int
     classes: int
     compile: bool
+    model: str = "RN50"  # of training
 
     @property
     def device(self) -> torch.device:
@@ -76,10 +78,11 @@ class Timing:
     answer: Any = None
 
 
-def python(*arguments: Any) -> tuple[str, float]:
+def python(*arguments: Any, **environment: str) -> tuple[str, float]:
     """A command's output and peak memory."""
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT) as process:
+    options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **options) as process:
         output = process.stdout.read() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -127,15 +130,16 @@ def make_data(setting: Setting) -> None:
     for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
         photo(rng).save(path, quality=90)
+    undecoded = ["--decode-share", 0, "--work", work]  # these stand for datasets that do not fit in memory
     vocabulary = list(common.tokenizer("RN50").encoder)[1000:9000]
     words = [word.removesuffix("</w>") for word in vocabulary if re.fullmatch("[a-z]+</w>", word)]
     for name, rows in (("train", 2 * setting.micro_batch * (setting.steps + 1)), ("load", PHOTOS * 4)):
         lengths = chance.choices(range(5, len(LENGTHS) + 5), LENGTHS, k=rows)
         lines = [f"{paths[i % PHOTOS]}\t{' '.join(chance.choices(words, k=n))}\n" for i, n in enumerate(lengths)]
         (work / f"{name}.tsv").write_text("filepath\ttitle\n" + "".join(lines))
-        python("01_build_captions.py", "base", "--name", name, "--source", work / f"{name}.tsv", "--work", work)
+        python("01_build_captions.py", "base", "--name", name, "--source", work / f"{name}.tsv", *undecoded)
     python("01_build_captions.py", "cache", "base-load", "--work", work)
-    python("01_build_captions.py", "domains", "--root", work / "tree", "--natural=d0", "--held-out=c0", "--work", work)
+    python("01_build_captions.py", "domains", "--root", work / "tree", "--natural=d0", "--held-out=c0", *undecoded)
     data = common.Domains(work)  # an empty mixture, so that both trainers see the same table
     mixture = dataclasses.asdict(common.Mixture("all", data.domains, None, 0, "standard", False, None))
     split = {"mixture": mixture, "manifests": {"domains": data.info["digest"]}, "rows": {"domains": []}}
@@ -143,8 +147,7 @@ def make_data(setting: Setting) -> None:
 
 
 def rn50(setting: Setting, ours: bool, seed: int = 0) -> Any:
-    if ours:
-        common.launch()
+    common.launch()  # the allocator's setting, for both sides
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(seed)
     model = (common.create_model if ours else open_clip.create_model)("RN50")
@@ -162,7 +165,7 @@ def train_rates(setting: Setting, ours: bool, paper: bool) -> Timing:
     batch, work = 2 * setting.micro_batch, setting.work
     micro, workers = batch // 2 if paper else batch, min(12, common.cores()) if setting.gpu else 0
     every = setting.steps // 4 if setting.gpu else 1  # looking at the loss makes a GPU wait
-    shared = ["--model", "RN50", "--epochs", 1, "--warmup", 500, "--lr", 1e-3, "--workers", workers]
+    shared = ["--model", setting.model, "--epochs", 1, "--warmup", 500, "--lr", 1e-3, "--workers", workers]
     with tempfile.TemporaryDirectory(dir=work) as out:
         if ours:
             flags = f"--batch-size {batch} --micro-batch {micro} --precision {setting.precision} --log-every {every}"
@@ -175,9 +178,9 @@ def train_rates(setting: Setting, ours: bool, paper: bool) -> Timing:
             flags += f" --log-every-n-steps {every} --log-metric-every-n-steps {every} --dataset-type csv "
             flags += PAPER_FLAGS if paper else FASTEST_FLAGS + " --torchcompile" * setting.compile
             data = ["--train-data", work / "train.tsv", "--logs", out]
-            output, memory = python("-m", "open_clip_train.main", *shared, *flags.split(), *data)
+            output, memory = python("-m", "open_clip_train.main", *shared, *flags.split(), *data, **studies.ALLOCATOR)
             rates = [batch / float(step) for step in re.findall(r"Batch \(t\): ([\d.]+)", output)]
-    return Timing(rates[1:], memory, apart(first_step, setting, ours))
+    return Timing(rates[1:], memory)
 
 
 def first_step(setting: Setting, ours: bool) -> Any:
@@ -199,7 +202,29 @@ def first_step(setting: Setting, ours: bool) -> Any:
 
 
 def training(setting: Setting, paper: bool) -> list[Timing]:
-    return [train_rates(setting, ours, paper) for ours in (True, False)]
+    sides = [train_rates(setting, ours, paper) for ours in (True, False)]
+    for side, ours in zip(sides, (True, False), strict=True):
+        side.answer = apart(first_step, setting, ours)
+    return sides
+
+
+def print_compiling(setting: Setting) -> None:
+    """Both trainers at their fastest, with and without torch.compile. The start is a whole command's added time."""
+    print("\n| Training (samples/s) | Ours | Compiled | Its start, s | open_clip | Compiled | Its start, s |")
+    print("|---|---|---|---|---|---|---|")
+    for model, precision in itertools.product(("RN50", "ViT-S-32"), dict.fromkeys(("fp32", setting.precision))):
+        cells = [f"{model}, {precision}"]
+        for ours in (True, False):
+            outside_steps = []
+            for compiled in (False, True):
+                own = dataclasses.replace(setting, model=model, precision=precision, compile=compiled)
+                start = time.perf_counter()
+                rates = train_rates(own, ours, paper=False).rates
+                in_steps = (setting.steps + 1) * 2 * setting.micro_batch / statistics.median(rates)
+                outside_steps.append(time.perf_counter() - start - in_steps)
+                cells.append(spread(rates))
+            cells.append(f"{outside_steps[1] - outside_steps[0]:.0f}")
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 # ---- The other rows ----------------------------------------------------------------------------------------------
@@ -208,8 +233,8 @@ def training(setting: Setting, paper: bool) -> list[Timing]:
 def loading(setting: Setting, ours: bool, cache: bool) -> Timing:
     """Batches of 32 on one thread. The answer is the pixels with no crop, as the crops are random."""
     torch.set_num_threads(1)
+    common.launch()
     if ours:
-        common.launch()
         args = train.parse_args(["--base", "load", *["--image-cache"] * cache])
         samples = train.Samples({common.Manifest(setting.work, "base-load"): range(4 * PHOTOS)}, args, (224, 224))
     else:
@@ -256,7 +281,10 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
     models = [rn50(setting, ours, seed) for seed in range(CHECKPOINTS)]
     models[-1].visual.register_forward_hook(lambda _, __, output: features.append(output))
     if ours:
-        runs = [types.SimpleNamespace(model_name="RN50", load=lambda *_, model=model: model) for model in models]
+        runs = [
+            types.SimpleNamespace(model_name="RN50", objective=common.Clip(), load=lambda *_, model=model: model)
+            for model in models
+        ]
         scorers = [evaluate.Scorer(evaluate.Checkpoint(run, None, []), data, device, "fp32") for run in runs]
     else:
         transform, paths = (
@@ -346,9 +374,24 @@ def spread(rates: list[float]) -> str:
     return "{} ({} to {})".format(*(f"{pick(rates):,.{digits}f}" for pick in (statistics.median, min, max)))
 
 
+def print_rows(names: list[str], setting: Setting) -> None:
+    print("| Work | Ours | Peer | Ratio | Peak host GB, ours / peer | Answers differ by |\n|---|---|---|---|---|---|")
+    for title, sides, tolerance in map(ROWS.__getitem__, names):
+        ours, peer = sides(setting)
+        gap = np.linalg.norm(ours.answer - peer.answer) / np.linalg.norm(peer.answer)
+        if not gap <= tolerance:
+            sys.exit(f"{title}: the answers differ by {gap:.1e} of their size")
+        ratio = statistics.median(ours.rates) / statistics.median(peer.rates)
+        cells = [title, spread(ours.rates), spread(peer.rates), f"{ratio:.2f}x"]
+        cells += [f"{ours.memory / 1e9:.1f} / {peer.memory / 1e9:.1f}", f"{gap:.0e}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = common.new_parser(__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    usual = [*ROWS, *studies.ROWS]
+    parser.add_argument("--rows", nargs="+", choices=[*usual, "compile"], default=usual, help="compile is not usual")
+    parser.add_argument("--pacs", type=Path, help="PACS at 64 px, as <domain>/<class>/<image>, for the whole studies")
     parser.add_argument("--classes", type=int, help="for the classifier (default: 345 on a GPU, 5 or 3 on a CPU)")
     parser.add_argument("--compile", action="store_true", help="torch.compile in our trainer and the fastest peer")
     args, gpu = parser.parse_args(), torch.cuda.is_available()
@@ -366,22 +409,12 @@ def main() -> None:
         print(f"fp32 matrix multiply {gflops:,.0f} GFLOPS; " + ", ".join(map(" ".join, hardware["versions"].items())))
         print(f"training in {setting.precision}, batches of {2 * micro}; {setting.classes} classes; median (range)\n")
         apart(make_data, setting)
-        print(
-            "| Work | Ours | Peer | Ratio | Peak host GB, ours / peer | Answers differ by |\n|---|---|---|---|---|---|"
-        )
-        for title, sides, tolerance in map(ROWS.__getitem__, args.rows):
-            ours, peer = sides(setting)
-            gap = np.linalg.norm(ours.answer - peer.answer) / np.linalg.norm(peer.answer)
-            if not gap <= tolerance:
-                sys.exit(f"{title}: the answers differ by {gap:.1e} of their size")
-            medians = [statistics.median(side.rates) for side in (ours, peer)]
-            cells = [spread(side.rates) for side in (ours, peer)]
-            cells += [
-                f"{medians[0] / medians[1]:.2f}x",
-                f"{ours.memory / 1e9:.1f} / {peer.memory / 1e9:.1f}",
-                f"{gap:.0e}",
-            ]
-            print(f"| {title} | {' | '.join(cells)} |", flush=True)
+        if rows := [name for name in args.rows if name in ROWS]:
+            print_rows(rows, setting)
+        if rows := [name for name in args.rows if name in studies.ROWS]:
+            studies.print_rows(rows, setting.work, args.pacs and args.pacs.resolve())
+        if "compile" in args.rows:
+            print_compiling(setting)
 
 
 if __name__ == "__main__":
