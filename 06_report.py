@@ -57,7 +57,6 @@ from results import (
     listed,
     mean_of,
     metric,
-    sharing_points,
     similarity,
 )
 
@@ -150,6 +149,19 @@ class Study(results.Study):
                 except UserError:
                     changed[folder.name] = None
         return changed
+
+    @functools.cached_property
+    def checked_late(self) -> dict[str, list[str]]:
+        """Each manifest that was first made with --skip-images -> the runs that began before its newest image."""
+        late = {}
+        for name in self.changed_images:
+            folder = self.data.work / "manifests" / name
+            info = common.read_json(folder / "manifest.json")
+            if info.get("content", info["digest"]) != info["digest"]:
+                newest = np.load(folder / "files.npy")["modified"].max()
+                users = [result for result in self.results if name in result.config["data"]]
+                late[name] = [run.name for run in users if (run.folder / "config.json").stat().st_mtime_ns < newest]
+        return late
 
 
 # ---- The page ----------------------------------------------------------------------------------------------------
@@ -248,8 +260,11 @@ class Page:
 
     def figure(self, name: str, figure: Figure, caption: str) -> None:
         png, pdf = io.BytesIO(), io.BytesIO()
+        figure.set_dpi(130)
+        if layout := figure.get_layout_engine():  # left in place, it would have each format drawn twice
+            layout.execute(figure)
+            figure.set_layout_engine(None)
         figure.savefig(png, format="png", dpi=130)
-        figure.set_layout_engine("none")  # it is laid out already
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         source, width = base64.b64encode(png.getvalue()).decode(), round(100 * figure.get_figwidth())
         image = f'<img alt="{html.escape(name)}" width="{width}" src="data:image/png;base64,{source}">'
@@ -277,7 +292,8 @@ class Page:
         with common.lock(folder / ".lock", wait=True):
             for name, data in self.files.items():
                 common.write_bytes(folder / name, data)
-            for old in (*folder.glob("figures/*.p[dn][fg]"), *folder.glob("tables/*.[ct][se][vx]")):
+            ours = ("figures/*.pdf", "figures/*.png", "tables/*.csv", "tables/*.tex")
+            for old in itertools.chain(*map(folder.glob, ours)):
                 if old.relative_to(folder).as_posix() not in self.files:
                     old.unlink()  # an earlier report's, which would pass for a current one
             common.write_bytes(folder / "index.html", "\n".join([head, *self.parts]).encode(errors="replace"))
@@ -310,7 +326,7 @@ def legend(figure: Figure, entries: dict[str, Any] | None = None) -> None:
     if entries:
         entry_width = 0.7 + 0.07 * max(map(len, entries))  # inches
         columns = min(len(entries), int(figure.get_figwidth() / entry_width) or 1)
-        labels = [f"\u200b{label}" for label in entries]
+        labels = [f" {label}" if label.startswith("_") else label for label in entries]
         figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns)
 
 
@@ -396,9 +412,24 @@ def warnings(study: Study, page: Page) -> None:
     for name, changed in study.changed_images.items():
         if changed:
             warn(f"Images of {name} have changed since they were checked and audited: {listed(changed, 3)}.")
+    for name, early in study.checked_late.items():
+        if early:
+            warn(
+                f"Images of {name} were written after some runs began, and before any check. If they changed, and "
+                f"were not just copied, these runs are unlike the rest and their audit is void: {listed(early, 3)}."
+            )
     if study.other_folds:
         left_out = counted(len(study.other_folds), "run")
-        warn(f"Left out: {left_out} of further folds, as the last command had FOLDS={study.asked['folds']}.")
+        warn(f"Left out: {left_out} of other folds or seeds than the last command's FOLDS={study.asked['folds']} has.")
+    lagging = []
+    for (recipe, mixes), domain in itertools.product(study.runs.items(), study.tests):
+        for mix in mixes:
+            seeds = study.find(mix, domain, recipe) if mix.test_domain in (None, domain) else {}
+            if not study.comparable(seeds, domain):
+                lagging += [result.name for result in seeds.values()]
+    if lagging:
+        names = listed(unique(lagging), 3)
+        warn(f"Not drawn, as their setups lack some folds and so are scored on other classes than the rest: {names}.")
 
 
 # ---- Sections: the claims -------------------------------------------------------------------------------------------
@@ -414,15 +445,19 @@ def in_words(name: str, score: Score) -> str:
 def evidence(finding: Finding) -> list[str]:
     """What was measured, or what is lacking."""
     if finding.correlation:
-        rho, p_above, p_below = finding.correlation
+        rho, p_above, p_below, least_p = finding.correlation
+        too_few = "So few mixtures can never give a verdict, with any number of seeds: add a test domain."
         return [
             f"Within test domains, the rank correlation of accuracy with held-out CKA is {rho:z.2f} "
-            f"(one-sided p = {min(p_above, p_below):.3f}, where a verdict takes {results.TAIL})."
+            f"(one-sided p = {min(p_above, p_below):.3f}, where a verdict takes {results.TAIL}).",
+            too_few if least_p > results.TAIL else "It describes these mixtures, and shows no cause.",
         ]
     if finding.claim is results.SHARING:
         return ["It needs CKA, on four held-out classes or more, of three mixtures or more that differ."]
     if not all(contrast.headline for contrast in finding.contrasts):
-        return [f"It needs the runs of the {finding.claim.experiment} experiment."]
+        names = " and of ".join(contrast.name for contrast in finding.contrasts)
+        experiments = " and ".join(unique(["main", finding.claim.experiment]))
+        return [f"It needs paired runs of both sides of {names}, from {experiments}."]
 
     headline = "; ".join(in_words(c.name, c.headline) for c in finding.contrasts if c.headline)
     sentences = [f"In held-out accuracy, {headline}."]
@@ -622,7 +657,7 @@ def draw_setups(rows: list[Json], names: Sequence[str], chance: float | None = N
 def draw_curves(ax: Any, study: Study, domain: str, recipe: Recipe) -> None:
     """Each run's seen/held-out curve, with a dot at its ordinary prediction."""
     for setup in SETUPS:
-        for result in study.setup(setup, domain, recipe).values():
+        for result in study.comparable(study.setup(setup, domain, recipe), domain).values():
             if curve := results.curve(study, result, domain):
                 seen, held_out = (np.append(common.evenly(values, 500), values[-1]) for values in curve)
                 ax.plot(seen, held_out, color=setup_colour(setup), linewidth=0.9, alpha=0.8)
@@ -641,13 +676,16 @@ def draw_main(study: Study, recipe: Recipe, domains: Sequence[str], names: Seque
     figure = Figure((10, 2.5 * len(domains) + 0.5), layout="constrained")
     axes = figure.subplots(len(domains), 3, squeeze=False)
     for (headline, recognition, curves), domain in zip(axes, domains, strict=True):
-        seeds = {setup: study.setup(setup, domain, recipe) for setup in names}
+        seeds = {setup: study.comparable(study.setup(setup, domain, recipe), domain) for setup in names}
         draw_bars(headline, {setup: study.score(own, domain) for setup, own in seeds.items()})
         mark_chance(headline, study.chance)
         headline.set(title=f"{domain}: all classes compete", ylabel=ACCURACY, ylim=(0, None))
 
         draw_bars(recognition, {setup: study.score(own, domain, "among_held_out") for setup, own in seeds.items()})
-        mark_chance(recognition, 100 / study.data.held_out.sum())
+        if recognition.containers:
+            mark_chance(recognition, 100 / study.data.held_out.sum())
+        else:
+            recognition.text(0.5, 0.5, "needs two held-out classes", ha="center", transform=recognition.transAxes)
         recognition.set(title=f"{domain}: only held-out classes compete", ylim=(0, None))
 
         draw_curves(curves, study, domain, recipe)
@@ -662,6 +700,12 @@ def each_and_mean(domains: list[str]) -> list[tuple[str, list[str]]]:
     return [*rows, ("mean", domains)] if len(domains) > 1 else rows
 
 
+def over_all(study: Study, terms: list[results.Term]) -> Score | None:
+    """The mean difference, unless it would leave out a test domain that lags."""
+    score = study.compare(terms)
+    return score if score and len(score.domains) == len(terms) else None
+
+
 def setups(study: Study, page: Page, name: str, recipes: dict[Recipe, str | None], tests: Sequence[str]) -> None:
     """The setups side by side, for each labelled recipe and test domain, and their paired differences."""
     names = SETUPS + BOUNDS if len(recipes) == 1 else SETUPS
@@ -669,7 +713,8 @@ def setups(study: Study, page: Page, name: str, recipes: dict[Recipe, str | None
     for recipe, label in recipes.items():
         domains = []
         for domain in tests:
-            scores = {setup: study.score(study.setup(setup, domain, recipe), domain) for setup in names}
+            seeds = {setup: study.comparable(study.setup(setup, domain, recipe), domain) for setup in names}
+            scores = {setup: study.score(runs, domain) for setup, runs in seeds.items()}
             own = [score.design for score in scores.values() if score]
             if own:
                 folds = {fold for design in own for fold in design.folds}
@@ -684,7 +729,7 @@ def setups(study: Study, page: Page, name: str, recipes: dict[Recipe, str | None
                 domains.append(domain)
                 designs += own
         for title, chosen in each_and_mean(domains):
-            found = {f"{a} − {b}": study.difference_between(a, b, chosen, recipe) for a, b in CONTRASTS}
+            found = {f"{a} − {b}": over_all(study, study.terms(a, b, chosen, recipe)) for a, b in CONTRASTS}
             if any(found.values()):
                 contrasts.append({"training": label, "test domain": title} | found)
     if not rows:
@@ -711,8 +756,11 @@ def setups(study: Study, page: Page, name: str, recipes: dict[Recipe, str | None
 
 
 def main_runs(study: Study, names: Sequence[str]) -> list[tuple[str, str, Seeds]]:
-    pairs = itertools.product(study.tests, names)
-    return [(domain, setup, seeds) for domain, setup in pairs if (seeds := study.setup(setup, domain))]
+    found = []
+    for domain, setup in itertools.product(study.tests, names):
+        if seeds := study.comparable(study.setup(setup, domain), domain):
+            found.append((domain, setup, seeds))
+    return found
 
 
 def failures(study: Study, page: Page) -> None:
@@ -745,7 +793,7 @@ def bias(study: Study, page: Page) -> None:
     rows = []
     for (a, b), (title, domains) in itertools.product(CONTRASTS, each_and_mean(study.tests)):
         terms = study.terms(a, b, domains)
-        if headline := study.compare(terms):
+        if headline := over_all(study, terms):
             row = {"contrast": f"{a} − {b}", "test domain": title, "held-out classes": headline}
             rest = {RECOGNITION: study.compare(terms, "among_held_out"), "area": results.area_difference(study, terms)}
             rows.append(row | rest)
@@ -862,7 +910,7 @@ def sweep(study: Study, page: Page, name: str, axis: str, points: list[Point], c
     """For the test domains with a run that the main experiment lacks."""
     rows, swept = list[Json](), set()
     for domain, series, x, mix, reference in points:
-        seeds = study.find(mix, domain)
+        seeds = study.comparable(study.find(mix, domain), domain)
         score = study.score(seeds, domain)
         if not score:
             continue
@@ -1045,13 +1093,15 @@ def audit(study: Study, page: Page) -> None:
     if audits.unaudited:
         page.text(
             f"Not audited: {listed(sorted(audits.unaudited))}. Run 01 with --protect-runs in place of --skip-images, "
-            "then 02; or Make, without that flag. The runs stay valid."
+            "then 02; or Make, without that flag. The runs are kept."
         )
     if rows:
         most = max(row["with a copy"] for row in rows)
         page.text(f"Up to {most} held-out test images of a setup have a copy or near copy in its training data.")
     elif audits.audited:
         page.text("In the audited training data, 0 images copy or nearly copy a held-out test image.")
+    if audits.audited and study.checked_late:
+        page.text("The images were checked late: for runs from before that, this holds only if they had not changed.")
     if audits.audited and None in study.changed_images.values():
         page.text("The images cannot be found, so whether they have changed since the audit is not known.")
     page.table("audit", rows, "Held-out balanced top-1 (%). The pairs are listed in splits/*.audit.json.")
@@ -1069,11 +1119,17 @@ def group_name(data: Domains, analysis: Json, group: str) -> str:
     return name if count == len(members) else f"{count} of {len(members)} {name.removeprefix('all ')}"
 
 
+def sharing_points(study: Study, measure: str, recipe: Recipe) -> tuple[list[Json], Estimate | None]:
+    """For forks that expect an estimate. The correlation has a test, in results.py, and no interval."""
+    points, correlation = results.sharing_points(study, measure, recipe)
+    return points, results.Unreplicated(correlation.value, -1, 1) if correlation else None
+
+
 def sharing(study: Study, page: Page) -> None:
     plots = []
     for measure in (results.CLAIMED_MEASURE, "SAE feature sharing", "circuit edges"):
         for recipe in study.runs:
-            points, correlation = sharing_points(study, measure, recipe)
+            points, correlation = results.sharing_points(study, measure, recipe)
             if len(points) > 1:
                 rho = f"{correlation.value:z.2f}" if correlation else "undefined"
                 plots.append((f"{recipe}\nrank correlation within domains: {rho}", measure, points))

@@ -16,6 +16,7 @@ import itertools
 import json
 import math
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,6 +80,7 @@ class Correlation(NamedTuple):
     value: float
     p_above: float  # the chance of one this high, if there were none
     p_below: float
+    least_p: float = 0  # what a perfect order of these points would get
 
 
 Sample = tuple[np.ndarray, np.ndarray]  # one test set: values [seeds, images], and labels [images]
@@ -182,12 +184,17 @@ def student(replicates: np.ndarray, lowest: float) -> Estimate:
     return Estimate(mean, max(lowest, mean - reach), min(100.0, mean + reach))
 
 
+def has_order(x: Sequence[float], y: Sequence[float]) -> bool:
+    return len(x) >= 3 and len(set(x)) > 1 and len(set(y)) > 1
+
+
 def correlation_within(groups: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Correlation | None:
     """The mean of Spearman's correlation within each group of (x, y), tested by permuting within the groups."""
     rng = np.random.default_rng(0)
-    observed, permuted = [], []
+    observed, permuted, orders = [], [], 1
     for group in groups:
-        if len(group[0]) >= 3 and all(len(set(values)) > 1 for values in group):
+        if has_order(*group):
+            orders *= math.factorial(len(group[0]))
             x, y = (stats.zscore(stats.rankdata(values)) for values in group)
             observed.append(x @ y / len(x))
             permuted.append(rng.permuted(np.tile(y, (PERMUTATIONS, 1)), axis=1) @ x / len(x))
@@ -195,12 +202,12 @@ def correlation_within(groups: Sequence[tuple[Sequence[float], Sequence[float]]]
         return None
     value, by_chance = float(np.mean(observed)), np.mean(permuted, axis=0)
     above, below = int((by_chance >= value - 1e-9).sum()), int((by_chance <= value + 1e-9).sum())
-    return Correlation(value, (above + 1) / (PERMUTATIONS + 1), (below + 1) / (PERMUTATIONS + 1))
+    return Correlation(value, (above + 1) / (PERMUTATIONS + 1), (below + 1) / (PERMUTATIONS + 1), 1 / orders)
 
 
 def rank_correlation(x: Sequence[float], y: Sequence[float], independent: int) -> Estimate | None:
     """Spearman's for one group, with Bonett and Wright's interval for that many independent points."""
-    if len(x) < 3 or len(set(x)) < 2 or len(set(y)) < 2:
+    if not has_order(x, y):
         return None
     rho = float(stats.spearmanr(x, y).statistic)
     if independent < 6:  # not even a perfect order of five is rare enough
@@ -454,9 +461,9 @@ class Study:
 
         self.runs: dict[Recipe, dict[Mix, Seeds]] = {}
         self.repeats: set[str] = set()  # runs whose seed another has taken
-        self.other_folds: set[str] = set()  # runs of more folds than were last asked for
+        self.other_folds: set[str] = set()  # runs that are no part of the folds that were last asked for
         for result in self.results:
-            if result.fold >= (self.asked.get("folds") or math.inf):
+            if result.mixture and not self.fits_folds(result):
                 self.other_folds.add(result.name)
             elif result.mixture and result.scores:
                 seeds = self.runs.setdefault(self.recipe(result), {}).setdefault(self.mix_of(result), {})
@@ -468,6 +475,12 @@ class Study:
         self.tests = [d for d in self.data.domains if d != self.data.natural and (d in tested or tested == {None})]
 
     # Which runs belong together
+
+    def fits_folds(self, result: Result) -> bool:
+        folds = self.asked.get("folds")
+        if folds and folds >= REPLICATES and "SEEDS" not in self.asked.get("variables", {}):
+            return bool(result.fold < folds and result.seed == result.fold)
+        return not folds or result.fold < folds
 
     def settings(self, result: Result) -> Json:
         return self.implied["args"] | result.args
@@ -506,9 +519,8 @@ class Study:
     def standing(self, recipe: Recipe) -> tuple[bool, bool, bool, int]:
         """The headline is the recipe that Make was last asked for. Failing that, it is CLIP's with most mixtures."""
         names = {result.name for result in self.pooled(recipe)}
-        asked, planned = (
-            not names.isdisjoint(own) for own in (self.asked.get("headline", ()), self.plan.get("main", ()))
-        )
+        asked = not names.isdisjoint(self.asked.get("headline", ()))
+        planned = not names.isdisjoint(self.plan.get("main", ()))
         return asked, planned, recipe.objective == "clip", len(self.runs[recipe])
 
     # Finding runs
@@ -536,6 +548,22 @@ class Study:
     def setup(self, setup: str, domain: str, recipe: Recipe | None = None) -> Seeds:
         return self.find(self.mix(setup, domain), domain, recipe)
 
+    @functools.cached_property
+    def fullest_folds(self) -> dict[str, list[int]]:
+        """Test domain -> the most folds that one of the main setups has."""
+        fullest = {}
+        for domain in self.tests:
+            fullest[domain] = max((design_of(self.setup(setup, domain)).folds for setup in SETUPS), key=len)
+        return fullest
+
+    def comparable(self, seeds: Seeds, domain: str) -> Seeds:
+        """Accuracies that stand side by side must be of the same classes. So these runs, if they have those folds."""
+        folds = self.fullest_folds.get(domain)
+        if not folds:
+            return seeds
+        chosen = {key: run for key, run in seeds.items() if run.fold in folds}
+        return chosen if design_of(chosen).folds == folds else {}
+
     def test_rows(self, domain: str, held_out: bool = True, fold: int = 0) -> np.ndarray:
         rows = self.all_test_rows[domain]
         return np.asarray(rows[self.held_out[fold][self.data.label[rows]] == held_out])
@@ -553,10 +581,14 @@ class Study:
         found = np.stack([self.predicted(result, rows, prediction) for result in results])
         return np.asarray(found == self.data.label[rows], float)
 
+    def is_contested(self, prediction: str) -> bool:
+        """A lone held-out class has nothing to be told from."""
+        return prediction == "top1" or int(self.data.held_out.sum()) > 1
+
     def score_on(self, seeds: Seeds, rows: Callable[[int], np.ndarray], prediction: str = "top1") -> Score | None:
         """Balanced top-1 on rows(fold)."""
         design = design_of([key for key, result in seeds.items() if len(rows(result.fold))])
-        if not design.keys:
+        if not (design.keys and self.is_contested(prediction)):
             return None
         samples = []
         for fold in design.folds:
@@ -583,7 +615,7 @@ class Study:
     def compare(self, terms: Sequence[Term], prediction: str = "top1") -> Score | None:
         """The mean over the terms of a - b in held-out balanced top-1, paired by fold, seed and test image."""
         design, terms = self.paired_design(terms)
-        if not terms:
+        if not (terms and self.is_contested(prediction)):
             return None
         samples, folds, used = [], [], []
         for (domain, a, b), fold in itertools.product(terms, design.folds):
@@ -681,12 +713,14 @@ def area_difference(study: Study, terms: Sequence[Term]) -> Estimate | None:
     for domain, a, b in terms:
         if len({domain in run.mixture["domains"] for run in [*a.values(), *b.values()]}) > 1:
             return None
+    asked = len(terms)
     design, terms = study.paired_design([(d, with_area(a, d), with_area(b, d)) for d, a, b in terms])
     gains, folds = [], []
     for (domain, a, b), fold in itertools.product(terms, design.folds):
         gains.append(areas(a, domain, design.of_fold(fold)) - areas(b, domain, design.of_fold(fold)))
         folds.append(fold)
-    return student(by_replicate(gains, folds), lowest=-100.0) if gains else None
+    whole = gains and len(terms) == asked  # a mean over fewer domains would pass for the one that was asked for
+    return student(by_replicate(gains, folds), lowest=-100.0) if whole else None
 
 
 # ---- Warnings ----------------------------------------------------------------------------------------------------
@@ -773,6 +807,7 @@ def differences(results: Sequence[Result]) -> list[str]:
     for result in results:
         about = {"the training precision": result.args.get("precision")}
         about["the scoring precision"] = result.scores.get("precision")
+        about["the model's shape"] = zlib.crc32(json.dumps(result.config.get("model_config"), sort_keys=True).encode())
         for library, version in result.config.get("versions", {}).items():
             if library != "python":
                 about[f"the version of {library}"] = version
@@ -839,9 +874,11 @@ def domain_points(study: Study, domain: str, measure: str, recipe: Recipe) -> li
     if len(replicated) >= 3:  # a mixture that lags must not take the others' replicates away
         sharing = replicated
     design = design_of(set.intersection(*map(set, sharing.values())) if sharing else ())
+    if not design.keys:
+        return []
 
     points = []
-    for mix, values in sharing.items() if design.keys else ():
+    for mix, values in sharing.items():
         runs = {key: study.runs[recipe][mix][key] for key in design.keys}
         x = mean_over_replicates({key: values[key] for key in design.keys})
         y = metric(runs, domain, "held_out", "balanced_top1")
@@ -852,9 +889,14 @@ def domain_points(study: Study, domain: str, measure: str, recipe: Recipe) -> li
 def sharing_points(study: Study, measure: str, recipe: Recipe) -> tuple[list[Json], Correlation | None]:
     """Each mixture's sharing and accuracy on its test domain, and their rank correlation within test domains."""
     groups = [points for domain in study.tests if (points := domain_points(study, domain, measure, recipe))]
+
+    def axes(points: list[Json]) -> tuple[list[float], list[float]]:
+        return [point["x"] for point in points], [point["y"] for point in points]
+
+    # Only the domains that count are returned, unless none does.
+    groups = [points for points in groups if has_order(*axes(points))] or groups
     groups = [points for points in groups if points[0]["design"].replicates >= REPLICATES] or groups
-    correlation = correlation_within([([p["x"] for p in points], [p["y"] for p in points]) for points in groups])
-    return list(itertools.chain(*groups)), correlation
+    return list(itertools.chain(*groups)), correlation_within([axes(points) for points in groups])
 
 
 # ---- The claims --------------------------------------------------------------------------------------------------
@@ -904,7 +946,8 @@ def finding(
     if any(contrast.recognition for contrast in contrasts):
         recognition = decide([estimate_of(contrast.recognition) for contrast in contrasts])
     domains = list(dict.fromkeys(domain for _, domain in used))
-    pending = set(study.plan.get(claim.experiment, ())) - {result.name for result in study.results if result.scores}
+    done = {run.name for run in study.results if run.scores and (claim is not SHARING or "cka" in run.analyses)}
+    pending = set(study.plan.get(claim.experiment, ())) - done
     return Finding(
         claim, outcome, recognition, contrasts, correlation, design, domains, unlearned, collapsed, len(pending)
     )
@@ -918,9 +961,7 @@ def setup_contrasts(study: Study, claim: Claim) -> list[Contrast]:
     contrasts = []
     for a, b in claim.contrasts:
         terms = study.terms(a, b, domains)
-        # With one held-out class, nothing competes with it.
-        recognition = study.compare(terms, "among_held_out") if study.data.held_out.sum() > 1 else None
-        contrasts.append(Contrast(f"{a} − {b}", study.compare(terms), recognition))
+        contrasts.append(Contrast(f"{a} − {b}", study.compare(terms), study.compare(terms, "among_held_out")))
     return contrasts
 
 

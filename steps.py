@@ -66,6 +66,9 @@ class Request:
 
     def __init__(self, goals: list[str], given: dict[str, str]) -> None:
         self.study = Study(given, goals)
+        self.recorded = read_json(self.study.work / "plan.json")
+        if goals == ["report"] and "FOLDS" not in given and (self.recorded.get("folds") or 1) > 1:
+            self.study = Study(given | {"FOLDS": str(self.recorded["folds"])}, goals)
         self.work, self.goals = self.study.work, goals
         self.make: dict[str, list[str]] = collections.defaultdict(list)
         self.todo = collections.Counter[str]()  # steps that will run, by kind
@@ -110,7 +113,9 @@ class Request:
         flags = f"{command} {self.study['BUILD_FLAGS']}".strip()
         file = self.manifest(name)
         whole = all(file.with_name(part).exists() for part in ("rows.jsonl", "index.npy", "fingerprints.bin"))
-        portable = flags.replace(always_quoted(self.study["DATA"] + "/")[:-1], "'DATA/")  # the datasets may move
+        # The datasets may move, so the note has DATA in place of the start of each quoted path.
+        start = always_quoted(self.study["DATA"] + "/").removesuffix("'")
+        portable = flags.replace(start, "'DATA/")
         self.add("manifests", file, flags, portable, whole)
 
     def is_current(self, audit: Path) -> bool:
@@ -126,6 +131,8 @@ class Request:
         command = f"domains --root {always_quoted(s['DOMAINS_ROOT'])} --natural={s.natural}"
         self.add_manifest("domains", command + (f" --held-out={always_quoted(s['HELD_OUT'])}" if s["HELD_OUT"] else ""))
         needed = {source.manifest: source for run in self.runs for source in study.sources(run, s)}
+        for run in self.planned_runs:  # a manifest may be a goal itself
+            needed |= {d.manifest: d for d in study.sources(run, s) if str(self.manifest(d.manifest)) in self.goals}
         if s["IMAGENET"]:
             needed["imagenet-val"] = study.source("imagenet-val", s)
             self.make["imagenet"] = [str(self.manifest("imagenet-val"))]
@@ -164,15 +171,17 @@ class Request:
         self.todo["train"] += not trained
 
         flags = ("--imagenet " if s["IMAGENET"] else "") + s["EVAL_FLAGS"]
-        self.todo["score"] += self.add("scores", scores, flags, whole=has_margins(folder)) or not trained
+        if self.add("scores", scores, flags, whole=has_margins(folder)) or not trained:
+            self.todo["score"] += 1
         for analysis in analyses:
             file, group = folder / "analysis" / f"{analysis}.json", "circuits" if analysis == "circuits" else "analyses"
-            self.todo[analysis] += self.add(group, file, s[f"FLAGS.{analysis}"]) or not trained
+            if self.add(group, file, s[f"FLAGS.{analysis}"]) or not trained:
+                self.todo[analysis] += 1
 
     def plan(self) -> dict[str, Any]:
         """What plan.json holds besides the experiments."""
         s = self.study
-        own = (s["MODEL"], s["OBJECTIVE"], s["BASE"])
+        own = (s["MODEL"].replace("/", "-"), s["OBJECTIVE"], s["BASE"])
         headline = [run for run in self.runs if (run.model, run.objective, run.base) == own]
         if not headline:  # those that were trained with these very variables
             for run in self.planned_runs:
@@ -183,7 +192,7 @@ class Request:
         left_out = ("SRC", "PYTHON") if installed else ()
         return {
             "headline": sorted({run.name for run in headline}),
-            "folds": s.folds if self.wanted or "FOLDS" in s.given else None,
+            "folds": s.folds if self.wanted or "FOLDS" in s.given else self.recorded.get("folds"),
             "program": "clipstudy" if installed else "make",
             "goal": "quick" if self.wanted == ["quick"] else "main",
             "variables": {name: value for name, value in sorted(s.given.items()) if name not in left_out},
@@ -193,8 +202,7 @@ class Request:
         page, plan = self.work / "report" / "index.html", self.plan()
         # The report is made again whenever something else is asked for, even if that is all there already.
         asked = [study.by_experiment(self.planned_runs), plan["headline"], plan["folds"]]
-        recorded = read_json(self.work / "plan.json")
-        whole = asked == [recorded.get(key) for key in ("experiments", "headline", "folds")]
+        whole = asked == [self.recorded.get(key) for key in ("experiments", "headline", "folds")]
         links = re.findall(r'<a href="([^"#]+)"', page.read_text(errors="replace")) if page.exists() else []
         whole = whole and all((page.parent / link).exists() for link in links)
         note = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
@@ -278,10 +286,10 @@ def print_for_make(variables: dict[str, list[str]]) -> None:
 
 
 def record(request: Request) -> None:
-    """`make report` with variables that match no run leaves the plan of the command that made the runs."""
-    matches = any(request.folder(run).exists() for run in request.planned_runs)
-    if request.wanted or matches or not (request.work / "plan.json").exists():
-        study.record(request.planned_runs, request.work, request.plan())
+    """`make report` with variables that trained no run leaves the plan of the command that did."""
+    plan = request.plan()
+    if request.wanted or plan["headline"] or not request.recorded:
+        study.record(request.planned_runs, request.work, plan)
 
 
 # ---- Making one file ---------------------------------------------------------------------------------------------
@@ -429,6 +437,10 @@ def run(file: Path, prefix: str, command: list[str]) -> int:
         status = run_logged(child, f"{prefix} {shlex.join(command)}".strip(), log, progress)
     if status:
         return status if status > 0 else 128 - status
+
+    if not file.exists() and kind:
+        print(f"error: the command ended without making {file}; see {log}", file=sys.stderr)
+        return 1
 
     # The stages leave an unchanged file alone, so Make is told that it is new. New weights would redo a run's results.
     if file.exists() and file.name != "model.pt":

@@ -445,8 +445,8 @@ class Study:
         return options | {name: value for name, value in grid.options.items() if value != NAME_PARTS[name][0]}
 
     def expand(self, experiment: str, grid: Grid) -> Iterator[Run]:
-        model, objective = grid.model or self["MODEL"], grid.objective or self["OBJECTIVE"]
-        base = grid.base or self["BASE"]
+        model = (grid.model or self["MODEL"]).replace("/", "-")  # as open_clip spells ViT-B/32
+        objective, base = grid.objective or self["OBJECTIVE"], grid.base or self["BASE"]
         possible = [analysis for analysis in grid.analyses if can_analyze(analysis, model, objective)]
         tests = [test for test in grid.tests if test in self.domains]
         for i, (fold, seed) in enumerate(self.replicates(grid)):
@@ -702,7 +702,10 @@ def main() -> None:
     given = {variable: getattr(args, variable) for variable in AS_FLAGS if getattr(args, variable)}
     if listed:
         given["STUDY"] = "demo" if args.drawn else "paper"
-    study = Study(given | parse_variables(args.items))
+    given |= parse_variables(args.items)
+    if args.command == "prune" and "WORK" in given:
+        return prune(Path(given["WORK"]).expanduser())
+    study = Study(given)
     runs = listed or study.runs(study.planned(args.experiments.split()))
     if args.command == "prune":
         prune(study.work)

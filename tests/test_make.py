@@ -208,9 +208,9 @@ def test_names_stay_text_in_make(make, world, tmp_path):
 
 
 def test_the_headline_is_what_was_just_asked_for(make, small):
-    for model, stages in (("RN-tiny", [1, 2, 3, 4, 6]), ("ViT-tiny", [3, 4, 6]), ("RN-tiny", [6])):
+    for model, stages in (("RN-tiny", [1, 2, 3, 4, 6]), ("ViT/tiny", [3, 4, 6]), ("RN-tiny", [6])):
         assert make("quick", *small, "SEEDS=0", f"MODEL={model}")[::2] == (0, stages)
-        assert f"The setups: {model}, clip" in page()
+        assert f"The setups: {model.replace('/', '-')}, clip" in page()
     for seed, rate in ((1, 0.002), (0, "")):
         assert make("quick", *small, f"SEEDS={seed}", f"LR={rate}")[0] == 0
         assert f"The setups: RN-tiny, clip, base none, lr {rate or 0.001}" in page()
@@ -219,6 +219,7 @@ def test_the_headline_is_what_was_just_asked_for(make, small):
 def test_the_reports_command_adds_the_missing_replicates(make, small):
     study = [*small, "SETUPS=leave-out cg-low"]
     assert make("quick", *study, "SEEDS=1")[0] == 0
+    assert make("report", *study, "SEEDS=1", "EPOCHS=")[0] == 0  # these are not the variables that trained it
     program, *arguments = shlex.split(html.unescape(re.search("<pre>(.*)</pre>", page())[1]))
     code, output, ran = make(*arguments)
     assert (program, code, ran.count(3)) == ("make", 0, 4) and "<pre>" not in page() and "from 3 seeds" in page()
@@ -244,7 +245,14 @@ def test_a_deleted_file_is_made_again(make, small):
 def test_images_can_be_audited_after_the_runs(make, small):
     assert make("quick", *small, "SEEDS=0", "BUILD_FLAGS=--skip-images")[0] == 0 and "Not audited" in page()
     assert make("quick", *small, "SEEDS=0")[::2] == (0, [1, 2, 6])
-    assert "Not audited" not in page() and "audited training data" in page()
+    assert "Not audited" not in page() and "audited training data" in page() and "were written after" not in page()
+
+
+def test_images_replaced_before_their_first_check_are_flagged(make, small, world, tmp_path):
+    study = [*small, f"DOMAINS_ROOT={shutil.copytree(world / 'tree', tmp_path / 'tree')}", "SEEDS=0"]
+    assert make("quick", *study, "BUILD_FLAGS=--skip-images")[0] == 0
+    write(tmp_path / "tree/sketch/moon/7.jpg", picture(1))
+    assert make("quick", *study)[0] == 0 and "were written after some runs began" in page()
 
 
 def test_only_what_was_asked_for_is_built_and_counted(make, small):

@@ -192,6 +192,30 @@ def test_three_folds_are_the_replicates(study):
     assert "from 3 folds, on sketch, and is about classes like" in opening(common.Domains(study.work))
 
 
+def test_scores_of_other_classes_or_fewer_domains_do_not_pass_for_the_whole(study):
+    stage(1, "domains", "--root", study.work, "--held-out", "c0,c1", "--skip-images", "--work", study.work)
+    for fold in range(3):
+        data = common.Domains(study.work, fold=fold)
+        for mixture in ("other,real sketch", "real,sketch sketch", "real,sketch other"):
+            plant(data, mixture, 20, seed=fold)
+    plant(common.Domains(study.work), "other,real other", 30)  # CG low, in one fold
+    plant(common.Domains(study.work), "real,sketch other", 45, seed=1)  # from before the folds
+    common.write_json(study.work / "plan.json", {"experiments": {}, "folds": 3, "variables": {"FOLDS": "3"}})
+    stage(6, "--work", study.work)
+    assert [(row["leave-out"], row["CG low"]) for row in table(study.work, "main")] == [("40.0", ""), ("40.0", "40.0")]
+    assert [row["test domain"] for row in table(study.work, "main-contrasts")] == ["other", "sketch"]
+    assert "Not drawn" in opening(common.Domains(study.work))
+
+
+def test_one_held_out_class_has_no_recognition_score(study):
+    stage(1, "domains", "--root", study.work, "--held-out", "c0", "--skip-images", "--work", study.work)
+    for setup in ("leave-out", "CG low"):
+        plant(common.Domains(study.work), SETUPS[setup], 20, among=50)
+    stage(6, "--work", study.work)
+    assert not any("held-out classes compete" in key for key in table(study.work, "failures")[0])
+    assert "among held-out classes" not in table(study.work, "bias")[0]
+
+
 def test_a_difference_in_code_is_named_and_one_in_comments_is_not(study):
     sources = ["def loss(x):\n    return x\n", 'def loss(x):\n    """It."""\n    return x  # so\n', "def loss(x): 2\n"]
     for seed, source in enumerate(sources):
