@@ -432,7 +432,8 @@ def run(file: Path, prefix: str, command: list[str]) -> int:
         print(f"{progress.position(kind, file)}: {folder.name}{progress.time_left()}", flush=True)
 
     machine = Machine(**json.loads(os.environ["STEP_MACHINE"]))
-    with machine.share(work) if kind else contextlib.nullcontext({}) as environment:
+    with contextlib.ExitStack() as held:
+        environment = held.enter_context(machine.share(work)) if kind else {}
         child = machine.start(prefix, command, environment)
         status = run_logged(child, f"{prefix} {shlex.join(command)}".strip(), log, progress)
     if status:

@@ -25,9 +25,10 @@ class Outcome(NamedTuple):
     accuracy: list[float]  # each run's mean over domains of balanced top-1, in percent
 
 
-def call(*command: Any, folder: Path = ROOT, **environment: str) -> None:
+def call(*command: Any, folder: Path = ROOT, environment: dict[str, str] | None = None) -> None:
     own = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "MFLAGS"))}
-    done = subprocess.run([*map(str, command)], cwd=folder, env=own | environment, capture_output=True, text=True)
+    own |= environment or {}
+    done = subprocess.run([*map(str, command)], cwd=folder, env=own, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
 
@@ -105,7 +106,7 @@ def against_open_clip(scratch: Path, pacs: Path) -> list[Outcome]:
 
     def train_and_score(table: Path) -> float:
         code = "import sys; from bench.studies import peer_run; peer_run(*sys.argv[1:])"
-        call(sys.executable, "-c", code, table, work, OMP_NUM_THREADS="1", **ALLOCATOR)
+        call(sys.executable, "-c", code, table, work, environment=ALLOCATOR | {"OMP_NUM_THREADS": "1"})
         return float((work / f"{table.stem}.score").read_text())
 
     start = time.perf_counter()

@@ -142,6 +142,7 @@ def test_unknown_names_and_folders_are_refused(world, tmp_path):
 
 def test_checking_resumes_and_an_unchanged_manifest_keeps_its_time(world, tmp_path, monkeypatch):
     tree, command = shutil.copytree(world / "tree", tmp_path / "tree"), domains_args(tmp_path / "tree", tmp_path)
+    command = [*command, "--decode-share", 0]  # count the checking alone
     monkeypatch.setattr(build, "CHUNK", 100)
     last = write(tree / "sketch/umbrella/7.jpg", b"")
     with pytest.raises(SystemExit):
