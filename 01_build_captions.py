@@ -624,21 +624,35 @@ def refuse_orphans(name: str, work: Path) -> None:
 
 
 def decode_rows(manifest: common.Manifest, rows: range) -> list[np.ndarray]:
-    return [manifest.pixels(row) for row in rows]
+    images = [manifest.read_image(row) for row in rows]
+    for row, image in zip(rows, images, strict=True):
+        if not manifest.is_as_checked(row, image):
+            raise UserError(f"{common.describe(manifest.root, manifest[row])} changed as it was read: run this again")
+    return [np.asarray(image) for image in images]
+
+
+def fits_in_memory(manifest: common.Manifest, share: float) -> bool:
+    """By an estimate from a sample of its images."""
+    room = min(share * common.host_memory(), DECODED_BYTES)
+    if not room:
+        return False
+    sample = common.evenly(range(len(manifest)), 100)
+    sizes = [np.asarray(manifest.read_image(row)).nbytes for row in sample]
+    return sum(sizes) / len(sizes) * len(manifest) <= room
 
 
 def write_decoded(manifest: common.Manifest, args: argparse.Namespace) -> None:
     """A small dataset is decoded once, for all of a study's runs. The pixels are exactly the files'."""
-    path, rows = manifest.decoded_file(), range(len(manifest))
-    room = min(args.decode_share * common.host_memory(), DECODED_BYTES)
-    if not room or path.exists():
+    path, wanted = manifest.decoded_file(), fits_in_memory(manifest, args.decode_share)
+    if wanted and path.exists() and path.with_suffix(".npy").exists():
         return
-    sample = common.evenly(rows, 100)
-    if sum(manifest.pixels(row).nbytes for row in sample) / len(sample) * len(rows) > room:
+    for unused in manifest.work.glob(f"cache/{manifest.name}-{'?' * 16}/decoded-*"):
+        unused.unlink()
+    if not wanted:
         return
     places, start = [], 0
     with common.atomic(path) as file, multiprocessing.Pool(args.workers) as pool:
-        for images in pool.imap(functools.partial(decode_rows, manifest), common.chunks(rows, 64)):
+        for images in pool.imap(functools.partial(decode_rows, manifest), common.chunks(range(len(manifest)), 64)):
             for pixels in images:
                 places.append((start, *pixels.shape[:2]))
                 start += file.write(pixels.tobytes())

@@ -839,6 +839,17 @@ FILES_COMPARED = 1_000_000  # before a run, by size and time; of more, an even s
 IMAGES_COMPARED = 500  # of the files that differ so, by their pixels: this many, and an even sample of as many
 
 
+class Decoded(NamedTuple):
+    """A dataset's images, end to end."""
+
+    values: np.ndarray  # uint8
+    places: np.ndarray  # [images] of DECODED
+
+    def pixels(self, row: int) -> np.ndarray:
+        start, height, width = self.places[row].tolist()
+        return self.values[start : start + height * width * 3].reshape(height, width, 3)
+
+
 class Manifest:
     """A dataset's rows, read in place: memory does not grow with the rows that have been read."""
 
@@ -891,28 +902,27 @@ class Manifest:
         return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"decoded-{content}.bin"
 
     @functools.cached_property
-    def decoded(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def decoded(self) -> Decoded | None:
         """They are mapped, so every run on a machine reads the one copy in its memory."""
         path = self.decoded_file()
         if not (path.exists() and path.with_suffix(".npy").exists()):
             return None
-        places = np.load(path.with_suffix(".npy"))
-        start, height, width = places[-1].tolist()
-        if path.stat().st_size != start + height * width * 3:
-            raise UserError(f"{path} is damaged: delete it")
-        return np.asarray(np.memmap(path, np.uint8, "r")), places
+        with contextlib.suppress(ValueError, EOFError):  # either file may be cut short
+            decoded = Decoded(np.asarray(np.memmap(path, np.uint8, "r")), np.load(path.with_suffix(".npy")))
+            sample = [*evenly(range(len(self)), 200), len(self) - 1]
+            if all(self.is_as_checked(row, Image.fromarray(decoded.pixels(row))) for row in sample):
+                return decoded
+        raise UserError(f"{path} is damaged: delete it. 01_build_captions.py makes it again, and runs can do without")
 
     def pixels(self, row: int) -> np.ndarray:
         """uint8 [h, w, 3], read-only."""
-        if not self.decoded:
-            return np.asarray(self.image(row))
-        pixels, places = self.decoded
-        start, height, width = places[row].tolist()
-        return pixels[start : start + height * width * 3].reshape(height, width, 3)
+        return self.decoded.pixels(row) if self.decoded else np.asarray(self.read_image(row))
 
     def image(self, row: int) -> Image.Image:
-        if self.decoded:
-            return Image.fromarray(self.pixels(row))
+        return Image.fromarray(self.decoded.pixels(row)) if self.decoded else self.read_image(row)
+
+    def read_image(self, row: int) -> Image.Image:
+        """From the dataset's own file."""
         sample = self[row]
         try:
             return decode_image(read_sample(self.root, sample))
@@ -921,6 +931,13 @@ class Manifest:
                 f"cannot read {describe(self.root, sample)}: {error}. "
                 "Restore it, or rerun 01_build_captions.py with --drop-unreadable"
             ) from error
+
+    @functools.cached_property
+    def fingerprints(self) -> np.ndarray:
+        return np.memmap(self.folder / "fingerprints.bin", FINGERPRINT, "r")
+
+    def is_as_checked(self, row: int, image: Image.Image) -> bool:
+        return bool(pixel_hash(image) == self.fingerprints["exact"][row].tobytes())
 
     def suspect_rows(self) -> list[int]:
         """A row of each file that may have changed since stage 01, the likeliest first."""
@@ -942,12 +959,11 @@ class Manifest:
         if not self.info["checked"]:
             return []
         suspects = self.suspect_rows()
-        prints = np.memmap(self.folder / "fingerprints.bin", FINGERPRINT, "r")
         changed = []
         for row in [*suspects[:IMAGES_COMPARED], *evenly(suspects[IMAGES_COMPARED:], IMAGES_COMPARED)]:
             sample = self[row]
             try:
-                if pixel_hash(decode_image(read_sample(self.root, sample))) != prints["exact"][row].tobytes():
+                if not self.is_as_checked(row, decode_image(read_sample(self.root, sample))):
                     changed.append(describe(self.root, sample))
             except (OSError, ValueError) as error:
                 changed.append(f"{describe(self.root, sample)}: {error}")

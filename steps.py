@@ -229,7 +229,7 @@ class Request:
         machine = {
             "jobs": 1 if s["LAUNCH"] else jobs,
             "gpu_groups": study.gpu_groups(s) if jobs > 1 else [],
-            "server": os.urandom(8).hex() if s["WARM"] not in ("", "0", "no") else "",
+            "server": os.urandom(8).hex() if s["WARM"] == "yes" else "",
         }
         about = {
             "work": str(self.work),
@@ -266,6 +266,8 @@ def check_variables(s: Study) -> None:
     for name in s.given:
         if name not in known and not name.startswith(("ADDED.", "FLAGS.")):
             print(f"warning: {name} is not a variable of the study; see docs/make.md", file=sys.stderr)
+    if s["WARM"] not in ("yes", "no"):
+        raise StudyError(f'WARM is yes or no, not "{s["WARM"]}"')
     try:
         flags = [word.partition("=")[0] for word in shlex.split(s.settings(s["OBJECTIVE"]))]
     except ValueError as error:
@@ -389,7 +391,9 @@ class Machine(NamedTuple):
         shell = ["sh", "-c", f'{prefix} "$@"', "sh"]
         python, *arguments = command
         direct = re.fullmatch(r"(\w+=\w+( |$))*", prefix) and arguments[0].endswith(".py")
-        if self.server and direct and (job := warm.start(self.server, [*shell, python], arguments, environment)):
+        # Libraries read their variables as they are imported, so each prefix has a server of its own.
+        server = hashlib.sha256(f"{self.server} {prefix}".encode()).hexdigest()
+        if self.server and direct and (job := warm.start(server, [*shell, python], arguments, environment)):
             return job
         pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
         return subprocess.Popen([*shell, *command], env=os.environ | environment, **pipe)
@@ -401,7 +405,7 @@ def run_logged(child: Any, command: str, log: Path, progress: Progress) -> int:
     with open(log, "a", buffering=1) as file, child:
         signal.signal(signal.SIGTERM, lambda *_: child.terminate())  # the trainer saves, and then stops
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
-        file.write(f"\n$ {command}\n")
+        file.write(f"\n$ {command}  # process {child.pid}\n")
         for line in child.stdout:
             file.write(line)
             if os.environ.get("VERBOSE"):

@@ -258,10 +258,21 @@ def domains(root: Path) -> list[str]:
 SMALL_MODELS = ("RN-tiny", "ViT-tiny", "Swin-micro")  # they gain little from threads, and leave most of a GPU idle
 SMALL_RUN_BYTES = 1.5e9
 SMALL_RUNS_A_GPU = 4
+CGROUP = "/sys/fs/cgroup"
+
+
+def container_limit(name: str) -> float:
+    """cpu.max in cores, or memory.max in bytes. The system's own counts are those of the whole host."""
+    try:
+        limit, *period = Path(CGROUP, name).read_text().split()
+        return int(limit) / int(period[0]) if period else int(limit)
+    except (OSError, ValueError):  # there is no container, or it has no limit
+        return math.inf
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(allowed, container_limit("cpu.max")))
 
 
 @functools.cache
@@ -270,8 +281,12 @@ def gpus() -> list[str]:
     if not shutil.which("nvidia-smi"):
         return []
     if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return [name for name in os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split() if name != "-1"]
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+        names = os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
+        return list(itertools.takewhile(lambda name: name != "-1", names))  # as CUDA reads it
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False, timeout=60).stdout
+    except subprocess.TimeoutExpired:
+        raise StudyError("nvidia-smi does not answer: name the GPUs with CUDA_VISIBLE_DEVICES") from None
     return [str(i) for i in range(len(re.findall(r"^GPU \d", listing, re.MULTILINE)))]
 
 
@@ -294,7 +309,7 @@ def jobs(s: "Study") -> str:
     groups = len(gpu_groups(s))
     if not is_small(s) or s["GPUS"] not in ("", "0", "1"):
         return str(max(1, groups))
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), container_limit("memory.max"))
     most = min(cores(), int(0.8 * memory / SMALL_RUN_BYTES))
     return str(max(1, min(most, SMALL_RUNS_A_GPU * groups) if groups else most))
 

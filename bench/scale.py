@@ -18,12 +18,28 @@ from speed import ROOT, apart, common, peak, photo, python
 train, analyze = map(importlib.import_module, ("03_train", "05_analyze"))
 
 
-def held_gb(pid: int | str) -> float:
-    """The proportional set size of a process and its children: pages that they share count once."""
-    total = 0.0
+def own_gb(pid: int | str) -> float:
+    """A process's proportional set size: a page that it shares with others counts in part."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError, IndexError):
-        total += int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) * 1024e-9
+        return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) * 1024e-9
+    return 0.0
+
+
+def held_gb(pid: int | str) -> float:
+    """What a process and its children hold."""
+    total = own_gb(pid)
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         total += sum(map(held_gb, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    return total
+
+
+def group_gb(leader: int) -> float:
+    """What a process group holds. The warm process outlives its parent, so it is not among Make's children."""
+    total = 0.0
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getpgid(int(folder.name)) == leader:
+                total += own_gb(folder.name)
     return total
 
 
@@ -123,12 +139,35 @@ def analyses(work: Path) -> None:
         print(f"RN50 circuit of {count} image(s), {how}: {apart(circuit_memory, count) / 1e9:.2f} GB", flush=True)
 
 
+def many_runs(work: Path, runs: int) -> None:
+    """One `make` that trains and scores this many seeds of a tiny run."""
+    make_tree(work, 4)
+    variables = f"STUDY=custom WORK={work}/study DOMAINS_ROOT={work}/tree NATURAL=d0 HELD_OUT=c0 SETUPS=cg-high"
+    variables += f" MODEL=RN-tiny EPOCHS=1 BATCH=8 WARMUP=1 SEEDS={','.join(map(str, range(runs)))}"
+    command = ["make", "quick", *variables.split(), "TRAIN_FLAGS=--snapshot-every 0", f"PYTHON={sys.executable}"]
+    peaks = [0.0] * 5
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, process_group=0) as make:
+        while make.poll() is None:
+            steps = len([*work.glob("study/runs/*/model.pt"), *work.glob("study/runs/*/eval.json")])
+            if 0 < steps < 2 * runs:
+                fifth = 5 * steps // (2 * runs)
+                peaks[fifth] = max(peaks[fifth], group_gb(make.pid))
+            time.sleep(0.5)
+    if make.returncode:
+        sys.exit("the study failed")
+    print(f"{runs} runs, the peak in each fifth of their steps (GB):", *(f"{gb:.2f}" for gb in peaks), flush=True)
+
+
 def main() -> None:
     parser = common.new_parser(__doc__)
     parser.add_argument("--rows", type=int, nargs="*", default=[1_200_000, 12_000_000])
-    for rows in parser.parse_args().rows:
+    parser.add_argument("--runs", type=int, default=100, help="in the long study")
+    args = parser.parse_args()
+    for rows in args.rows:
         with tempfile.TemporaryDirectory() as work:
             base_set(Path(work), rows)
+    with tempfile.TemporaryDirectory() as work:
+        many_runs(Path(work), args.runs)
     with tempfile.TemporaryDirectory() as work:
         analyses(Path(work))
 

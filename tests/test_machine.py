@@ -15,6 +15,7 @@ import study
 import warm
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="warm processes are for Linux")
+LIGHT_SERVER = f"import sys; sys.path.append({str(ROOT)!r}); import warm; warm.LIBRARIES = (); warm.main()"
 
 
 @linux
@@ -47,6 +48,16 @@ def test_a_warm_job_behaves_as_a_script_and_leaves_nothing_to_the_next(tmp_path)
 @linux
 def test_a_server_that_cannot_start_is_done_without(tmp_path):
     assert warm.start(os.urandom(8).hex(), ["false"], ["script.py"], {}) is None
+
+
+@linux
+def test_a_launchers_variables_reach_its_own_warm_jobs_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(warm, "__file__", str(write(tmp_path / "server.py", LIGHT_SERVER)))
+    script = write(tmp_path / "script.py", "import os; print(os.environ.get('X'))")
+    machine = steps.Machine(1, [], os.urandom(8).hex())
+    for prefix, expected in (("X=1", "1"), ("", "None"), ("X=2", "2")):
+        with machine.start(prefix, [sys.executable, str(script)], {}) as job:
+            assert isinstance(job, warm.Job) and job.stdout.read().strip() == expected
 
 
 @linux
@@ -94,11 +105,24 @@ def test_runs_fill_the_machine(gpus, variables, jobs, threads, monkeypatch):
     assert (found["JOBS"], found["THREADS"]) == (jobs, f"OMP_NUM_THREADS={threads}" if threads else "")
 
 
+@pytest.mark.parametrize(
+    ("cpu", "memory", "jobs"), [("max 100000", "max", "16"), ("250000 100000", "max", "3"), ("max 100000", "5", "4")]
+)
+def test_a_containers_limits_count(cpu, memory, jobs, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(study, "gpus", list)
+    monkeypatch.setattr(study, "SMALL_RUN_BYTES", 1)
+    monkeypatch.setattr(study, "CGROUP", tmp_path)
+    write(tmp_path / "cpu.max", cpu)
+    write(tmp_path / "memory.max", memory)
+    assert study.Study({})["JOBS"] == jobs
+
+
 def test_gpus_are_found_and_shared_out(tmp_path, monkeypatch):
     write(tmp_path / "nvidia-smi", "#!/bin/sh\nfor i in 0 1 2 3 4; do echo GPU $i: a stand-in; done\n").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(study, "gpus", study.gpus.__wrapped__)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,-1,0")
     assert study.gpu_groups(study.Study({})) == ["3", "1"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     machine = steps.Machine(3, study.gpu_groups(study.Study({"GPUS": "2"})), "")

@@ -271,8 +271,16 @@ def test_decoding_once_changes_no_pixel_and_reads_no_file(world, work, finished,
         stage(3, *TRAIN, "--work", work)
         stage(4, RUN, "--final-only", "--work", work)
     decoded = common.Domains(work).decoded_file()
-    write(decoded, decoded.read_bytes()[:-1])
-    assert "is damaged: delete it" in refused(4, RUN, "--work", work)
+    for file in (decoded, decoded.with_suffix(".npy")):
+        whole = file.read_bytes()
+        for damaged in (whole[:-1], b"", whole[:200] + bytes(len(whole) - 200)):
+            write(file, damaged)
+            assert "is damaged: delete it" in refused(4, RUN, "--work", work)
+        file.unlink()
+        stage(1, *domains_args(world / "tree", work))
+        assert file.read_bytes() == whole
+    stage(1, *domains_args(world / "tree", work), "--decode-share", 0)
+    assert not [*decoded.parent.iterdir()]
 
     plain = tmp_path / "plain"
     monkeypatch.setattr(common, "host_memory", lambda: 400_000)  # a tenth of it holds neither set
