@@ -54,8 +54,9 @@ def test_kills_at_random_moments_lose_nothing(world, tmp_path, monkeypatch):
         duration, kills = time.monotonic() - start, KILLS[command[0]]
         while kills:
             workers = ["--workers", rng.randrange(3)] if command[0] in (3, 4, 5) else []
+            training = command[0] == 3 and not (rough / "runs" / RUN / "model.pt").exists()
             with forked(stage, *command, *workers) as process:
-                if command[0] == 3 and kills > 4:
+                if training and kills > 4:
                     wait_for_a_save(process, rough)
                     process.join(rng.uniform(0, duration) / 12)  # within a step or so
                 else:
