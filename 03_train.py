@@ -1,4 +1,4 @@
-"""Train a model from scratch on a base set and a mixture. The defaults are the paper's.
+"""Train a model on a base set and a mixture. The defaults are the paper's, which trains from scratch.
 
     torchrun --nproc_per_node 4 03_train.py --base cc3m --domains all
     python 03_train.py --base none --domains photo,sketch --test-domain sketch --model RN-tiny --batch-size 64
@@ -20,6 +20,7 @@ import json
 import math
 import platform
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -30,6 +31,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import timm
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -37,6 +39,7 @@ import torchvision
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torchvision import transforms
 
 import common
 from common import Domains, Json, Manifest, Mixture, UserError
@@ -50,12 +53,30 @@ class Setting(NamedTuple):
     older: Any = None  # what a run that does not record it did, if that is not the default
 
 
+AUGMENTATIONS = {  # in the order that they are applied, after the crop
+    "flip": transforms.RandomHorizontalFlip(0.5),
+    "jitter": transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
+    "grey": transforms.RandomGrayscale(0.2),
+    "trivial": transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR),
+}
+
+
+def augmentations(text: str) -> str:
+    """An argparse type: one spelling for each set of them."""
+    names = set(text.lower().replace(",", " ").split()) - {"none"}
+    if unknown := names - AUGMENTATIONS.keys():
+        raise argparse.ArgumentTypeError(f"{', '.join(sorted(unknown))} is not one of {', '.join(AUGMENTATIONS)}")
+    return ",".join(name for name in AUGMENTATIONS if name in names) or "none"
+
+
 COUNT, WHOLE, POSITIVE = common.number(int, 1), common.number(int, 0), common.number(float, 0)
 SETTINGS = {
     "model": Setting("RN50", {"help": "an open_clip model name"}),
     "objective": Setting("clip", {"choices": common.OBJECTIVES}),
     "base": Setting(None, {"required": True, "metavar": "NAME|none", "help": "a base set from 01_build_captions.py"}),
-    "epochs": Setting(32, {"type": COUNT}),
+    "init": Setting("none", {"metavar": "WEIGHTS", "help": "start from a file, an open_clip tag or a hub name"}),
+    "lock": Setting("none", {"choices": ["none", "image", "text"], "help": "keep this tower as --init gives it"}),
+    "epochs": Setting(32, {"type": WHOLE}),
     "batch_size": Setting(1024, {"type": COUNT, "help": "over all processes"}),
     "lr": Setting(1e-3, {"type": POSITIVE}),
     "warmup": Setting(500, {"type": WHOLE, "help": "in steps"}),
@@ -64,6 +85,8 @@ SETTINGS = {
     "eps": Setting(1e-8, {"type": POSITIVE}),
     "micro_batch": Setting(128, {"type": COUNT, "help": "what BatchNorm sees"}),
     "crop": Setting(0.9, {"type": common.number(float, 0, 1), "help": "a crop's least area; 0: no crop"}),
+    "augment": Setting("none", {"type": augmentations, "help": f"some of {','.join(AUGMENTATIONS)}"}),
+    "negatives": Setting("all", {"choices": ["all", "same-domain"], "help": "the pairs that the loss contrasts"}),
     "image_cache": Setting(False, {"action": "store_true", "help": "read 01's cache of scaled-down images"}),
     "precision": Setting(None, {"choices": common.PRECISIONS, "help": "default: the best that the hardware has"}),
     "seed": Setting(0, {"type": common.number(int, 0, 2**32)}),
@@ -78,7 +101,7 @@ BRIEF_SECONDS = 20  # epochs shorter than this share a checkpoint, which would b
 CROP_RATIOS = (3 / 4, 4 / 3)
 BLOCKS = ("Bottleneck", "ResidualAttentionBlock", "SwinTransformerBlock")
 
-Batch = tuple[Tensor, ...]  # uint8 images [n, h, w, 3], then the objective's targets: tokens [n, context], labels [n]
+Batch = tuple[Tensor, ...]  # uint8 images [n, h, w, 3], then target_kinds: tokens [n, context], labels [n], domains [n]
 
 # Forks import these from here.
 BlipHeads, SUPERVISED_DEFAULTS = common.BlipHeads, common.Supervised.defaults
@@ -127,6 +150,12 @@ def output_labels(sources: dict[Manifest, Any], data: Domains) -> tuple[dict[str
     return labels, first + len(own)
 
 
+def target_kinds(args: argparse.Namespace) -> tuple[str, ...]:
+    """What is loaded beside each image."""
+    kinds = common.find_objective(args.objective).targets
+    return kinds if args.negatives == "all" else (*kinds, "domains")
+
+
 def crop_box(width: int, height: int, smallest: float, rng: random.Random) -> tuple[int, int, int, int]:
     """(left, top, width, height), distributed as in torchvision's RandomResizedCrop."""
     for _ in range(10):
@@ -153,8 +182,17 @@ def as_tensor(image: Image.Image) -> Tensor:
     return torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(image.height, -1, 3).permute(2, 0, 1)
 
 
+def augment(pixels: Tensor, names: list[str], seed: int) -> Tensor:
+    """uint8 [h, w, 3]. torchvision draws from the global generator, which each forward pass seeds again."""
+    torch.default_generator.manual_seed(seed)
+    image = Image.fromarray(pixels.numpy())
+    for name in names:
+        image = AUGMENTATIONS[name](image)
+    return torch.from_numpy(np.array(image))
+
+
 class Samples:
-    """(epoch, sample numbers) -> a micro-batch. A crop depends only on the seed, the epoch and the sample."""
+    """(epoch, sample numbers) -> a micro-batch. An image depends only on the seed, the epoch and the sample."""
 
     def __init__(
         self, sources: dict[Manifest, Any], args: argparse.Namespace, size: tuple[int, int], labels: Json | None = None
@@ -197,19 +235,33 @@ class Samples:
             pixels = pixels[:, top : top + h, left : left + w]
         # torch's uint8 resize follows Pillow's filter, several times faster if the channels are last.
         pixels = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
-        return F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+        pixels = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+        if self.args.augment == "none":
+            return pixels
+        seed = int(common.digest(["augment", self.args.seed, epoch, number]), 16)
+        return augment(pixels, self.args.augment.split(","), seed)
+
+    def domain(self, manifest: Manifest, row: int) -> int:
+        """The base set counts as the natural domain, and ImageNet-Sketch as sketches."""
+        data = next(source for source, _ in self.sources if isinstance(source, Domains))
+        if manifest is data:
+            return int(data.domain[row])
+        name = "sketch" if manifest.name == "imagenet-sketch" else data.natural
+        return data.domains.index(name) if name in data.domains else len(data.domains)
 
     def target(self, kind: str, number: int) -> Tensor:
         manifest, row = self.locate(number)
         if kind == "tokens":
             return tokenize(self.args.model, common.caption(manifest[row], self.args.captions))
+        if kind == "domains":
+            return torch.tensor(self.domain(manifest, row))
         assert self.labels is not None
         return torch.tensor(self.labels[manifest.name][manifest[row]["label"]])
 
     def __getitem__(self, key: tuple[int, list[int]]) -> Batch:
         epoch, numbers = key
         batch = [torch.stack([self.image(epoch, number) for number in numbers])]
-        for kind in common.find_objective(self.args.objective).targets:
+        for kind in target_kinds(self.args):
             batch.append(torch.stack([self.target(kind, number) for number in numbers]))
         return tuple(batch)
 
@@ -224,6 +276,73 @@ def sample_order(rows: int, args: argparse.Namespace, first_step: int) -> Iterat
         for batch in mine[done:]:  # [micro-batches, samples]
             for numbers in batch.tolist():
                 yield epoch, numbers
+
+
+# ---- Starting from weights ---------------------------------------------------------------------------------------
+
+
+def full_name(init: str) -> str:
+    """--init, with `timm/` before a timm image tower and `hf-hub:` before a whole model from the hub."""
+    name = init.removeprefix("hf-hub:")
+    is_file = Path(init).exists() or init.endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors"))
+    if is_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        return init
+    return name if name.startswith("timm/") and timm.is_model(name.removeprefix("timm/")) else f"hf-hub:{name}"
+
+
+def timm_tower(init: str) -> str | None:
+    return init.removeprefix("timm/") if init.startswith("timm/") and not Path(init).exists() else None
+
+
+def architecture_of(args: argparse.Namespace) -> Json:
+    """open_clip's configuration. A timm tower gets no new projection: the text tower learns to meet its features."""
+    architecture, tower = common.model_config(args.model), timm_tower(args.init)
+    if not tower:
+        return architecture
+    if not timm.is_model_pretrained(tower):
+        raise UserError(f"timm has no weights called {tower}: see timm.list_pretrained()")
+    size = architecture["vision_cfg"].get("image_size", 224)
+    options: Json = {"img_size": size} if timm.get_pretrained_cfg(tower).fixed_input_size else {}
+    trunk = timm.create_model(tower, num_classes=0, **options)
+    vision = {"timm_model_name": tower, "timm_proj": "none", "timm_pool": None, "timm_model_kwargs": options}
+    return architecture | {"embed_dim": trunk.head_hidden_size, "vision_cfg": vision | {"image_size": size}}
+
+
+def starting_model(args: argparse.Namespace, outputs: int) -> Any:
+    """What --init lacks, such as a classifier's head, starts at random."""
+    if args.init == "none":
+        return common.create_model(args.model, args.objective, outputs)
+    if tower := timm_tower(args.init):
+        shape, settings = architecture_of(args), timm.get_pretrained_cfg(tower)
+        vision = shape["vision_cfg"] | {"timm_model_pretrained": True}
+        model = common.create_model(
+            args.model, args.objective, outputs, embed_dim=shape["embed_dim"], vision_cfg=vision
+        )
+        model.visual.preprocess_cfg |= {"mean": settings.mean, "std": settings.std}
+        return model
+    model = common.create_model(args.model, args.objective, outputs, load_weights=False)
+    source = common.load_outside(args.model, "" if args.init == args.model else args.init)
+    model.load_state_dict(source.state_dict(), strict=False)  # load_outside has matched the towers
+    model.visual.preprocess_cfg = source.visual.preprocess_cfg
+    if getattr(model, "logit_bias", None) is not None:  # a hub's model may have one that this loss does not use
+        model.logit_bias.requires_grad_("init_logit_bias" in common.find_objective(args.objective).model_options)
+    return model
+
+
+def lock_tower(model: Any, tower: str) -> None:
+    """It also stays in eval mode, so that BatchNorm's statistics do not move."""
+    for name, part in [*model.named_children(), *model.named_parameters(recurse=False)]:
+        if (name == "visual") == (tower == "image") and not name.startswith("logit_"):
+            part.requires_grad_(False)
+            if isinstance(part, nn.Module):
+                part.eval()
+
+
+def check_start(args: argparse.Namespace) -> None:
+    if args.init == "none" and (args.lock != "none" or not args.epochs):
+        raise UserError("--lock and --epochs 0 would keep random weights: give --init too")
+    if args.lock == "text" and (timm_tower(args.init) or "tokens" not in target_kinds(args)):
+        raise UserError("--lock text needs a pretrained text tower, and an objective that uses it")
 
 
 # ---- A step's loss --------------------------------------------------------------------------------------------------
@@ -261,7 +380,7 @@ class Objective(nn.Module):
                 module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
 
     def target(self, batch: Batch, kind: str) -> Tensor | None:
-        return dict(zip(self.method.targets, batch[1:], strict=True)).get(kind)
+        return dict(zip(target_kinds(self.args), batch[1:], strict=True)).get(kind)
 
     def text_side(self, tokens: Tensor | None) -> Tensor | None:
         with common.autocast(self.device, self.args.precision):
@@ -291,7 +410,7 @@ class Objective(nn.Module):
         return None if parts[0] is None else gather(torch.cat(parts).to(self.device, non_blocking=True))
 
     def forward(self, batches: list[Batch], step: int) -> Tensor:
-        images, texts, labels, losses = [], [], [], []
+        images, texts, losses = [], [], []
         for i, batch in enumerate(batches):
             seed = int(common.digest([self.args.seed, step, common.rank() * len(batches) + i]), 16)
             text = self.call(self.text_side, self.target(batch, "tokens"))
@@ -299,12 +418,28 @@ class Objective(nn.Module):
             image, loss = self.call(self.image_side, batch, text, seed, keep=i == len(batches) - 1)
             images.append(image)
             texts.append(text)
-            labels.append(self.target(batch, "labels"))
             losses.append(loss)
         own = torch.stack(losses).mean()
-        whole = common.GlobalBatch(self.joined(images), self.joined(texts), self.joined(labels))
-        shared = self.method.loss(self.model, whole)
+        labels = self.joined([self.target(batch, "labels") for batch in batches])
+        domains = self.joined([self.target(batch, "domains") for batch in batches])
+        ignored = None if domains is None else domains[:, None] != domains
+        shared = self.method.loss(
+            self.model, common.GlobalBatch(self.joined(images), self.joined(texts), labels, ignored)
+        )
         return own if shared is None else own + shared
+
+    @torch.no_grad()
+    def check_negatives(self) -> None:
+        """A loss that overlooks batch.ignored would train as before, under another name."""
+        features = torch.eye(2, architecture_of(self.args)["embed_dim"], device=self.device)
+        features = F.normalize(features + 1, dim=-1)  # two samples that are hard to tell apart
+        labels = torch.arange(2, device=self.device)
+        losses = []
+        for ignored in (None, labels[:, None] != labels):
+            loss = self.method.loss(self.model, common.GlobalBatch(features, features, labels, ignored))
+            losses.append(None if loss is None else loss.item())
+        if losses[0] == losses[1]:
+            raise UserError(f"--negatives does nothing to {self.args.objective}, whose loss does not use batch.ignored")
 
 
 @contextlib.contextmanager
@@ -322,7 +457,7 @@ def buffers_unchanged(module: nn.Module) -> Iterator[None]:
 
 def activation_bytes(objective: Objective) -> tuple[float, float]:
     """Bytes that backpropagation keeps per sample: for the image, and for a caption of the greatest length."""
-    model, kinds = objective.model, objective.method.targets
+    model, kinds = objective.model, target_kinds(objective.args)
 
     def measure(n: int) -> np.ndarray:
         saved: dict[int, Tensor] = {}
@@ -385,8 +520,12 @@ class Trainer:
 
     def __init__(self, args: argparse.Namespace, device: torch.device, outputs: int = 0) -> None:
         torch.manual_seed(args.seed)
-        self.model = common.create_model(args.model, args.objective, outputs)
+        self.model = starting_model(args, outputs)
         self.objective = Objective(self.model, args).to(device).train()
+        if args.lock != "none":
+            lock_tower(self.model, args.lock)
+        if args.negatives != "all":
+            self.objective.check_negatives()
         self.recompute = args.recompute
         if self.recompute == "auto":
             share = args.batch_size // common.world_size()
@@ -475,14 +614,16 @@ def resolve_settings(args: argparse.Namespace, saved: Json | None, device: torch
 
 def describe_run(args: argparse.Namespace, mixture: Mixture, sources: dict[Manifest, Any], data: Domains) -> Json:
     """The part of config.json that decides the result."""
-    architecture, rows = common.model_config(args.model), sources[data]
+    architecture, rows = architecture_of(args), sources[data]
     text = architecture.get("text_cfg", {})
     if "vision_cfg" not in architecture or "multimodal_cfg" in architecture or "hf_model_name" in text or not text:
-        raise UserError(f"{args.model} is not a plain image-text model that can be trained from scratch here")
+        raise UserError(f"{args.model} is not a plain image-text model that can be trained here")
     digests = {manifest.name: manifest.info["digest"] for manifest in sources}
     digests["mixture"] = common.digest(rows.tolist())
     taught = set(data.domain[rows[data.held_out[data.label[rows]]]].tolist())
     about = {"digest": common.digest(digests), "rows": sum(map(len, sources.values()))}
+    if args.init != "none":
+        about["init"] = common.fingerprint_weights(args.init)
     return {
         "args": {key: getattr(args, key) for key in SETTINGS},
         "mixture": dataclasses.asdict(mixture),
@@ -559,6 +700,7 @@ class Log:
         self.pending: list[Tensor] = []
         self.since, self.waited, self.looks = time.perf_counter(), 0.0, 0
         self.warn_once = functools.cache(common.warn)
+        self.board = Board(args.out) if args.tensorboard and common.rank() == 0 else None
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -603,6 +745,23 @@ class Log:
 
     def write(self, folder: Path) -> None:
         common.write_bytes(folder / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.entries).encode())
+        if self.board:
+            self.board.update(self.entries)
+
+
+class Board:
+    """Copies the log to TensorBoard. 04_eval.py adds the scores of a run that has this folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.writer, self.written = common.board_writer(folder / "tensorboard"), 0
+
+    def update(self, entries: list[Json]) -> None:
+        for entry in entries[self.written :]:
+            for name, value in entry.items():
+                if name != "step" and value is not None:
+                    self.writer.add_scalar(f"train/{name}", value, entry["step"])
+        self.written = len(entries)
+        self.writer.flush()
 
 
 def resume(trainer: Trainer, path: Path) -> tuple[int, list[Json]]:
@@ -639,6 +798,8 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
     steps = per_epoch * args.epochs
     micro_batches = args.batch_size // (common.world_size() * args.micro_batch)  # a step, on this process
     snapshot_steps = range(0, steps, per_epoch * args.snapshot_every) if args.snapshot_every else ()
+    if args.init != "none" and not snapshot_steps:  # its score before training is always wanted
+        snapshot_steps = range(min(1, steps))
 
     def snapshot_if_due(step: int) -> None:
         if step in snapshot_steps:
@@ -720,8 +881,17 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     group.add_argument("--snapshot-every", type=WHOLE, default=1, metavar="EPOCHS", help="0: no snapshots")
     group.add_argument("--save-minutes", type=POSITIVE, default=15, help="save last.pt this often within an epoch")
     group.add_argument("--log-every", type=COUNT, default=20, metavar="STEPS")
+    group.add_argument(
+        "--tensorboard", action="store_true", help="also log to RUN/tensorboard, as 04_eval.py then does"
+    )
     args = parser.parse_args(argv)
-    args.model = args.model.replace("/", "-")  # as open_clip spells ViT-B/32
+    args.init = full_name(args.init)
+    if args.init.startswith(("hf-hub:", "local-dir:")):  # such a name gives the architecture too
+        args.model = args.init
+    elif ":" in args.model:
+        parser.error("a model that brings its own weights goes with --init, not --model")
+    else:
+        args.model = args.model.replace("/", "-")  # as open_clip spells ViT-B/32
     return args
 
 
@@ -777,10 +947,13 @@ def main() -> None:
         rows = config["data"]["rows"]
         with common.together():
             check_batches(args, rows)
+            check_start(args)
+            if args.tensorboard:
+                common.require_package("tensorboard")
             samples, outputs = open_samples(args, sources, data)
         args.precision = config["args"]["precision"] = common.exchange(args.precision)[0]  # nodes may differ
         steps = rows // args.batch_size * args.epochs
-        if args.warmup >= steps:
+        if args.warmup >= steps > 0:
             common.warn(f"the warm-up ({args.warmup} steps) is longer than the run ({steps}): lower --warmup")
 
         stop = threading.Event()
@@ -791,6 +964,8 @@ def main() -> None:
             f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {trainer.recompute}"
         )
         config |= {"implied": implied(), "outputs": outputs, "steps": steps, "code": []} | provenance(device)
+        if args.init != "none":
+            config["preprocess"] = trainer.model.visual.preprocess_cfg
         on_leader(write_config, folder, saved or config, code)
         try:
             train(trainer, samples, rows, args, stop)

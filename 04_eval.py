@@ -23,6 +23,7 @@ from common import Domains, Json, Manifest, Run, UserError
 
 IMAGENET = "/imagenet"  # a key that no domain, being a folder, can have
 GROUP = 16  # checkpoints that are held on the device together, and share each decoded image
+PRETRAINED = "it started from pretrained weights, which may have seen the held-out cells"
 
 # ---- Predictions -------------------------------------------------------------------------------------------------
 
@@ -150,6 +151,8 @@ def ausuc(labels: np.ndarray, held: np.ndarray, right: np.ndarray, margins: np.n
 def score_domain(checkpoint: Checkpoint, domain: str, data: Domains) -> Json:
     labels, predictions = data.label[data.rows(domain, train=False)], checkpoint.predictions[domain]
     scores = {"withheld": checkpoint.run.config["withheld"][domain]} | domain_metrics(labels, predictions, data)
+    if checkpoint.run.init:
+        scores["caveat"] = PRETRAINED
     if domain in checkpoint.margins:
         held = data.held_out[labels]
         within_group = np.where(held, predictions[:, -1], checkpoint.best_seen[domain])
@@ -187,7 +190,9 @@ def checkpoints_to_score(run: Run, data: Domains, args: argparse.Namespace) -> l
     extra = [IMAGENET] if args.imagenet and "tokens" in run.objective.targets else []  # it needs a text tower
     tracked = [d for d in domains if run.test_domain is None or d in (run.test_domain, data.natural)]
     pending = []
-    for path in [] if args.final_only else sorted(run.folder.glob("epochs/*.pt")):
+    for path in sorted(run.folder.glob("epochs/*.pt")):
+        if args.final_only and not (run.init and path.stem == "0"):  # the score before training is always wanted
+            continue
         done = common.read_json(path.with_suffix(".json")) if path.with_suffix(".json").exists() else None
         if not done or done["precision"] != args.precision or (extra and done["imagenet"] is None):
             pending.append(Checkpoint(run, path, tracked + extra))
@@ -221,7 +226,20 @@ def summary(name: str, result: Json) -> str:
             f"{100 * scores[g]['balanced_top1']:5.1f}" if scores[g] else "    -" for g in ("held_out", "seen")
         )
         lines.append(f"  {domain:<16} {held} | {seen}" + ("" if scores["withheld"] else "  (not withheld)"))
+    if "init" in result:
+        lines.append(f"  Beware: {PRETRAINED}.")
     return "\n".join(lines)
+
+
+def write_board(run: Run, curve: list[Json]) -> None:
+    """Each snapshot's balanced top-1, at its step."""
+    per_epoch = run.config["steps"] // max(1, run.config["args"]["epochs"])
+    with common.board_writer(run.folder / "tensorboard" / "scores") as writer:
+        for point in curve:
+            for domain, groups in (point["domains"] | {"imagenet": {"all": point["imagenet"]}}).items():
+                for group, value in groups.items():
+                    if value is not None:
+                        writer.add_scalar(f"{domain}/{group}", value, point["epoch"] * per_epoch)
 
 
 def save(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None, precision: str) -> None:
@@ -234,6 +252,11 @@ def save(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None, preci
     curve = sorted(map(common.read_json, run.folder.glob("epochs/*.json")), key=lambda point: point["epoch"])
     curve.append(curve_point(result, run.config["args"].get("epochs", 0)))
     about = {"test_set": data.info["digest"], "precision": precision}
+    if run.init:
+        before = next((point for point in curve if point["epoch"] == 0), None)
+        result["init"] = {"weights": run.init, "caveat": PRETRAINED, "before_training": before}
+    if (run.folder / "tensorboard").is_dir():
+        write_board(run, curve)
     common.write_json(run.folder / "eval.json", about | result | {"epochs": curve})
     common.say(summary(run.folder.name, result))
 

@@ -389,6 +389,13 @@ def warnings(study: Study, page: Page) -> None:
     def warn(text: str) -> None:
         page.text(text, style="warning")
 
+    if pretrained := [result for result in study.results if result.init and result.scores]:
+        weights = listed(unique(result.init for result in pretrained))
+        warn(
+            f"Pretrained: {counted(len(pretrained), 'run')} started from {weights}. Such weights may have seen the "
+            "held-out cells, so those runs' held-out scores are no proof of generalization. Their scores before "
+            "training are below."
+        )
     unlearned, collapsed = sanity(study)
     if unlearned:
         warn(
@@ -502,6 +509,8 @@ def caveats(study: Study, finding: Finding) -> list[str]:
         domains = listed(unique(domain for _, domain in finding.collapsed))
         count = len({run for run, _ in finding.collapsed})
         sentences.append(f"Beware: {count} of its runs collapsed onto one class, on {domains}.")
+    if any(run.init for run in study.pooled(study.main)):
+        sentences.append("Beware: its runs started from pretrained weights, which may have seen the held-out cells.")
     if finding.pending:
         sentences.append(f"It is provisional: {finding.claim.experiment} lacks {counted(finding.pending, 'run')}.")
 
@@ -529,7 +538,8 @@ def command_for_replicates(study: Study, finding: Finding) -> str:
         seeds = sorted({*finding.design.seeds, *asked})
         # A run's folder is named for its seed but not its settings, so another recipe's seed would be refused.
         alike = [result for result in study.results if results.family_of(result) == study.main.family]
-        taken = {result.seed for result in alike if study.recipe(result) != study.main}
+        compared = {name for recipe in study.asked.get("recipes", {}).values() for name in recipe["runs"]}
+        taken = {run.seed for run in alike if study.recipe(run) != study.main and run.name not in compared}
         for seed in itertools.count():
             if len(seeds) >= REPLICATES:
                 break
@@ -590,6 +600,98 @@ def claims(study: Study, page: Page) -> None:
         "zero, and contradicted if all lie below."
     )
     page.table("claims", rows, caption, digits=2)
+
+
+# ---- Sections: recipes ----------------------------------------------------------------------------------------------
+
+
+def draw_recipes(found: list[results.Comparison]) -> Figure:
+    """A panel for each measure, a line for each recipe, and on it a point for each setup."""
+    measures, names = unique(c.measure for c in found), unique(c.recipe for c in found)
+    present = [setup for setup in SETUPS if any(c.setup == setup for c in found)]
+    figure, axes = panels(measures, 2.6, 0.8 + (0.2 + 0.15 * len(present)) * len(names), sharey=True, sharex=True)
+    for c in found:
+        y = names.index(c.recipe) + 0.18 * (present.index(c.setup) - (len(present) - 1) / 2)
+        bars = None if isinstance(c.difference, results.Unreplicated) else error_bars([c.difference])
+        style = {"fmt": "o", "capsize": 2, "color": setup_colour(c.setup), "label": c.setup}
+        axes[measures.index(c.measure)].errorbar(c.difference.value, y, xerr=bars, **style)
+    for ax in axes:
+        ax.axvline(0, color="black", linewidth=0.8)
+        ax.set(xlabel="points above the baseline", ylim=(len(names) - 0.5, -0.5))
+        ax.set_yticks(range(len(names)), names)
+    legend(figure)
+    return figure
+
+
+def recipe_row(study: Study, c: results.Comparison) -> Json:
+    notes = []
+    if any(run.init for run, _ in c.runs):
+        notes.append("pretrained weights may have seen the held-out cells")
+    if collapsed := {run for run, domain in c.runs if results.collapse(study, run, domain)}:
+        notes.append(f"{counted(len(collapsed), 'run')} collapsed")
+    return {
+        "recipe": c.recipe,
+        "setup": c.setup,
+        "measure": c.measure,
+        "baseline": c.baseline,
+        "difference": c.difference,
+        "verdict": c.verdict,
+        "test domains": ", ".join(c.domains),
+        "from": str(c.design),
+        "beware": "; ".join(notes) or None,
+    }
+
+
+def compared(study: Study, page: Page) -> None:
+    found = results.comparisons(study)
+    if not found:
+        return
+    named = study.asked["recipes"]
+    scored = {result.name for result in study.results if result.scores}
+    rows = []
+    for name, recipe in named.items():
+        done = f"{len(scored.intersection(recipe['runs']))} of {len(recipe['runs'])}"
+        rows.append({"recipe": name, "flags": recipe["flags"] or "(the study's own)", "runs scored": done})
+    page.table("recipe-flags", rows, "The first is the baseline.")
+    if unlike := results.differences(unique(run for c in found for run, _ in c.runs)):
+        page.text(f"Besides their flags, these runs are unlike: {'; '.join(unlike)}.", style="warning")
+
+    level = 100 * (1 - 2 * results.corrected_tail(study))
+    caption = (
+        f"Each recipe less {next(iter(named))}, paired by fold, seed and test image. Intervals are at {level:.3g} %, "
+        "so that those of all recipes hold together at 95 %. They are not corrected for looking at several setups or "
+        f"measures: choose those beforehand. An interval needs {REPLICATES} replicates."
+    )
+    page.figure("recipes", draw_recipes(found), caption)
+    caption = (
+        "Balanced top-1 (%) on held-out and on seen classes, the area under the curve between the two, and top-1 when "
+        "only held-out classes compete. A recipe that merely shifts the bias moves the first two and not the last two."
+    )
+    page.table("recipes", [recipe_row(study, c) for c in found], caption)
+    if len(study.tests) > 1:
+        rows = [recipe_row(study, c) for domain in study.tests for c in results.comparisons(study, [domain])]
+        with page.section("Each test domain", "summary"):
+            page.table("recipes-by-domain", rows, "Not corrected for the number of test domains.")
+
+
+def before_training(study: Study, page: Page) -> None:
+    rows = []
+    for result in study.results:
+        if not (result.init and result.scores):
+            continue
+        before = result.scores.get("init", {}).get("before_training") or {"domains": {}}
+        for domain in tested_on(study, result):
+            row: Json = {"run": result.name, "weights": result.init, "domain": domain}
+            for group in ("held_out", "seen"):
+                start, end = before["domains"].get(domain, {}).get(group), result.scores["domains"][domain][group]
+                row[f"{GROUPS[group]}, before"] = start and 100 * start
+                row[f"{GROUPS[group]}, after"] = end and 100 * end["balanced_top1"]
+            rows.append(row)
+    caption = (
+        f"Balanced top-1 (%); chance is {study.chance:.1f}. With only an image tower pretrained, the score before "
+        "training is near chance whatever that tower knows, as the text tower is new."
+    )
+    page.table("before-training", rows, caption)
 
 
 # ---- Sections: the data ---------------------------------------------------------------------------------------------
@@ -1338,6 +1440,26 @@ def analyses(study: Study, page: Page) -> None:
 # ---- Sections: the runs ---------------------------------------------------------------------------------------------
 
 
+def losses(study: Study, page: Page) -> None:
+    logs = collections.defaultdict(list)  # by recipe
+    for result in study.results:
+        if log := result.log():
+            logs[study.recipe(result)].append((result, log))
+    if not logs:
+        return
+    figure, axes = panels([textwrap.fill(str(recipe), 44) for recipe in logs], 3.6, 2.8)
+    for ax, own in zip(axes, logs.values(), strict=True):
+        for result, log in own:
+            setup = study.setup_of(study.mix_of(result)) or ""
+            style = {"color": colour(len(SETUPS)), "label": "other mixtures"}
+            if setup in SETUPS:
+                style = {"color": setup_colour(setup), "label": setup}
+            ax.plot([entry["step"] for entry in log], [entry["loss"] for entry in log], linewidth=0.7, **style)
+        ax.set(xlabel="step", ylabel="training loss")
+    legend(figure)
+    page.figure("losses", figure, "A line is a run's log.jsonl. Losses of different recipes need not be comparable.")
+
+
 def runs(study: Study, page: Page) -> None:
     scores, untested, made = list[Json](), list[Json](), list[Json]()
     for result in study.results:
@@ -1346,6 +1468,8 @@ def runs(study: Study, page: Page) -> None:
         mix = study.mix_of(result) if result.mixture else None
         for domain, own in result.scores["domains"].items():
             trained = "unknown" if not mix else "no" if own["withheld"] else "yes"
+            if result.init and own["withheld"]:
+                trained = "unknown: pretrained"
             row = {"run": result.name, "domain": domain, "trained on its held-out classes": trained}
             for group, name in GROUPS.items():
                 row[name] = own[group] and 100 * own[group]["balanced_top1"]
@@ -1382,6 +1506,10 @@ def runs(study: Study, page: Page) -> None:
     page.attach("", "Every number of every run, one a row, for pandas or R:", "results", {"csv": numbers})
 
 
+def is_other_recipe(study: Study, result: Result) -> bool:
+    return results.family_of(result) == study.main.family and study.recipe(result) != study.main
+
+
 def missing(study: Study) -> list[Json]:
     by_name = {result.name: result for result in study.results}
     wanted = collections.defaultdict(list)  # run -> experiments
@@ -1397,7 +1525,7 @@ def missing(study: Study) -> list[Json]:
         elif not result.scores:
             trained = not result.mixture or (result.folder / "model.pt").exists()
             state = "not evaluated" if trained else "training has not finished"
-        elif wanted[name] and results.family_of(result) == study.main.family and study.recipe(result) != study.main:
+        elif set(wanted[name]) - {"compare"} and is_other_recipe(study, result):
             state = f"left out of the main figures: trained with {study.recipe(result).others}"
         elif name in study.repeats:
             state = "left out: it repeats another run's seed"
@@ -1428,6 +1556,10 @@ def build(study: Study, with_published: bool) -> Page:
     if study.data.info["notice"]:
         page.text(study.data.info["notice"], style="notice")
     warnings(study, page)
+    with page.section("Recipes side by side"):
+        compared(study, page)
+    with page.section("Pretrained weights, before and after training"):
+        before_training(study, page)
     with page.section("The paper's claims, on these results"):
         verdicts(study, page)
     with page.section(f"The setups: {study.main}"):
@@ -1457,6 +1589,7 @@ def build(study: Study, with_published: bool) -> Page:
     with page.section("What domains share inside the model"):
         analyses(study, page)
     with page.section("The runs"):
+        losses(study, page)
         runs(study, page)
     with page.section("What is missing"):
         page.table("missing", lacking, "`make reproduce`, or an experiment's own target, continues the study.")
@@ -1478,6 +1611,9 @@ def main() -> None:
         build(study, args.published or domainnet).write(args.work / "report")
     for finding in study.findings:
         common.say(f"{finding.claim.text} {finding.verdict.capitalize()}.")
+    for c in results.comparisons(study):
+        if c.measure == results.HELD_OUT_TOP1:
+            common.say(f"{c.recipe}, {c.setup}: {shown(c.difference, 1)} points on held-out classes; {c.verdict}.")
     common.say(f"wrote {args.work / 'report' / 'index.html'}")
 
 

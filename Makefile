@@ -13,7 +13,7 @@ BENCH_FLAGS =
 export VERBOSE =
 
 # Names and paths are text: a $ in them is not Make's.
-text_variables = SRC PYTHON DATA DOMAINS_ROOT BASE_SOURCE NATURAL HELD_OUT TEST_DOMAINS
+text_variables = SRC PYTHON DATA DOMAINS_ROOT BASE_SOURCE NATURAL HELD_OUT TEST_DOMAINS RECIPES
 given = $(filter command override,$(origin $1))
 $(foreach v,$(text_variables),$(if $(filter command,$(origin $v)),$(eval override $v := $$(value $v))))
 
@@ -54,6 +54,7 @@ MAKEFLAGS += $(parallel)
 define help_text
 make reproduce     every experiment, then the report
 make EXPERIMENT    $(experiments)
+make compare       train under each recipe of RECIPES=FILE, and report their paired differences
 make plan          runs done and to do, missing datasets, disk and GPU-hours (SAMPLES_PER_S=...)
 make data          download the public datasets, or draw the demo world
 make splits        manifests, mixtures and audits; no training

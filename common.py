@@ -14,6 +14,7 @@ import datetime
 import fcntl
 import functools
 import hashlib
+import importlib.util
 import io
 import json
 import logging
@@ -86,6 +87,11 @@ MODEL_CONFIGS: dict[str, Json] = {
         "embed_dim": 512,
         "vision_cfg": SWIN,
         "text_cfg": open_clip.get_model_config("RN50")["text_cfg"],
+    },
+    "RN-lite": {
+        "embed_dim": 256,
+        "vision_cfg": {"image_size": 64, "layers": [2, 2, 2, 2], "width": 64, "patch_size": None},
+        "text_cfg": TINY_TEXT | {"width": 128, "heads": 4, "layers": 3},
     },
     "RN-tiny": {
         "embed_dim": 64,
@@ -239,7 +245,11 @@ def encode_text(model: Any, tokens: Tensor) -> Tensor:
 
 @functools.cache
 def tokenizer(model_name: str) -> Any:
-    return open_clip.get_tokenizer(model_name)
+    try:
+        return open_clip.get_tokenizer(model_name)
+    except ImportError as error:
+        package = error.name or str(error)
+        raise UserError(f"{model_name}'s tokenizer needs a package that is missing: pip install {package}") from error
 
 
 @functools.cache
@@ -272,16 +282,21 @@ def for_inference(visual: nn.Module) -> Any:
 # ---- Losses, of unit-length features [batch, dimensions] ---------------------------------------------------------
 
 
-def clip_loss(images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
+def clip_loss(images: Tensor, texts: Tensor, scale: Tensor, ignored: Tensor | None = None) -> Tensor:
     logits = scale * images @ texts.T
+    if ignored is not None:
+        logits = logits.masked_fill(ignored, -math.inf)
     pairs = torch.arange(len(logits), device=logits.device)
     return (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
 
 
-def siglip_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def siglip_loss(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, ignored: Tensor | None = None) -> Tensor:
     logits = scale * images @ texts.T + bias
     signs = 2 * torch.eye(len(logits), device=logits.device) - 1
-    return -F.logsigmoid(signs * logits).sum() / len(logits)
+    terms = F.logsigmoid(signs * logits)
+    if ignored is not None:
+        terms = terms.masked_fill(ignored, 0)
+    return -terms.sum() / len(logits)
 
 
 class BlipHeads(nn.Module):
@@ -370,6 +385,7 @@ class GlobalBatch(NamedTuple):
     images: Tensor  # unit features [batch, dimensions]
     texts: Any  # likewise
     labels: Any  # [batch]
+    ignored: Any = None  # [batch, batch]: true for the pairs that --negatives leaves out of the loss
 
 
 OBJECTIVES: dict[str, Clip] = {}
@@ -412,7 +428,7 @@ class Clip:
 
     def loss(self, model: Any, batch: GlobalBatch) -> Tensor | None:
         """The part of the loss that compares all of a step's samples."""
-        return clip_loss(batch.images, batch.texts, model.logit_scale.exp())
+        return clip_loss(batch.images, batch.texts, model.logit_scale.exp(), batch.ignored)
 
     def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
         plain, decayed = list[Tensor](), list[Tensor]()
@@ -439,7 +455,7 @@ class SigLip(Clip):
     model_options = {"init_logit_scale": math.log(10), "init_logit_bias": -10.0}
 
     def loss(self, model: Any, batch: GlobalBatch) -> Tensor:
-        return siglip_loss(batch.images, batch.texts, model.logit_scale.exp(), model.logit_bias)
+        return siglip_loss(batch.images, batch.texts, model.logit_scale.exp(), model.logit_bias, batch.ignored)
 
 
 @objective("blip")
@@ -599,6 +615,11 @@ def run(main: Callable[[], None]) -> None:
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def require_package(name: str) -> None:
+    if not importlib.util.find_spec(name):
+        raise UserError(f"this needs {name}, which is an extra: pip install {name}")
 
 
 def new_parser(doc: str | None, **options: Any) -> argparse.ArgumentParser:
@@ -1187,6 +1208,12 @@ class Run:
         return int(self.config.get("fold", 0))
 
     @property
+    def init(self) -> str | None:
+        """The weights that its training started from, unless they were random."""
+        init = self.config["args"].get("init", "none")
+        return None if init == "none" else str(init)
+
+    @property
     def objective(self) -> Clip:
         return find_objective(self.config["args"]["objective"])
 
@@ -1199,8 +1226,13 @@ class Run:
             if rank() == 0:
                 write_json(self.folder / "config.json", self.config)  # only now is it known to be good
         else:
-            model = create_model(self.model_name, self.config["args"]["objective"], self.config["outputs"])
+            # Starting weights may bring their own image tower and preprocessing.
+            shape = {key: self.config["model_config"][key] for key in ("embed_dim", "vision_cfg") if self.init}
+            objective = self.config["args"]["objective"]
+            model = create_model(self.model_name, objective, self.config["outputs"], load_weights=False, **shape)
             load_weights(model, weights or self.folder / "model.pt")
+            if self.init:
+                model.visual.preprocess_cfg = self.config["preprocess"]
         return model.to(device).eval().requires_grad_(False)
 
 
@@ -1254,12 +1286,24 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
                 f"If it was trained with the other (OpenAI's use QuickGELU), pass --model {twin}"
             )
         if not like and (others := [t for t in tags if preprocess(t) != usual]):
-            warn(f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, pass --like TAG")
+            warn(
+                f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, name that tag (--like)"
+            )
         return model
     try:
         return create_model(name, pretrained=pretrained or None, require_pretrained=True)
     except RuntimeError as error:
         raise UserError(f"cannot load {name}: {error}") from error
+
+
+def board_writer(folder: Path) -> Any:
+    """A TensorBoard writer that starts afresh, so that nothing is drawn twice after a resume."""
+    require_package("tensorboard")
+    from torch.utils.tensorboard import SummaryWriter
+
+    for old in folder.glob("events.out.tfevents.*"):
+        old.unlink()
+    return SummaryWriter(str(folder))
 
 
 def add_inference_args(parser: argparse.ArgumentParser) -> None:

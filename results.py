@@ -125,9 +125,14 @@ def effective_images(labels: np.ndarray) -> float:
 
 
 def balanced_mean(
-    samples: Sequence[Sample], paired: bool, folds: Sequence[int] | None = None, classes: int | None = None
+    samples: Sequence[Sample],
+    paired: bool,
+    folds: Sequence[int] | None = None,
+    classes: int | None = None,
+    tail: float = TAIL,
+    repeats: int = 1,
 ) -> tuple[float, float, float]:
-    """The mean over test sets, classes and replicates; its variance; and the multiplier for a 95 % interval.
+    """The mean over test sets, classes and replicates; its variance; and the multiplier for an interval.
 
     The variance has two parts: redrawing the images, and redrawing the replicates. Each gets its own quantile
     (Banerjee 1961), which keeps the coverage whatever their ratio. Welch's pooled degrees of freedom do not:
@@ -136,27 +141,40 @@ def balanced_mean(
     replicates = by_replicate([class_balanced(*sample) for sample in samples], folds)
     mean, count = float(replicates.mean()), len(replicates)
     if paired:
-        images = sum(paired_image_variance(sample, classes) for sample in samples) / len(samples) ** 2
+        images = repeats * sum(paired_image_variance(sample, classes) for sample in samples) / len(samples) ** 2
     else:  # folds share their seen classes' images, so more test sets are not counted as more images
         images = mean * (1 - mean) / min(effective_images(labels) for _, labels in samples)
     runs = float(replicates.var(ddof=1)) / count if count > 1 else 0.0
+    z = normal_quantile(tail)
     if runs == 0:
-        return mean, images, Z
-    reach = math.sqrt(Z**2 * images + student_t(count) ** 2 * runs)
+        return mean, images, z
+    reach = math.sqrt(z**2 * images + student_t(count, tail) ** 2 * runs)
     return mean, images + runs, reach / math.sqrt(images + runs)
 
 
 @functools.cache
-def student_t(replicates: int) -> float:
-    return float(stats.t.ppf(1 - TAIL, replicates - 1))
+def normal_quantile(tail: float) -> float:
+    return float(stats.norm.ppf(1 - tail))
 
 
-def difference(samples: Sequence[Sample], folds: Sequence[int] | None = None, classes: int | None = None) -> Estimate:
+@functools.cache
+def student_t(replicates: int, tail: float = TAIL) -> float:
+    return float(stats.t.ppf(1 - tail, replicates - 1))
+
+
+def difference(
+    samples: Sequence[Sample],
+    folds: Sequence[int] | None = None,
+    classes: int | None = None,
+    tail: float = TAIL,
+    repeats: int = 1,
+) -> Estimate:
     """Of values that are paired differences of hits, in percentage points.
 
-    `folds` gives each sample's fold, and `classes` the number that each should have.
+    `folds` gives each sample's fold, and `classes` the number that each should have. `repeats` is the number
+    of samples that an image may be in.
     """
-    mean, variance, multiplier = balanced_mean(samples, True, folds, classes)
+    mean, variance, multiplier = balanced_mean(samples, True, folds, classes, tail, repeats)
     if len(by_replicate([values[:, 0] for values, _ in samples], folds)) < REPLICATES:
         return Unreplicated(100 * mean, -100.0, 100.0)
     reach = multiplier * math.sqrt(variance)
@@ -175,12 +193,12 @@ def proportion(sample: Sample, *more: Sample, folds: Sequence[int] | None = None
     return Estimate(100 * p, 100 * max(0.0, min(p, centre - reach)), 100 * max(p, min(1.0, centre + reach)))
 
 
-def student(replicates: np.ndarray, lowest: float) -> Estimate:
+def student(replicates: np.ndarray, lowest: float, tail: float = TAIL) -> Estimate:
     """Student's interval for a mean that lies between `lowest` and 100."""
     mean, count = float(replicates.mean()), len(replicates)
     if count < REPLICATES:
         return Unreplicated(mean, lowest, 100.0)
-    reach = student_t(count) * float(replicates.std(ddof=1)) / math.sqrt(count)
+    reach = student_t(count, tail) * float(replicates.std(ddof=1)) / math.sqrt(count)
     return Estimate(mean, max(lowest, mean - reach), min(100.0, mean + reach))
 
 
@@ -277,6 +295,7 @@ class Result:
         self.args, self.mixture = self.config["args"], self.config["mixture"]
         self.fold: int = self.config.get("fold", 0)
         self.seed: int = self.args["seed"]
+        self.init: str | None = None if self.args.get("init", "none") == "none" else self.args["init"]
         evaluated = (folder / "eval.json").exists() and (folder / "predictions.npz").exists()
         self.scores = read_json(folder / "eval.json") if evaluated else {}
         self.analyses = {path.stem: read_json(path) for path in sorted(folder.glob("analysis/[!.]*.json"))}
@@ -284,6 +303,10 @@ class Result:
     @property
     def key(self) -> "Key":
         return (self.fold, self.seed) if self.fold else self.seed
+
+    def log(self) -> list[Json]:
+        path = self.folder / "log.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
     @functools.cached_property
     def predictions(self) -> dict[str, np.ndarray]:
@@ -494,7 +517,8 @@ class Study:
         varying = {}
         for family, members in families.items():
             names = [name for name in dict.fromkeys(itertools.chain(*members)) if name not in ("seed", "precision")]
-            varying[family] = [name for name in names if any(m.get(name) != members[0].get(name) for m in members)]
+            usual = members[0] | {"init": "none"}  # pretrained weights are always named
+            varying[family] = [name for name in names if any(m.get(name) != usual.get(name) for m in members)]
         return varying
 
     def recipe(self, result: Result) -> Recipe:
@@ -612,20 +636,27 @@ class Study:
         design, domains = shared_design(available)
         return design, [term for term in terms if term[0] in domains]
 
-    def compare(self, terms: Sequence[Term], prediction: str = "top1") -> Score | None:
-        """The mean over the terms of a - b in held-out balanced top-1, paired by fold, seed and test image."""
+    def compare(
+        self, terms: Sequence[Term], prediction: str = "top1", held_out: bool = True, tail: float = TAIL
+    ) -> Score | None:
+        """The mean over the terms of a - b in balanced top-1, paired by fold, seed and test image."""
         design, terms = self.paired_design(terms)
         if not (terms and self.is_contested(prediction)):
             return None
         samples, folds, used = [], [], []
         for (domain, a, b), fold in itertools.product(terms, design.folds):
-            rows = self.test_rows(domain, fold=fold)
+            rows = self.test_rows(domain, held_out, fold)
+            if not len(rows):
+                return None
             first, second = ([side[key] for key in design.of_fold(fold)] for side in (a, b))
             gain = self.hits(first, rows, prediction) - self.hits(second, rows, prediction)
             samples.append((gain, self.data.label[rows]))
             folds.append(fold)
             used += [(result, domain) for result in first + second]
-        estimate = difference(samples, folds, classes=int(self.data.held_out.sum()))
+        if held_out:
+            estimate = difference(samples, folds, int(self.data.held_out.sum()), tail)
+        else:  # every fold scores nearly the same seen images
+            estimate = difference(samples, folds, None, tail, repeats=len(design.folds))
         replicates = 100 * by_replicate([class_balanced(*sample) for sample in samples], folds)
         return Score(estimate, replicates.tolist(), design, [domain for domain, _, _ in terms], used)
 
@@ -708,7 +739,7 @@ def area(seeds: Seeds, domain: str) -> Estimate | None:
     return student(by_replicate(scores, design.folds), lowest=0.0)
 
 
-def area_difference(study: Study, terms: Sequence[Term]) -> Estimate | None:
+def area_difference(study: Study, terms: Sequence[Term], tail: float = TAIL) -> Estimate | None:
     """An area grows with accuracy on the seen cells, so this is None unless both sides trained on them or neither."""
     for domain, a, b in terms:
         if len({domain in run.mixture["domains"] for run in [*a.values(), *b.values()]}) > 1:
@@ -720,7 +751,7 @@ def area_difference(study: Study, terms: Sequence[Term]) -> Estimate | None:
         gains.append(areas(a, domain, design.of_fold(fold)) - areas(b, domain, design.of_fold(fold)))
         folds.append(fold)
     whole = gains and len(terms) == asked  # a mean over fewer domains would pass for the one that was asked for
-    return student(by_replicate(gains, folds), lowest=-100.0) if whole else None
+    return student(by_replicate(gains, folds), lowest=-100.0, tail=tail) if whole else None
 
 
 # ---- Warnings ----------------------------------------------------------------------------------------------------
@@ -807,6 +838,7 @@ def differences(results: Sequence[Result]) -> list[str]:
     for result in results:
         about = {"the training precision": result.args.get("precision")}
         about["the scoring precision"] = result.scores.get("precision")
+        about["the starting weights' content"] = result.config["data"].get("init")
         about["the model's shape"] = zlib.crc32(json.dumps(result.config.get("model_config"), sort_keys=True).encode())
         for library, version in result.config.get("versions", {}).items():
             if library != "python":
@@ -988,6 +1020,94 @@ def findings(study: Study) -> list[Finding]:
     ]
 
 
+# ---- Recipes side by side ----------------------------------------------------------------------------------------
+
+RECIPE_MEASURES = HELD_OUT_TOP1, SEEN_TOP1, AREA, AMONG_HELD_OUT = "held-out", "seen", "area", "among held-out"
+
+
+class Comparison(NamedTuple):
+    """A recipe less the baseline, in points, averaged over test domains."""
+
+    recipe: str
+    setup: str
+    measure: str
+    baseline: float
+    difference: Estimate
+    verdict: str
+    design: Design
+    domains: list[str]
+    runs: list[tuple[Result, str]]
+
+
+def recipe_runs(study: Study, name: str, setup: str, domain: str) -> Seeds:
+    """Those that `make compare` planned for it. Captions are part of a recipe, so they do not decide the setup."""
+    planned, found = set(study.asked["recipes"][name]["runs"]), {}
+    for result in study.results:
+        withheld = result.name in planned and result.scores.get("domains", {}).get(domain, {}).get("withheld")
+        if withheld and study.mix_of(result)._replace(captions="standard") == study.mix(setup, domain):
+            found[result.key] = result
+    return found
+
+
+def corrected_tail(study: Study) -> float:
+    """Bonferroni's, for the recipes that are set against the baseline. Equal ones count once."""
+    distinct = {tuple(recipe["runs"]) for recipe in study.asked["recipes"].values()}
+    return TAIL / max(1, len(distinct) - 1)
+
+
+def baseline_value(terms: Sequence[Term], design: Design, measure: str) -> float:
+    means = []
+    for domain, _, seeds in terms:
+        values: dict[Key, float | None] = {}
+        for key in design.keys:
+            scores = seeds[key].scores["domains"][domain]
+            if measure == AREA:
+                values[key] = scores["ausuc"]
+            elif measure == AMONG_HELD_OUT:
+                values[key] = scores["held_out"]["balanced_top1_among_held_out"]
+            else:
+                values[key] = scores["seen" if measure == SEEN_TOP1 else "held_out"]["balanced_top1"]
+        means.append(mean_over_replicates(values) or 0.0)
+    return 100 * float(np.mean(means))
+
+
+def compare_recipe(study: Study, name: str, setup: str, domains: Sequence[str]) -> Iterator[Comparison]:
+    baseline, tail = next(iter(study.asked["recipes"])), corrected_tail(study)
+    terms = [(d, recipe_runs(study, name, setup, d), recipe_runs(study, baseline, setup, d)) for d in domains]
+    headline = study.compare(terms, tail=tail)
+    if not headline:
+        return
+    terms = [term for term in terms if term[0] in headline.domains]
+    differences = {
+        HELD_OUT_TOP1: headline.estimate,
+        SEEN_TOP1: estimate_of(study.compare(terms, held_out=False, tail=tail)),
+        AREA: area_difference(study, terms, tail),
+        AMONG_HELD_OUT: estimate_of(study.compare(terms, "among_held_out", tail=tail)),
+    }
+    same_runs = all(a == b for _, a, b in terms)
+    learned = all(has_learned(study, run) for run in {run for run, _ in headline.runs})
+    for measure, estimate in differences.items():
+        if estimate is None:
+            continue
+        outcome = {"supported": "higher", "contradicted": "lower"}.get(verdict(estimate), "undecided")
+        if same_runs:  # no other seed or image could make them differ
+            estimate, outcome = Estimate(0.0, 0.0, 0.0), "the same runs"
+        elif not learned:
+            outcome = "undecided: a run did not learn"
+        value = baseline_value(terms, headline.design, measure)
+        yield Comparison(
+            name, setup, measure, value, estimate, outcome, headline.design, headline.domains, headline.runs
+        )
+
+
+def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:
+    """Each recipe of the last `make compare` against the first, on these test domains or on all."""
+    found: list[Comparison] = []
+    for name, setup in itertools.product(list(study.asked.get("recipes", ()))[1:], SETUPS):
+        found += compare_recipe(study, name, setup, domains or study.tests)
+    return found
+
+
 # ---- Every number ------------------------------------------------------------------------------------------------
 
 
@@ -1044,7 +1164,7 @@ def analysis_numbers(name: str, analysis: Json) -> Iterator[Number]:
 
 COLUMNS = (
     "run", "recipe", "setup", "mixture", "test_domain", "fold", "seed",
-    "domain", "withheld", "other_domain", "group", "metric", "detail", "value",
+    "domain", "withheld", "other_domain", "group", "metric", "detail", "value", "init",
 )  # fmt: skip
 
 
@@ -1059,6 +1179,7 @@ def each_row(study: Study) -> Iterator[Json]:
             "test_domain": mix.test_domain if mix else None,
             "fold": result.fold,
             "seed": result.seed,
+            "init": result.init,
         }
         analyses = itertools.starmap(analysis_numbers, result.analyses.items())
         for number in itertools.chain(score_numbers(study, result), *analyses):

@@ -81,6 +81,8 @@ class Request:
         # One of a run's files may be a goal too.
         named = {part for goal in goals for part in Path(goal).parts}
         self.runs += [run for run in self.planned_runs if run.name in named]
+        if "compare" in goals and not self.study.recipes:
+            raise StudyError("compare needs RECIPES=<file>: see docs/recipes.md")
         for name in goals:
             if name in self.planned and not any(run.experiment == name for run in self.runs):
                 raise StudyError(f"{name} has no runs with these domains and variables: see docs/make.md")
@@ -94,7 +96,13 @@ class Request:
     def train_flags(self, run: Run) -> str:
         identity = ["--base", run.base, *as_flags(run.options), "--model", run.model, "--objective", run.objective]
         identity += ["--seed", str(run.seed), *(["--fold", str(run.fold)] if run.fold else [])]
-        return f"{shlex.join(identity)} {self.study.settings(run.objective)}".strip()
+        if run.variant or "--init" in self.study.flags(run.objective):  # 03_train.py would name these otherwise
+            identity += ["--out", str(self.folder(run))]
+        return f"{shlex.join(identity)} {self.study.run_settings(run)}".strip()
+
+    def train_note(self, run: Run) -> str:
+        """Its flags, less those that name where it is, as the work folder may move."""
+        return self.train_flags(run).replace(f" {shlex.join(['--out', str(self.folder(run))])}", "")
 
     def add(self, group: str, file: Path, flags: str, note: str | None = None, whole: bool = True) -> bool:
         """Enter a file in one of the Makefile's lists. True if it is to be made, for its own sake.
@@ -167,7 +175,7 @@ class Request:
         trained, used = model.exists(), read_json(folder / "config.json").get("data", {})
         manifests = ["domains", *(source.manifest for source in study.sources(run, s))]
         same_data = all(used.get(name) == read_json(self.manifest(name)).get("digest") for name in manifests)
-        self.add("models", model, self.train_flags(run), whole=same_data)
+        self.add("models", model, self.train_flags(run), self.train_note(run), same_data)
         self.todo["train"] += not trained
 
         flags = ("--imagenet " if s["IMAGENET"] else "") + s["EVAL_FLAGS"]
@@ -178,31 +186,41 @@ class Request:
             if self.add(group, file, s[f"FLAGS.{analysis}"]) or not trained:
                 self.todo[analysis] += 1
 
+    def recipes(self) -> dict[str, Any]:
+        """Each recipe's flags and runs. A command without RECIPES leaves the last comparison in the report."""
+        recipes = {}
+        for name, flags in self.study.recipes.items():
+            runs = sorted({run.name for run in self.planned_runs if run.recipe == name})
+            recipes[name] = {"flags": study.flag_text(flags), "runs": runs}
+        return recipes or self.recorded.get("recipes", {})
+
     def plan(self) -> dict[str, Any]:
         """What plan.json holds besides the experiments."""
         s = self.study
         own = (s["MODEL"].replace("/", "-"), s["OBJECTIVE"], s["BASE"])
-        headline = [run for run in self.runs if (run.model, run.objective, run.base) == own]
+        headline = [run for run in self.runs if (run.model, run.objective, run.base) == own and not run.variant]
         if not headline:  # those that were trained with these very variables
             for run in self.planned_runs:
-                same_flags = noted(self.folder(run) / "model.pt", self.work) == self.train_flags(run)
-                if (run.model, run.objective, run.base) == own and same_flags:
+                same_flags = noted(self.folder(run) / "model.pt", self.work) == self.train_note(run)
+                if (run.model, run.objective, run.base) == own and same_flags and not run.variant:
                     headline.append(run)
         installed = Path(__file__).parent.parent.name == "clipstudy" and Path(__file__).parent.name == "scripts"
         left_out = ("SRC", "PYTHON") if installed else ()
         return {
             "headline": sorted({run.name for run in headline}),
             "folds": s.folds if self.wanted or "FOLDS" in s.given else self.recorded.get("folds"),
+            "recipes": self.recipes(),
             "program": "clipstudy" if installed else "make",
-            "goal": "quick" if self.wanted == ["quick"] else "main",
+            "goal": self.wanted[0] if self.wanted in (["quick"], ["compare"]) else "main",
             "variables": {name: value for name, value in sorted(s.given.items()) if name not in left_out},
         }
 
     def add_report(self) -> None:
         page, plan = self.work / "report" / "index.html", self.plan()
         # The report is made again whenever something else is asked for, even if that is all there already.
-        asked = [study.by_experiment(self.planned_runs), plan["headline"], plan["folds"]]
-        whole = asked == [self.recorded.get(key) for key in ("experiments", "headline", "folds")]
+        asked = [study.by_experiment(self.planned_runs), plan["headline"], plan["folds"], [*plan["recipes"].items()]]
+        recorded = [self.recorded.get(key) for key in ("experiments", "headline", "folds")]
+        whole = asked == [*recorded, [*self.recorded.get("recipes", {}).items()]]
         links = re.findall(r'<a href="([^"#]+)"', page.read_text(errors="replace")) if page.exists() else []
         whole = whole and all((page.parent / link).exists() for link in links)
         note = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
@@ -268,13 +286,9 @@ def check_variables(s: Study) -> None:
             print(f"warning: {name} is not a variable of the study; see docs/make.md", file=sys.stderr)
     if s["WARM"] not in ("yes", "no"):
         raise StudyError(f'WARM is yes or no, not "{s["WARM"]}"')
-    try:
-        flags = [word.partition("=")[0] for word in shlex.split(s.settings(s["OBJECTIVE"]))]
-    except ValueError as error:
-        raise StudyError(f"TRAIN_FLAGS is not shell text: {error}") from None
     # These would send a run to another folder than the one that Make waits for.
     mixture_flags = as_flags(dict.fromkeys(["domains", *study.NAME_PARTS, "out", "work"], True))
-    for flag in flags:
+    for flag in s.flags(s["OBJECTIVE"]):
         if flag in NAMING_FLAGS or flag in mixture_flags:
             remedy = f"use {NAMING_FLAGS[flag]}=" if flag in NAMING_FLAGS else "add an experiment to study.py"
             raise StudyError(f"TRAIN_FLAGS cannot hold {flag}, which decides a run's folder: {remedy}")
@@ -290,7 +304,7 @@ def print_for_make(variables: dict[str, list[str]]) -> None:
 def record(request: Request) -> None:
     """`make report` with variables that trained no run leaves the plan of the command that did."""
     plan = request.plan()
-    if request.wanted or plan["headline"] or not request.recorded:
+    if request.wanted or request.study.recipes or plan["headline"] or not request.recorded:
         study.record(request.planned_runs, request.work, plan)
 
 
@@ -360,7 +374,7 @@ def result_of(folder: Path) -> str:
         if domain == mixture["test_domain"] or (own["withheld"] and not mixture["test_domain"]):
             held_out, seen = (f"{100 * own[g]['balanced_top1']:.1f}" if own[g] else "-" for g in ("held_out", "seen"))
             parts.append(f"{domain} {held_out} held-out, {seen} seen")
-    return "; ".join(parts)
+    return "; ".join(parts) + (" (pretrained, so it may have seen these cells)" if "init" in scores else "")
 
 
 class Machine(NamedTuple):

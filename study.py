@@ -22,6 +22,7 @@ import argparse
 import collections
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
 import math
@@ -31,6 +32,7 @@ import shlex
 import shutil
 import statistics
 import subprocess
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +57,7 @@ PAPER: Variables = {
     "BASE_SOURCE": "",
     "IMAGENET": lambda s: "yes" if Path(s["DATA"], "imagenet/val").is_dir() else "",
     # Runs
-    "EXPERIMENTS": lambda s: " ".join(name for name in experiments(s) if name != "quick"),
+    "EXPERIMENTS": lambda s: " ".join(name for name in experiments(s) if name not in ("quick", "compare")),
     "SEEDS": "0 1 2",
     "FOLDS": "1",
     "SETUPS": "natural-only leave-out cg-low cg-high",
@@ -68,6 +70,7 @@ PAPER: Variables = {
     "WARMUP": "",
     "SUPERVISED_LR": "",
     # The experiments besides main
+    "RECIPES": "",
     "FOCUS": lambda s: " ".join(domain for domain in s.tests if domain in ("clipart", "sketch")),
     "VARIANT_SETUPS": lambda s: s["SETUPS"],
     "TOWERS": "ViT-S-32 swin_tiny_patch4_window7_224",
@@ -171,6 +174,7 @@ class Grid:
     base: str = ""
     analyses: Sequence[str] = ()
     for_verdicts: bool = False  # it gets REPLICATES seeds in every study, unless SEEDS is given
+    recipe: str = ""  # its name in RECIPES
 
 
 def experiments(s: "Study") -> dict[str, list[Grid]]:
@@ -181,6 +185,7 @@ def experiments(s: "Study") -> dict[str, list[Grid]]:
         "quick": [Grid(s.tests[:1], setups, for_verdicts=True)],
         "main": [Grid(s.tests, setups, analyses=["cka"], for_verdicts=True)],
         "upper": [Grid(s.tests, CG, {"allow": 1})],
+        "compare": [Grid(s.tests, setups, recipe=name, for_verdicts=True) for name in s.recipes],
         "diversity": [
             Grid([test], ["cg-low"], added=added.split("+")) for test in focus for added in s.words(f"ADDED.{test}")
         ],
@@ -221,6 +226,13 @@ OTHER_TOWERS = re.compile(r"swin|convnext|siglip|naflex_|naflex$|^eva|^mobilecli
 WITHOUT_TEXT = ("supervised",)  # objectives that leave no text tower, which the SAE and circuits need
 EPOCHS, SUPERVISED_EPOCHS = 32, 90  # 03_train.py's defaults
 TRAIN_SHARE = 0.7  # of each cell of a dataset without lists
+
+# 03_train.py's flags that cannot change a result, and the defaults that hold whatever else is given.
+NOT_SETTINGS = [
+    "--workers", "--recompute", "--compile", "--snapshot-every", "--save-minutes", "--log-every", "--tensorboard",
+    "--device",
+]  # fmt: skip
+PLAIN_DEFAULTS = {"--init": "none", "--lock": "none", "--augment": "none", "--negatives": "all", "--crop": "0.9"}
 
 
 def slug(name: str) -> str:
@@ -322,6 +334,83 @@ def threads(s: "Study") -> str:
     return f"OMP_NUM_THREADS={max(1, cores() // at_once)}" if at_once > 1 else ""
 
 
+# ---- Recipes -----------------------------------------------------------------------------------------------------
+
+Flags = dict[str, list[str]]  # flag -> its values
+IN_RUN_NAME = ("--model", "--objective", "--base", "--captions")  # a recipe's other flags go after the name
+
+
+def parse_flags(text: str) -> Flags:
+    """Raises ValueError with the cause."""
+    flags: Flags = {}
+    values = None
+    for word in shlex.split(text):
+        if word.startswith("--"):
+            flag, *values = word.split("=", 1)
+            flags[flag] = values
+        elif values is None:
+            raise ValueError(f"{word!r} is not a flag, which starts with --")
+        else:
+            values.append(word)
+    return flags
+
+
+def flag_text(flags: Flags) -> str:
+    return " ".join(shlex.join([flag, *values]) for flag, values in flags.items())
+
+
+def one_spelling(flag: str, values: list[str]) -> str:
+    value = " ".join(values)
+    if flag == "--augment":
+        return ",".join(sorted(set(value.lower().replace(",", " ").split()) - {"none"})) or "none"
+    try:
+        return str(float(value)).removesuffix(".0")
+    except ValueError:
+        return value
+
+
+def variant_name(flags: Flags, usual: Flags) -> str:
+    """What a recipe adds to its runs' names. It follows from what the recipe changes, and not from what it is called.
+
+    So equal recipes share their runs, and one that changes nothing has those of `make main`.
+    """
+    changes = []
+    for flag in sorted(flags.keys() - {*NOT_SETTINGS, *IN_RUN_NAME}):
+        value = one_spelling(flag, flags[flag])
+        if value != (one_spelling(flag, usual[flag]) if flag in usual else PLAIN_DEFAULTS.get(flag)):
+            changes.append(f"{flag.removeprefix('--')}-{value}")
+    text = "_".join(changes)
+    return text and f"_{slug(text)[:48]}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def read_recipes(path: str) -> dict[str, Flags]:
+    example = 'such as: same-domain = "--negatives same-domain"'
+    try:
+        table = tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except OSError as error:
+        raise StudyError(f"cannot read RECIPES: {error}") from None
+    except UnicodeDecodeError:
+        raise StudyError(f"{path} is not UTF-8; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise StudyError(f"{path}: {error}. Give each recipe a line and a name of its own, {example}") from None
+    if len(table) < 2 or not all(name and isinstance(text, str) for name, text in table.items()):
+        raise StudyError(f"{path} needs a line for the baseline, then one for each other recipe, {example}")
+
+    paired = ["seed", "fold", "domains", "out", "work", "data-root", *(NAME_PARTS.keys() - {"captions"})]
+    recipes = {}
+    for name, text in table.items():
+        try:
+            recipes[name] = parse_flags(text)
+        except ValueError as error:
+            raise StudyError(f"{path}, {name}: {error}") from None
+        for flag, values in recipes[name].items():
+            if flag.removeprefix("--") in [option.replace("_", "-") for option in paired]:
+                raise StudyError(f"{path}, {name}: all recipes share their seeds, folds and rows, so none takes {flag}")
+            if flag in IN_RUN_NAME and len(values) != 1:
+                raise StudyError(f"{path}, {name}: {flag} needs one value")
+    return recipes
+
+
 # ---- From variables to runs --------------------------------------------------------------------------------------
 
 
@@ -339,10 +428,12 @@ class Run(NamedTuple):
     fold: int = 0
     options: dict[str, Any] = {}  # the mixture's domains, and its options that differ from their defaults
     analyses: Sequence[str] = ()
+    recipe: str = ""
+    variant: str = ""  # see variant_name
 
     @property
     def name(self) -> str:
-        return f"{slug(self.model)}_{self.objective}_{self.base}_{self.mixture}_seed{self.seed}"
+        return f"{slug(self.model)}_{self.objective}_{self.base}_{self.mixture}_seed{self.seed}{self.variant}"
 
 
 def match(typed: str, known: list[str]) -> list[str]:
@@ -391,6 +482,7 @@ class Study:
         self.natural = natural[0]
         self.tests = self.test_domains("TEST_DOMAINS", required=True)
         self.folds = self.number("FOLDS", int, 1) if self["FOLDS"] else 1
+        self.recipes = read_recipes(self["RECIPES"]) if self["RECIPES"] else {}
 
     def __getitem__(self, variable: str) -> str:
         value = self.given.get(variable, STUDIES[self.name].get(variable, ""))
@@ -435,6 +527,7 @@ class Study:
         for name in self.words("EXPERIMENTS"):
             if name not in known:
                 raise StudyError(f"{name} is not one of: {' '.join(known)}")
+        goals = [*goals, "compare"] if self.recipes else goals
         return [name for name in known if name in self.words("EXPERIMENTS") or name in goals]
 
     def replicates(self, grid: Grid) -> list[tuple[int, int]]:
@@ -449,7 +542,7 @@ class Study:
             seeds = seeds[:1]  # as in the paper: these runs are the longest
         return list(itertools.product(range(self.folds), seeds))
 
-    def mixture(self, grid: Grid, setup: str, test: str) -> dict[str, Any]:
+    def mixture(self, grid: Grid, setup: str, test: str, fold: int = 0) -> dict[str, Any]:
         added = match(",".join(grid.added), self.domains)
         if grid.added and not added:
             raise StudyError(f"{'+'.join(grid.added)} must be some of: {' '.join(self.domains)}")
@@ -460,17 +553,27 @@ class Study:
         return options | {name: value for name, value in grid.options.items() if value != NAME_PARTS[name][0]}
 
     def expand(self, experiment: str, grid: Grid) -> Iterator[Run]:
-        model = (grid.model or self["MODEL"]).replace("/", "-")  # as open_clip spells ViT-B/32
-        objective, base = grid.objective or self["OBJECTIVE"], grid.base or self["BASE"]
-        possible = [analysis for analysis in grid.analyses if can_analyze(analysis, model, objective)]
+        flags = self.recipes.get(grid.recipe, {})
+        named = {flag: flags[flag][0] for flag in IN_RUN_NAME if flag in flags}
+        model = named.get("--model", grid.model or self["MODEL"]).replace("/", "-")  # as open_clip spells ViT-B/32
+        objective = named.get("--objective", grid.objective or self["OBJECTIVE"])
+        base = named.get("--base", grid.base or self["BASE"])
+        if "--captions" in named:
+            grid = dataclasses.replace(grid, options=grid.options | {"captions": named["--captions"]})
+        usual = self.flags(objective)
+        variant = variant_name(flags, usual)
+
+        init = "".join(usual.get("--init", ()))
+        from_hub = "/" in init and not Path(init).is_file()  # its towers are not known here
+        possible = [] if from_hub else [name for name in grid.analyses if can_analyze(name, model, objective)]
         tests = [test for test in grid.tests if test in self.domains]
         for i, (fold, seed) in enumerate(self.replicates(grid)):
             # A claim rests on CKA, so it alone is repeated for each replicate.
             analyses = [analysis for analysis in possible if i == 0 or analysis == "cka"]
             for test, setup in itertools.product(tests, grid.setups):
-                options = self.mixture(grid, setup, test)
+                options = self.mixture(grid, setup, test, fold)
                 name = mixture_name(options, fold)
-                yield Run(experiment, model, objective, base, name, seed, fold, options, analyses)
+                yield Run(experiment, model, objective, base, name, seed, fold, options, analyses, grid.recipe, variant)
 
     def runs(self, names: Sequence[str]) -> list[Run]:
         """A run that experiments share is listed for each, under the same name."""
@@ -487,6 +590,20 @@ class Study:
 
         parts = [*flags(variables), self["STUDY_TRAIN_FLAGS"], *flags(rates), self["TRAIN_FLAGS"]]
         return " ".join(part.strip() for part in parts if part.strip())
+
+    def flags(self, objective: str) -> Flags:
+        try:
+            return parse_flags(self.settings(objective))
+        except ValueError as error:
+            raise StudyError(f"TRAIN_FLAGS is not shell text of flags: {error}") from None
+
+    def run_settings(self, run: Run) -> str:
+        """The study's settings, then those of the run's recipe. A run that `main` has too keeps main's command."""
+        own = {}
+        for flag, values in self.recipes.get(run.recipe, {}).items():
+            if flag in NOT_SETTINGS or (run.variant and flag not in IN_RUN_NAME):
+                own[flag] = values
+        return f"{self.settings(run.objective)} {flag_text(own)}".strip()
 
 
 def by_experiment(runs: list[Run]) -> dict[str, list[str]]:
@@ -558,7 +675,7 @@ def describe_missing(missing: dict[str, list[Path]]) -> str:
 
 # Parameter counts, and rough sizes of data that is not there to be counted.
 PARAMETERS = {"RN50": 102e6, "ViT-S-32": 63e6, "swin_tiny_patch4_window7_224": 91e6}
-PARAMETERS |= {"RN-tiny": 2.9e6, "ViT-tiny": 1.8e6, "Swin-micro": 1.7e6}
+PARAMETERS |= {"RN-lite": 34e6, "RN-tiny": 2.9e6, "ViT-tiny": 1.8e6, "Swin-micro": 1.7e6}
 BASE_ROWS, MIXTURE_ROWS = {"imagenet-captions": 450_000, "cc3m": 3_300_000, "cc12m": 12_400_000}, 170_000
 DEMO_BASE_ROWS, DEMO_MIXTURE_ROWS = 960, 2640
 
@@ -614,7 +731,7 @@ def schedule(run: Run, study: Study) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--epochs", type=int, default=SUPERVISED_EPOCHS if run.objective == "supervised" else EPOCHS)
     parser.add_argument("--snapshot-every", type=int, default=1)
-    return parser.parse_known_args(shlex.split(study.settings(run.objective)))[0]
+    return parser.parse_known_args(shlex.split(study.run_settings(run)))[0]
 
 
 def measured_speed(work: Path) -> float | None:
