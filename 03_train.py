@@ -35,7 +35,6 @@ import timm
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import torchvision
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -98,7 +97,9 @@ DEFAULTS = {
 WEB_BASES, WEB_DEFAULTS = ("cc3m", "cc12m"), {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
 VIT_DEFAULTS = {"beta2": 0.98, "eps": 1e-6}
 BRIEF_SECONDS = 20  # epochs shorter than this share a checkpoint, which would be a twentieth of a tiny run's time
+STUCK_MINUTES = 10  # the longest that one process waits for another in training
 CROP_RATIOS = (3 / 4, 4 / 3)
+RESIDENT_SIDE, RESIDENT_SHARE = 128, 0.25  # a dataset stays on a GPU if its images are this small, and fit this share
 BLOCKS = ("Bottleneck", "ResidualAttentionBlock", "SwinTransformerBlock")
 
 Batch = tuple[Tensor, ...]  # uint8 images [n, h, w, 3], then target_kinds: tokens [n, context], labels [n], domains [n]
@@ -198,6 +199,7 @@ class Samples:
         self, sources: dict[Manifest, Any], args: argparse.Namespace, size: tuple[int, int], labels: Json | None = None
     ) -> None:
         self.sources, self.args, self.size, self.labels = list(sources.items()), args, size, labels
+        self.resident_sizes: np.ndarray | None = None  # [samples, (width, height)], once a Resident has the pixels
         self.shards = {manifest.name: manifest.cache_shards() for manifest in sources}
         for manifest in sources:
             if not args.image_cache:
@@ -214,25 +216,29 @@ class Samples:
 
     def pixels(self, manifest: Manifest, row: int) -> Tensor:
         """uint8 [3, h, w], channels last."""
-        if not self.args.image_cache:
+        if not self.args.image_cache and manifest.decoded:
             return torch.from_numpy(manifest.pixels(row).copy()).permute(2, 0, 1)
+        if not self.args.image_cache:
+            return as_tensor(manifest.read_image(row))
         shard, i = self.shards[manifest.name][row // common.CACHE_SHARD], row % common.CACHE_SHARD
         try:
             start, end = cache_offsets(shard)[i : i + 2].tolist()
-            data = common.read_sample(Path(), {"path": shard, "offset": start, "size": end - start})
-            if common.CACHE_MARK in data[:48]:  # a plain RGB JPEG, which needs none of decode_image's care
-                return torchvision.io.decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-            return as_tensor(common.decode_image(data))
-        except (OSError, ValueError, RuntimeError) as error:
+            return as_tensor(common.decode_image(manifest.read_part(shard, start, end - start)))
+        except (OSError, ValueError) as error:
             raise UserError(f"{shard} is damaged ({error}): delete it and rerun 01_build_captions.py cache") from error
 
+    def box(self, epoch: int, number: int, width: int, height: int) -> tuple[int, int, int, int]:
+        if not self.args.crop:
+            return 0, 0, width, height
+        return crop_box(width, height, self.args.crop, random.Random(f"{self.args.seed} {epoch} {number}"))
+
     def image(self, epoch: int, number: int) -> Tensor:
-        """uint8 [h, w, 3], cropped and resized."""
+        """uint8 [h, w, 3], cropped and resized. If the images are resident, only the sample's number and its box."""
+        if self.resident_sizes is not None:
+            return torch.tensor([number, *self.box(epoch, number, *self.resident_sizes[number].tolist())])
         pixels = self.pixels(*self.locate(number))
-        if self.args.crop:
-            rng = random.Random(f"{self.args.seed} {epoch} {number}")
-            left, top, w, h = crop_box(pixels.shape[2], pixels.shape[1], self.args.crop, rng)
-            pixels = pixels[:, top : top + h, left : left + w]
+        left, top, w, h = self.box(epoch, number, pixels.shape[2], pixels.shape[1])
+        pixels = pixels[:, top : top + h, left : left + w]
         # torch's uint8 resize follows Pillow's filter, several times faster if the channels are last.
         pixels = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
         pixels = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
@@ -264,6 +270,67 @@ class Samples:
         for kind in target_kinds(self.args):
             batch.append(torch.stack([self.target(kind, number) for number in numbers]))
         return tuple(batch)
+
+
+def resize_weights(length: int, size: int) -> np.ndarray:
+    """[size, length]: the antialiased bicubic filter, in the fixed point that torch's uint8 resize uses on a CPU."""
+    scale = length / size
+    centres = scale * (np.arange(size) + 0.5)
+    x = np.abs((np.arange(length) - centres[:, None] + 0.5) * (1 / max(scale, 1)))
+    weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, np.where(x < 2, (((x - 5) * x + 8) * x - 4) * -0.5, 0))
+    weights /= weights.sum(1, keepdims=True)
+    bits = max(bits for bits in range(23) if int(0.5 + weights.max() * 2**bits) < 2**15)
+    return np.asarray(np.trunc(weights * 2**bits + np.copysign(0.5, weights)) / 2**bits)
+
+
+class Resident:
+    """A small training set on the device, where a whole micro-batch is cropped at once to the pixels of Samples.image.
+
+    In float64 the sums are exact, so the two agree to the bit.
+    """
+
+    def __init__(self, samples: Samples, device: torch.device) -> None:
+        images = [manifest.pixels(row) for manifest, rows in samples.sources for row in rows]
+        sizes = np.array([(image.shape[1], image.shape[0]) for image in images])
+        starts = np.cumsum([0, *sizes.prod(1)])[:-1]
+        self.pixels = torch.from_numpy(np.concatenate([image.reshape(-1, 3) for image in images])).to(device)
+        self.starts, self.widths = (torch.from_numpy(values.copy()).to(device) for values in (starts, sizes[:, 0]))
+        self.side = int(sizes.max())
+        self.vertical, self.horizontal = (self.filters(size).to(device) for size in samples.size)
+        samples.resident_sizes = sizes
+
+    def filters(self, size: int) -> Tensor:
+        """[a crop's length, size, side], with zeros beyond the crop."""
+        filters = np.zeros((self.side + 1, size, self.side))
+        for length in range(1, self.side + 1):
+            filters[length, :, :length] = resize_weights(length, size)
+        return torch.from_numpy(filters)
+
+    def crop(self, boxes: Tensor) -> Tensor:
+        """[n, (number, left, top, width, height)] -> uint8 [n, h, w, 3]."""
+        number, left, top, width, height = boxes.to(self.pixels.device, non_blocking=True).T
+        offsets = torch.arange(self.side, device=self.pixels.device)
+        row_starts = self.starts[number, None] + (top[:, None] + offsets) * self.widths[number, None]  # [n, side]
+        places = row_starts[:, :, None] + (left[:, None] + offsets)[:, None]
+        x = self.pixels[places.clamp_(max=len(self.pixels) - 1)].double()  # [n, side, side, 3]
+        x = torch.einsum("nwx,nyxc->nywc", self.horizontal[width], x).add_(0.5).floor_().clamp_(0, 255)
+        x = torch.einsum("nhy,nywc->nhwc", self.vertical[height], x).add_(0.5).floor_().clamp_(0, 255)
+        return x.to(torch.uint8).contiguous()
+
+
+def make_resident(samples: Samples, device: torch.device) -> Resident | None:
+    """Only a GPU outruns its loaders. Augmentation is torchvision's, an image at a time, so it stays with them."""
+    if device.type != "cuda" or samples.args.image_cache or samples.args.augment != "none":
+        return None
+    needed = 0
+    for manifest, rows in samples.sources:
+        if not manifest.decoded:
+            return None
+        places = manifest.decoded.places[rows]
+        if max(places["height"].max(initial=0), places["width"].max(initial=0)) > RESIDENT_SIDE:
+            return None
+        needed += 3 * int((places["height"] * places["width"]).sum())
+    return Resident(samples, device) if needed <= RESIDENT_SHARE * memory_available(device) else None
 
 
 def sample_order(rows: int, args: argparse.Namespace, first_step: int) -> Iterator[tuple[int, list[int]]]:
@@ -455,8 +522,16 @@ def buffers_unchanged(module: nn.Module) -> Iterator[None]:
 # ---- Memory ------------------------------------------------------------------------------------------------------
 
 
-def activation_bytes(objective: Objective) -> tuple[float, float]:
-    """Bytes that backpropagation keeps per sample: for the image, and for a caption of the greatest length."""
+def usual_length(samples: Samples) -> int | None:
+    """In tokens, of all but the longest twentieth of the captions. That leaves room for a batch's padding."""
+    if "tokens" not in target_kinds(samples.args):
+        return None
+    numbers = common.evenly(range(sum(len(rows) for _, rows in samples.sources)), 200)
+    return math.ceil(np.quantile([int(samples.target("tokens", number).argmax()) + 1 for number in numbers], 0.95))
+
+
+def activation_bytes(objective: Objective, length: int | None = None) -> tuple[float, float]:
+    """Bytes that backpropagation keeps per sample: for the image, and for a caption of this length or the greatest."""
     model, kinds = objective.model, target_kinds(objective.args)
 
     def measure(n: int) -> np.ndarray:
@@ -471,7 +546,9 @@ def activation_bytes(objective: Objective) -> tuple[float, float]:
         batch = [torch.zeros(n, *model.visual.image_size, 3, dtype=torch.uint8)]
         for kind in kinds:
             if kind == "tokens":  # captions with nothing in common
-                batch.append(torch.arange(n * model.context_length).view(n, -1))
+                tokens = torch.arange(n * model.context_length).view(n, -1)
+                tokens[:, length or model.context_length :] = 0
+                batch.append(tokens)
             else:
                 batch.append(torch.zeros(n, dtype=torch.long))
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)), buffers_unchanged(objective):
@@ -492,9 +569,9 @@ def memory_available(device: torch.device) -> float:
     return 0.8 * common.host_memory() / common.sharers()
 
 
-def choose_recompute(objective: Objective, share: int, memory: float) -> str:
+def choose_recompute(objective: Objective, share: int, memory: float, length: int | None = None) -> str:
     """The least recomputation that fits in `memory` bytes."""
-    image, text = activation_bytes(objective)
+    image, text = activation_bytes(objective, length)
     weights = 20 * sum(p.numel() for p in objective.parameters())  # with gradients, their buckets and AdamW's moments
     room = (memory - weights) / 1.25  # the rest is for temporaries and fragmentation
     if share * (image + text) <= room:
@@ -518,7 +595,10 @@ def learning_rate(step: int, steps: int, args: argparse.Namespace) -> float:
 class Trainer:
     """The model and everything that a step changes."""
 
-    def __init__(self, args: argparse.Namespace, device: torch.device, outputs: int = 0) -> None:
+    def __init__(
+        self, args: argparse.Namespace, device: torch.device, outputs: int = 0, length: int | None = None
+    ) -> None:
+        """`length` is the captions' usual length, if that is known."""
         torch.manual_seed(args.seed)
         self.model = starting_model(args, outputs)
         self.objective = Objective(self.model, args).to(device).train()
@@ -529,7 +609,8 @@ class Trainer:
         self.recompute = args.recompute
         if self.recompute == "auto":
             share = args.batch_size // common.world_size()
-            self.recompute = choose_recompute(self.objective, share, min(common.exchange(memory_available(device))))
+            memory = min(common.exchange(memory_available(device)))
+            self.recompute = choose_recompute(self.objective, share, memory, length)
         self.objective.recompute = self.recompute != "never"
         if self.recompute == "blocks":
             self.objective.recompute_blocks()
@@ -792,7 +873,14 @@ def vote(stop: bool, save: bool) -> tuple[bool, bool]:
     return any(stops), any(saves)
 
 
-def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespace, stop: threading.Event) -> None:
+def train(
+    trainer: Trainer,
+    samples: Samples,
+    rows: int,
+    args: argparse.Namespace,
+    stop: threading.Event,
+    resident: Resident | None = None,
+) -> None:
     folder = args.out
     per_epoch = rows // args.batch_size
     steps = per_epoch * args.epochs
@@ -817,6 +905,8 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
             # Step.
             with log.waiting(), common.together():
                 batches = [next(loader) for _ in range(micro_batches)]
+            if resident:
+                batches = [(resident.crop(boxes), *targets) for boxes, *targets in batches]
             lr = learning_rate(step, steps, args)
             log.pending.append(trainer.step(batches, step, lr))
             step += 1
@@ -870,6 +960,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         group.add_argument(common.flag_of(name), default=None if depends else setting.default, **flag)
 
     group = parser.add_argument_group("settings that may change on resuming")
+    common.add_device_arg(group)
     group.add_argument("--workers", type=WHOLE, help="loaders per process (default: up to 12 on a GPU, else 0)")
     group.add_argument(
         "--recompute",
@@ -919,7 +1010,8 @@ def open_samples(args: argparse.Namespace, sources: dict[Manifest, Any], data: D
 
 
 def main() -> None:
-    args, device = parse_args(), common.launch()
+    args = parse_args()
+    device = common.launch(asked=args.device)
     code = {path.name: path.read_bytes() for path in (Path(__file__), Path(common.__file__))}
 
     # Which run is this?
@@ -959,16 +1051,19 @@ def main() -> None:
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         torch.backends.cudnn.benchmark = True
-        trainer = Trainer(args, device, outputs)
+        resident = make_resident(samples, device)  # first, so that the trainer sees the memory that is left
+        trainer = Trainer(args, device, outputs, usual_length(samples))
         common.say(
             f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {trainer.recompute}"
+            + (", images on the device" if resident else "")
         )
         config |= {"implied": implied(), "outputs": outputs, "steps": steps, "code": []} | provenance(device)
         if args.init != "none":
             config["preprocess"] = trainer.model.visual.preprocess_cfg
         on_leader(write_config, folder, saved or config, code)
+        common.limit_waits(STUCK_MINUTES)
         try:
-            train(trainer, samples, rows, args, stop)
+            train(trainer, samples, rows, args, stop, resident)
         except torch.OutOfMemoryError as error:
             raise UserError("out of device memory: rerun with --recompute micro-batches, or blocks") from error
 

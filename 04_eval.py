@@ -4,7 +4,7 @@
     python 04_eval.py --model ViT-B-32 --pretrained laion2b_s34b_b79k
 
 Reads WORK/manifests and each run's weights. Writes predictions.npz, epochs/N.json and eval.json in the run's
-folder. Scores are fractions.
+folder. Scores are fractions. The default precision is mixed fp16 on a GPU, and fp32 on a CPU.
 """
 
 import argparse
@@ -80,16 +80,20 @@ def predict(
     held_out = torch.as_tensor(manifest.held_out if isinstance(manifest, Domains) else False, device=device)
     batches = common.chunks(rows, args.batch_size or common.inference_batch(device, preprocess))
     loaded = common.load(common.EvalImages(manifest, preprocess), batches, args.workers, device)
-    results: list[list[list[Tensor]]] = [[] for _ in scorers]
+    # Results stay on the device until the end, so that it is never waited for.
+    results: list[list[tuple[Tensor, ...]]] = [[] for _ in scorers]
     for batch in common.progress(loaded, test_set.strip("/"), total=len(batches)):
         images = common.to_device(batch, device, preprocess)
         for scorer, found in zip(scorers, results, strict=True):
             logits = scorer.logits(images, test_set, args.precision)
-            if not logits.isfinite().all():
-                raise UserError(f"{scorer.checkpoint.run.folder} gives scores that are not finite in {args.precision}")
-            found.append([part.cpu() for part in choose(logits, held_out)])
+            found.append((*choose(logits, held_out), logits.isfinite().all(1)))
     for scorer, found in zip(scorers, results, strict=True):
-        predictions, best_seen, margins = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
+        predictions, best_seen, margins, finite = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
+        if not finite.all():
+            advice = "" if args.precision == "fp32" else ": try --precision fp32"
+            raise UserError(
+                f"{scorer.checkpoint.run.folder} gives scores that are not finite in {args.precision}{advice}"
+            )
         scorer.checkpoint.predictions[test_set] = predictions
         scorer.checkpoint.best_seen[test_set] = best_seen
         scorer.checkpoint.margins[test_set] = margins
@@ -290,11 +294,14 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--imagenet", action="store_true", help="also score ImageNet validation (not supervised runs)")
     parser.add_argument("--final-only", action="store_true", help="leave the snapshots unscored")
     common.add_inference_args(parser)
+    parser.set_defaults(precision=None)  # it depends on the device
     return parser.parse_args()
 
 
 def main() -> None:
-    args, device = parse_args(), common.launch(distributed=False)
+    args = parse_args()
+    device = common.launch(distributed=False, asked=args.device)
+    args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
     data = Domains(args.work, args.data_root)
     imagenet = Manifest(args.work, "imagenet-val", args.data_root) if args.imagenet else None
     runs = common.open_runs(args.runs, args, data)

@@ -905,7 +905,7 @@ def open_subject(args: argparse.Namespace, device: torch.device) -> Subject:
 @torch.no_grad()
 def main() -> None:
     args = parse_args()
-    device = common.launch(distributed=args.analysis == "circuits")
+    device = common.launch(distributed=args.analysis == "circuits", asked=args.device)
     with contextlib.ExitStack() as held:
         with common.together():
             subject = open_subject(args, device)

@@ -7,6 +7,7 @@
 SRC := $(dir $(lastword $(MAKEFILE_LIST)))
 PYTHON =
 GPUS = 1
+CUDA =
 LAUNCH =
 LAUNCH_ONE = $(LAUNCH)
 BENCH_FLAGS =
@@ -48,7 +49,7 @@ MAKEFLAGS += $(parallel)
 
 # ---- Targets ------------------------------------------------------------------------------------------------------
 
-.PHONY: help setup reproduce $(experiments) data datasets splits report plan jobs prune test check bench FORCE
+.PHONY: help setup reproduce $(experiments) data datasets splits inspect report plan jobs prune doctor test check bench FORCE
 .SUFFIXES:
 
 define help_text
@@ -57,13 +58,15 @@ make EXPERIMENT    $(experiments)
 make compare       train under each recipe of RECIPES=FILE, and report their paired differences
 make plan          runs done and to do, missing datasets, disk and GPU-hours (SAMPLES_PER_S=...)
 make data          download the public datasets, or draw the demo world
+make inspect       one page on the dataset, its names, its duplicates and the setups that it allows; no training
 make splits        manifests, mixtures and audits; no training
 make jobs          each pending run's command, one a line
 make report        the report on whatever exists
 make prune         delete the snapshots that have been scored
-make setup | test | check | bench
+make doctor        try this machine's devices, processes and loaders, and measure its speed for `make plan`
+make setup [CUDA=cu126] | test | check | bench
 
-STUDY=demo (default) | paper DATA=DIR | custom DOMAINS_ROOT=DIR NATURAL=D HELD_OUT=A,B [BASE=NAME BASE_SOURCE=PATH]
+STUDY=demo (default) | paper DATA=DIR | lite DATA=DIR | custom DOMAINS_ROOT=DIR NATURAL=D HELD_OUT=A,B [BASE=NAME BASE_SOURCE=PATH]
 WORK SEEDS FOLDS TEST_DOMAINS EXPERIMENTS MODEL OBJECTIVE EPOCHS BATCH LR WARMUP JOBS GPUS LAUNCH PYTHON: docs/make.md
 endef
 help:
@@ -75,20 +78,23 @@ reproduce $(experiments): $(report)
 splits: $(mixtures) $(base_audits)
 
 data: | $(installed)
-	$(python) $(scripts)00_get_data.py $(if $(demo_world),demo,domainnet imagenet-captions) --out $(data)
+	$(python) $(scripts)00_get_data.py $(downloads) --out $(data)
 
-datasets: $(demo_world)
+datasets: $(fetch)
 	@$(bare_python) $(scripts)study.py require --experiments '$(wanted)' $(variables)
 
 plan prune:
 	@$(bare_python) $(scripts)study.py $@ $(variables)
 
 jobs:
-	@:$(foreach run,$(untrained),$(info $(strip $(threads) $(torchrun)) $(scripts)03_train.py $(flags.$(run)) $(here)))
+	@:$(foreach run,$(untrained),$(info $(strip $(threads) $(torchrun)) $(scripts)03_train.py $(flags.$(run)) $(here) $(device)))
 
 report: | $(installed)
 	@$(bare_python) $(scripts)steps.py record $(request)
 	$(python) $(scripts)06_report.py $(flags.$(report)) $(here)
+
+doctor: | $(installed)
+	$(python) $(scripts)doctor.py --processes $(GPUS) --work $(work) $(device) $(flags.doctor)
 
 setup: $(installed)
 
@@ -104,8 +110,11 @@ bench: | $(installed)
 	$(python) bench/speed.py $(BENCH_FLAGS)
 
 ifeq ($(PYTHON),)
-$(installed): $(SRC)requirements.txt
+$(installed): $(SRC)requirements.txt $(if $(CUDA),FORCE)
 	python3 -m venv $(SRC).venv
+ifneq ($(CUDA),)
+	$(python) -m pip install --force-reinstall --index-url https://download.pytorch.org/whl/$(CUDA) $$(grep ^torch $<)
+endif
 	$(python) -m pip install -r $<
 	@touch $@
 endif
@@ -121,9 +130,6 @@ export STEP_NOTE = $(note.$@)
 # Files that were made with other flags, or that have lost something that was made with them.
 $(outdated): FORCE
 
-$(demo_world): | $(installed)
-	$(python) $(scripts)00_get_data.py demo --out $(data)
-
 $(manifests): | datasets $(installed)
 	$(step) $(python) $(scripts)01_build_captions.py $(flags.$@) --protect-runs --work $(work)
 
@@ -138,20 +144,20 @@ $(base_audits): $(work)/splits/%.audit.json: $(work)/manifests/%/manifest.json $
 # A run that is already trained is only being checked, which needs no GPU.
 trainer = $(if $(wildcard $@),$(call step) $(python),$(call step,$(LAUNCH)) $(torchrun))
 $(models): | $(mixtures) $(base_audits)
-	$(trainer) $(scripts)03_train.py $(flags.$@) $(here)
+	$(trainer) $(scripts)03_train.py $(flags.$@) $(here) $(device)
 
 $(scores): %/eval.json: %/model.pt $(imagenet)
-	$(call step,$(LAUNCH_ONE)) $(python) $(scripts)04_eval.py $* $(flags.$@) $(here)
+	$(call step,$(LAUNCH_ONE)) $(python) $(scripts)04_eval.py $* $(flags.$@) $(here) $(device)
 
 .SECONDEXPANSION:
 run_folder = $(patsubst %/analysis,%,$(@D))
 
 $(analyses): $$(run_folder)/model.pt
-	$(call step,$(LAUNCH_ONE)) $(python) $(scripts)05_analyze.py $(basename $(@F)) $(run_folder) $(flags.$@) $(here)
+	$(call step,$(LAUNCH_ONE)) $(python) $(scripts)05_analyze.py $(basename $(@F)) $(run_folder) $(flags.$@) $(here) $(device)
 
 # Circuits alone are shared out among a run's GPUs.
 $(circuits): $$(run_folder)/model.pt
-	$(call step,$(LAUNCH)) $(torchrun) $(scripts)05_analyze.py circuits $(run_folder) $(flags.$@) $(here)
+	$(call step,$(LAUNCH)) $(torchrun) $(scripts)05_analyze.py circuits $(run_folder) $(flags.$@) $(here) $(device)
 
 $(report): $(scores) $(analyses) $(circuits) $(mixtures) $(base_audits)
 	@$(bare_python) $(scripts)steps.py record $(request)

@@ -24,13 +24,18 @@ import pickle
 import platform
 import random
 import re
+import resource
+import shutil
 import signal
+import subprocess
 import sys
+import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 import open_clip
@@ -191,10 +196,18 @@ class Prefixes(NamedTuple):
     order: Tensor  # [n]: the distinct caption of each of the batch's rows
 
 
+def text_length(tokens: Tensor, device: torch.device) -> int:
+    """The longest caption's. On a GPU it is rounded up, as cuDNN plans its attention anew for every shape."""
+    length = int(tokens.argmax(1).max()) + 1  # the end token has the highest id
+    return min(tokens.shape[1], 16 * math.ceil(length / 16)) if device.type == "cuda" else length
+
+
 def find_prefixes(tokens: Tensor, device: torch.device) -> Prefixes:
     """Worked out on the host, so that the device is never waited for."""
-    length = int(tokens.argmax(1).max()) + 1  # the end token has the highest id
+    length = text_length(tokens, device)
     captions, order = np.unique(tokens[:, :length].numpy(), axis=0, return_inverse=True)
+    if device.type == "cuda":  # for the same reason the grid keeps the batch's height; a repeat adds no prefix
+        captions = np.pad(captions, ((0, len(tokens) - len(captions)), (0, 0)), "edge")
     last = captions.argmax(1)
 
     # In sorted captions, a position is a new prefix from where the caption first differs from the one above.
@@ -357,7 +370,7 @@ class BlipHeads(nn.Module):
 
     def forward(self, model: Any, grid: Tensor, tokens: Tensor, similarity: Tensor) -> Tensor:
         ends = tokens.argmax(1, keepdim=True)  # the end token has the highest id
-        length = int(ends.max()) + 1
+        length = text_length(tokens, grid.device)
         real = torch.arange(length) <= ends  # [n, length]: not padding
         predicted = real[:, 1:].flatten().nonzero()[:, 0]  # positions that have a next token
         tokens, real, predicted = (t.to(grid.device, non_blocking=True) for t in (tokens[:, :length], real, predicted))
@@ -607,14 +620,17 @@ def run(main: Callable[[], None]) -> None:
     logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns about every untrained model
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
     try:
-        main()
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("interrupted: run the same command to continue")
-    finally:
+        try:
+            main()
+            leave_group()
+        except (UserError, OSError) as error:
+            sys.exit(f"error: {error}")
+        except KeyboardInterrupt:
+            sys.exit("interrupted: run the same command to continue")
+    except BaseException as error:
         if dist.is_initialized():
-            dist.destroy_process_group()
+            abort(error)
+        raise
 
 
 def require_package(name: str) -> None:
@@ -764,6 +780,9 @@ def lock(path: Path, wait: bool = False) -> Iterator[None]:
 # ---- torchrun ----------------------------------------------------------------------------------------------------
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BEAT_SECONDS, MISSED_BEATS = 2.0, 20  # see watch_neighbour
+LEAVING = threading.Event()
+AFTER_A_FAULT = "What was saved is intact: run the same command to continue"
 
 
 def rank() -> int:
@@ -789,15 +808,71 @@ def cores() -> int:
     return max(1, total // sharers())
 
 
-def launch(distributed: bool = True) -> torch.device:
-    """Pick this process's device and, under torchrun, join the others."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        index = int(os.environ.get("LOCAL_RANK", 0))
-        if index >= torch.cuda.device_count():
-            raise UserError(f"this node has {torch.cuda.device_count()} GPUs: lower --nproc_per_node")
-        device = torch.device("cuda", index)
+def nvidia_gpus() -> str:
+    """What the driver says of the GPUs that this process may use, whether or not torch can. Empty if there are none."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
+        return ""
+    if shutil.which("nvidia-smi"):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+            done = subprocess.run(query, capture_output=True, text=True, check=False, timeout=60)
+            if done.returncode == 0 and done.stdout.strip():
+                return done.stdout.splitlines()[0].replace(", ", ", driver ")
+    for path in Path("/dev").glob("nvidia[0-9]*"):
+        with contextlib.suppress(OSError), open(path, "rb"):  # a scheduler forbids this to a job that has no GPU
+            return f"{path}, of which nvidia-smi says nothing"
+    return ""
+
+
+def no_cuda(cause: str) -> UserError:
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return UserError(
+        f"{cause}. torch {torch.__version__} {build}; CUDA 13 needs driver 580 or later, and CUDA 12 needs 525. "
+        "Install another build with `make setup CUDA=cu126`, or pass --device cpu (DEVICE=cpu with Make)"
+    )
+
+
+def choose_device(asked: str | None) -> torch.device:
+    """A job that was meant for a GPU must not spend its days on a CPU."""
+    if asked == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if found := nvidia_gpus():
+            raise no_cuda(f"there is an NVIDIA GPU ({found}), but torch cannot use it")
+        if asked == "cuda":
+            raise no_cuda("CUDA was asked for, but no NVIDIA GPU is visible: see nvidia-smi and CUDA_VISIBLE_DEVICES")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if device.index >= torch.cuda.device_count():
+        raise UserError(f"this node has {torch.cuda.device_count()} GPUs: lower --nproc_per_node")
+    try:
         torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()  # a build may have no kernels for an old card
+    except RuntimeError as error:
+        raise no_cuda(f"torch cannot run on {device} ({str(error).splitlines()[0]})") from error
+    return device
+
+
+def refuse_slurm_tasks() -> None:
+    """Each task would do the whole job alone. A batch script is one process, whatever its SLURM_NTASKS."""
+    several = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or int(os.environ.get("SLURM_PROCID", 0)) > 0
+    if several and "WORLD_SIZE" not in os.environ:
+        raise UserError(
+            "srun started several tasks, which would not work together. Use one task a node, and torchrun within it: "
+            "srun --ntasks=1 torchrun --standalone --nproc_per_node N ... If each task has a run of its own, "
+            "set WORLD_SIZE=1"
+        )
+
+
+def add_device_arg(parser: Any) -> None:
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if the machine has one")
+
+
+def launch(distributed: bool = True, asked: str | None = None) -> torch.device:
+    """Pick this process's device and, under torchrun, join the others."""
+    refuse_slurm_tasks()
+    device = choose_device(asked)
+    if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32
     elif platform.libc_ver()[0] == "glibc":
         # By default each large tensor is fresh memory from the kernel, and faulting it in is a fifth of a step.
@@ -808,7 +883,45 @@ def launch(distributed: bool = True) -> torch.device:
         if not distributed:
             raise UserError("this stage runs in one process: start it with python, not torchrun")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        threading.Thread(target=watch_neighbour, args=(rank(), world_size()), daemon=True).start()
     return device
+
+
+def abort(error: BaseException) -> NoReturn:
+    """End this process at once, which ends the others. Closing NCCL in good order would wait for them."""
+    status = error.code if isinstance(error, SystemExit) else 1
+    if not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    elif isinstance(status, str):
+        print(status, file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1 if isinstance(status, str) else status or 0)
+
+
+def watch_neighbour(own: int, count: int) -> None:
+    """Each process beats, and listens to the next one's beat. That goes on whatever the main thread waits for.
+
+    So a peer that is dead or frozen ends the job, and one that is merely slow does not. Beats are counted, and not
+    timed, so that a whole job may be suspended.
+    """
+    address, neighbour = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), (own + 1) % count
+    heard, silent = 0, 0
+    with contextlib.suppress(RuntimeError):  # the store has gone with its process
+        store = dist.TCPStore(*address, timeout=datetime.timedelta(seconds=BEAT_SECONDS * MISSED_BEATS))
+        while silent < MISSED_BEATS and not LEAVING.wait(BEAT_SECONDS):
+            store.add(f"clipstudy/beats/{own}", 1)
+            beats = store.add(f"clipstudy/beats/{neighbour}", 0)
+            heard, silent = beats, silent + 1 if beats == heard else 0
+    if not LEAVING.wait(BEAT_SECONDS):
+        abort(SystemExit(f"error: process {own} has lost touch with the others. {AFTER_A_FAULT}"))
+
+
+def leave_group() -> None:
+    if dist.is_initialized():
+        exchange(None)  # nobody falls silent while another still works
+        LEAVING.set()
+        dist.destroy_process_group()
 
 
 @functools.cache
@@ -817,11 +930,21 @@ def host_group() -> Any:
     return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
 
 
+def limit_waits(minutes: float) -> None:
+    """For work that keeps in step: a peer that lives but is stuck, as on a dead disk, ends the job too."""
+    if world_size() > 1:
+        for group in (host_group(), dist.group.WORLD):
+            group.set_timeout(datetime.timedelta(minutes=minutes))
+
+
 def exchange(value: Any) -> list[Any]:
     """Every process's `value`, by rank."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value, group=host_group())
+        try:
+            dist.all_gather_object(values, value, group=host_group())
+        except RuntimeError as error:
+            raise UserError(f"another process has ended or is stuck ({str(error)[:150]}). {AFTER_A_FAULT}") from error
     return values
 
 
@@ -884,10 +1007,12 @@ class Manifest:
         )
         self.index = np.load(self.folder / "index.npy", mmap_mode="r")  # start, length, label, domain, train
         self.file = io.FileIO(self.folder / "rows.jsonl")
+        self.archives: dict[str, io.FileIO] = {}
 
     def __del__(self) -> None:
-        if hasattr(self, "file"):
-            self.file.close()
+        if hasattr(self, "archives"):
+            for file in (self.file, *self.archives.values()):
+                file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Manifest, (self.work, self.name, self.data_root)  # a spawned worker reopens the files
@@ -942,10 +1067,20 @@ class Manifest:
     def image(self, row: int) -> Image.Image:
         return Image.fromarray(self.decoded.pixels(row)) if self.decoded else self.read_image(row)
 
+    def read_part(self, archive: Path, offset: int, size: int) -> bytes:
+        """From a tar or a file of the cache. These stay open, as opening is slow on a network's disks."""
+        if str(archive) not in self.archives:
+            if len(self.archives) >= most_open_archives():
+                self.archives.popitem()[1].close()
+            self.archives[str(archive)] = io.FileIO(archive)
+        return os.pread(self.archives[str(archive)].fileno(), size, offset)
+
     def read_image(self, row: int) -> Image.Image:
         """From the dataset's own file."""
         sample = self[row]
         try:
+            if "member" in sample:
+                return decode_image(self.read_part(self.root / sample["path"], sample["offset"], sample["size"]))
             return decode_image(read_sample(self.root, sample))
         except (OSError, ValueError) as error:
             raise UserError(
@@ -1029,6 +1164,15 @@ class Domains(Manifest):
 def open_bases(args: argparse.Namespace) -> list[Manifest]:
     """The base set that --base names, unless that is `none`."""
     return [] if args.base == "none" else [Manifest(args.work, BASE_PREFIX + args.base, args.data_root)]
+
+
+@functools.cache
+def most_open_archives() -> int:
+    """A quarter of the files that a process may have open. That limit is raised, as CC12M has more tars."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(10_240, hard if hard > 0 else 10_240)), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
 def file_state(path: Path) -> tuple[int, int] | None:
@@ -1311,6 +1455,7 @@ def add_inference_args(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=number(int, 1), help="images at a time; results do not depend on it")
     parser.add_argument("--workers", type=number(int, 0), help="loader processes (default: up to 12 on a GPU, else 0)")
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
+    add_device_arg(parser)
     group = parser.add_argument_group("a model that was not trained here, in place of RUN")
     group.add_argument("--model", help="an open_clip model name")
     group.add_argument("--pretrained", default="", help="its checkpoint file or open_clip tag")

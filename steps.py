@@ -32,7 +32,7 @@ import study
 import warm
 from study import Run, Study, StudyError, read_json
 
-MAKES_OWN = ("STUDY", "SRC", "PYTHON", "GPUS", "LAUNCH", "LAUNCH_ONE", "BENCH_FLAGS", "VERBOSE")
+MAKES_OWN = ("STUDY", "SRC", "PYTHON", "CUDA", "GPUS", "LAUNCH", "LAUNCH_ONE", "BENCH_FLAGS", "VERBOSE")
 LISTS = ("base_audits", "imagenet", "models", "scores", "analyses", "circuits", "outdated", "untrained")
 NAMING_FLAGS = {"--model": "MODEL", "--objective": "OBJECTIVE", "--base": "BASE", "--seed": "SEEDS", "--fold": "FOLDS"}
 
@@ -241,7 +241,9 @@ class Request:
                     self.make["untrained"].append(run.name)
                     self.make[f"flags.{run.name}"] = [self.train_flags(run)]
 
-        here = f"--work {self.work}" + (f" --data-root {always_quoted(s['DATA'])}" if s.name == "paper" else "")
+        here = f"--work {self.work}" + (
+            f" --data-root {always_quoted(s['DATA'])}" if s.name in ("paper", "lite") else ""
+        )
         progress = {"work": str(self.work), "began": time.time(), "todo": +self.todo}
         jobs = s.number("JOBS", int, 1) if s["JOBS"] else 1
         machine = {
@@ -252,7 +254,10 @@ class Request:
         about = {
             "work": str(self.work),
             "data": always_quoted(s["DATA"]),
-            "demo_world": f"{s['DATA']}/domainnet/NOTICE.txt" if s.name == "demo" else "",
+            "downloads": s["DOWNLOADS"],
+            "fetch": "data" if s.fetches() else "",
+            "device": f"--device {s['DEVICE']}" if s["DEVICE"] else "",
+            "flags.doctor": f"--model {shlex.quote(s['MODEL'])}",
             "experiments": " ".join(study.experiments(s)),
             "wanted": " ".join(self.wanted),
             "here": here,
@@ -284,6 +289,8 @@ def check_variables(s: Study) -> None:
     for name in s.given:
         if name not in known and not name.startswith(("ADDED.", "FLAGS.")):
             print(f"warning: {name} is not a variable of the study; see docs/make.md", file=sys.stderr)
+    if s["DEVICE"] not in ("", "cpu", "cuda"):
+        raise StudyError(f'DEVICE is cpu or cuda, not "{s["DEVICE"]}"')
     if s["WARM"] not in ("yes", "no"):
         raise StudyError(f'WARM is yes or no, not "{s["WARM"]}"')
     # These would send a run to another folder than the one that Make waits for.

@@ -48,6 +48,7 @@ PAPER: Variables = {
     # Data
     "WORK": "work",
     "DATA": "data",
+    "DOWNLOADS": "domainnet imagenet-captions",  # what `make data` asks of 00_get_data.py
     "DOMAINS_ROOT": lambda s: f"{s['DATA']}/domainnet",
     "DOMAINS": "clipart infograph painting quickdraw real sketch",
     "NATURAL": "real",
@@ -92,6 +93,7 @@ PAPER: Variables = {
     "EVAL_FLAGS": "",
     "FLAGS.embeddings": "--projection umap",
     # The machine
+    "DEVICE": "",
     "JOBS": "",
     "THREADS": lambda s: threads(s),
     "WARM": "yes",
@@ -102,6 +104,7 @@ DEMO: Variables = {
     **PAPER,
     "WORK": "work/demo",
     "DATA": lambda s: f"{s.work}/data",
+    "DOWNLOADS": "demo",
     "TEST_DOMAINS": "sketch clipart",
     "HELD_OUT": "anchor,crown,flower,scissors,star,umbrella",
     "IMAGENET": "",
@@ -145,7 +148,23 @@ CUSTOM: Variables = {
     "JOBS": lambda s: jobs(s),
 }
 
-STUDIES = {"demo": DEMO, "paper": PAPER, "custom": CUSTOM}
+LITE: Variables = {  # for a day on one GPU: docs/recipes.md has the estimate
+    **PAPER,
+    "WORK": "work/lite",
+    "DOWNLOADS": "domainnet64",
+    "DOMAINS_ROOT": lambda s: f"{s['DATA']}/domainnet64",
+    "BASE": "none",
+    "IMAGENET": "",
+    "EXPERIMENTS": "main upper",
+    "MODEL": "RN-lite",
+    "EPOCHS": "32",
+    "BATCH": "512",
+    "BUILD_FLAGS": "--decode-share 0.5",
+    "STUDY_TRAIN_FLAGS": "--micro-batch 512 --snapshot-every 8",
+    "JOBS": lambda s: jobs(s),
+}
+
+STUDIES = {"demo": DEMO, "paper": PAPER, "lite": LITE, "custom": CUSTOM}
 FORMER_NAMES = {"SMALL": "STUDY_TRAIN_FLAGS"}  # still accepted
 
 # ---- Experiments -------------------------------------------------------------------------------------------------
@@ -305,7 +324,7 @@ def gpus() -> list[str]:
 def gpu_groups(s: "Study") -> list[str]:
     """The node's GPUs, GPUS at a time: each is a value of CUDA_VISIBLE_DEVICES. A launcher chooses its own."""
     size = max(1, s.number("GPUS", int, 0)) if s["GPUS"] else 1
-    starts = () if s["LAUNCH"] else range(0, len(gpus()) - size + 1, size)
+    starts = () if s["LAUNCH"] or s["DEVICE"] == "cpu" else range(0, len(gpus()) - size + 1, size)
     return [",".join(gpus()[start : start + size]) for start in starts]
 
 
@@ -488,6 +507,12 @@ class Study:
         value = self.given.get(variable, STUDIES[self.name].get(variable, ""))
         text = value(self) if callable(value) else value
         return os.path.expanduser(text) if text.startswith("~/") else text  # some shells leave DATA=~/x to us
+
+    def fetches(self) -> bool:
+        """The demo and the lite study get their own data, when it is first needed."""
+        if self.name == "demo":
+            return not Path(self["DATA"], "domainnet", "NOTICE.txt").exists()
+        return self.name == "lite" and not Path(self["DOMAINS_ROOT"]).exists()
 
     def words(self, variable: str) -> list[str]:
         return self[variable].replace(",", " ").split()
@@ -677,7 +702,9 @@ def describe_missing(missing: dict[str, list[Path]]) -> str:
 PARAMETERS = {"RN50": 102e6, "ViT-S-32": 63e6, "swin_tiny_patch4_window7_224": 91e6}
 PARAMETERS |= {"RN-lite": 34e6, "RN-tiny": 2.9e6, "ViT-tiny": 1.8e6, "Swin-micro": 1.7e6}
 BASE_ROWS, MIXTURE_ROWS = {"imagenet-captions": 450_000, "cc3m": 3_300_000, "cc12m": 12_400_000}, 170_000
-DEMO_BASE_ROWS, DEMO_MIXTURE_ROWS = 960, 2640
+DEMO_BASE_ROWS, DEMO_MIXTURE_ROWS, DEMO_TEST_ROWS = 960, 2640, 480
+TEST_ROWS, IMAGENET_ROWS = 29_500, 50_000  # the former is a domain's mean
+PASSES_A_SAMPLE = 3  # a training sample is taken to cost as much as this many forward passes
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -688,18 +715,29 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
 
 
-def training_cells(root: Path) -> collections.Counter[tuple[str, str]]:
-    """(domain, class folder) -> training images, by the lists or else by the folders."""
+def training_cells(root: Path, split: str = "train") -> collections.Counter[tuple[str, str]]:
+    """(domain, class folder) -> its images in that split, by the lists or else by the folders."""
     cells = collections.Counter[tuple[str, str]]()
-    for path in root.glob("[!.]*_train.txt"):
+    for path in root.glob(f"[!.]*_{split}.txt"):
         for line in path.read_text("utf-8-sig", "replace").splitlines():
             if line.count("/") >= 2:
-                cells[slug(path.name.removesuffix("_train.txt")), line.removeprefix("./").split("/")[1]] += 1
+                cells[slug(path.name.removesuffix(f"_{split}.txt")), line.removeprefix("./").split("/")[1]] += 1
     if not cells:
         for folder in root.glob("[!.]*/[!.]*/"):
             files = sum(path.is_file() for path in folder.rglob("[!.]*"))
-            cells[slug(folder.parent.name), folder.name] = round(TRAIN_SHARE * files)
+            train = round(TRAIN_SHARE * files)
+            cells[slug(folder.parent.name), folder.name] = train if split == "train" else files - train
     return cells
+
+
+def scored_images(run: Run, study: Study, tests: dict[str, int], snapshots: int) -> int:
+    """04_eval.py's forward passes: the final weights on every domain, and each snapshot on the tracked ones."""
+    imagenet = IMAGENET_ROWS if study["IMAGENET"] and run.objective not in WITHOUT_TEXT else 0
+    test = run.options.get("test_domain")
+    tracked = sum(count for domain, count in tests.items() if not test or domain in (test, study.natural))
+    if "--final-only" in study["EVAL_FLAGS"]:
+        snapshots = 0
+    return sum(tests.values()) + imagenet + snapshots * (tracked + imagenet)
 
 
 def mixture_rows(run: Run, study: Study, cells: collections.Counter[tuple[str, str]]) -> int:
@@ -743,31 +781,60 @@ def measured_speed(work: Path) -> float | None:
     return statistics.median(speeds) if speeds else None
 
 
-def plan(runs: list[Run], study: Study) -> None:
-    todo = {run.name: run for run in runs if not (study.work / "runs" / run.name / "model.pt").exists()}
-    cells = training_cells(Path(study["DOMAINS_ROOT"]))
-    samples, kept, snapshots = {}, 0.0, 0.0
-    for name, run in todo.items():
-        timing = schedule(run, study)
-        samples[name] = (base_rows(run, study) + mixture_rows(run, study, cells)) * timing.epochs
-        weights = 4 * PARAMETERS.get(run.model, PARAMETERS["RN50"])
-        kept += 4 * weights  # model.pt, and last.pt with AdamW's two moments
-        if timing.snapshot_every:
-            snapshots += weights * math.ceil(timing.epochs / timing.snapshot_every)
+def speed_for_plan(study: Study) -> tuple[float | None, str]:
+    """Samples/s per process, and where that is from."""
+    if study["SAMPLES_PER_S"]:
+        return study.number("SAMPLES_PER_S", float, 1e-9), "given"
+    if speed := measured_speed(study.work):
+        return speed, "the median in this study's logs"
+    doctor = read_json(study.work / "doctor.json")
+    if doctor.get("model") == study["MODEL"].replace("/", "-"):
+        return doctor["samples_per_s"], f"`make doctor`, for {doctor['model']} on {doctor['device']}"
+    return None, ""
 
-    speed = study.number("SAMPLES_PER_S", float, 1e-9) if study["SAMPLES_PER_S"] else measured_speed(study.work)
-    print(f"{'experiment':<16}{'runs':>6}{'done':>6}{'to do':>7}{'M samples':>11}{'GPU-hours':>11}")
+
+def millions(count: float) -> str:
+    return f"{count / 1e6:,.1f}" if count >= 1e7 else f"{count / 1e6:.3g}"
+
+
+def plan(runs: list[Run], study: Study) -> None:
+    root = Path(study["DOMAINS_ROOT"])
+    if study.name == "lite" and not root.exists():  # it has DomainNet's lists
+        root = Path(study["DATA"], "domainnet")
+    cells, tests = training_cells(root), collections.Counter[str]()
+    for (domain, _), count in training_cells(root, "test").items():
+        tests[domain] += count
+    test_rows = tests or dict.fromkeys(study.domains, DEMO_TEST_ROWS if study.name == "demo" else TEST_ROWS)
+
+    todo, samples, passes, kept, snapshots = {}, {}, {}, 0.0, 0.0
+    for name, run in {run.name: run for run in runs}.items():
+        timing = schedule(run, study)
+        saved = math.ceil(timing.epochs / timing.snapshot_every) if timing.snapshot_every else 0
+        if not (study.work / "runs" / name / "eval.json").exists():
+            passes[name] = scored_images(run, study, test_rows, saved)
+        if not (study.work / "runs" / name / "model.pt").exists():
+            todo[name] = run
+            samples[name] = (base_rows(run, study) + mixture_rows(run, study, cells)) * timing.epochs
+            weights = 4 * PARAMETERS.get(run.model, PARAMETERS["RN50"])
+            kept += 4 * weights  # model.pt, and last.pt with AdamW's two moments
+            snapshots += weights * saved
+
+    speed, origin = speed_for_plan(study)
+    columns = "{:<16}{:>6}{:>6}{:>7}{:>11}{:>11}{:>11}{:>11}"
+    print(columns.format("experiment", "runs", "done", "to do", "M samples", "GPU-hours", "M scored", "GPU-hours"))
     for experiment, names in (by_experiment(runs) | {"all, once each": list({run.name for run in runs})}).items():
-        left, total = len(todo.keys() & names), sum(samples.get(name, 0) for name in names)
-        millions = f"{total / 1e6:,.1f}" if total >= 1e7 else f"{total / 1e6:.3g}"
-        hours = f"{total / speed / 3600:,.1f}" if speed else "?"
-        print(f"{experiment:<16}{len(names):>6}{len(names) - left:>6}{left:>7}{millions:>11}{hours:>11}")
+        left = len(todo.keys() & names)
+        row: list[Any] = [experiment, len(names), len(names) - left, left]
+        for counts, faster in ((samples, 1), (passes, PASSES_A_SAMPLE)):
+            total = sum(counts.get(name, 0) for name in names)
+            row += [millions(total), f"{total / (faster * speed) / 3600:,.1f}" if speed else "?"]
+        print(columns.format(*row))
 
     if speed:
-        origin = "given" if study["SAMPLES_PER_S"] else "the median in this study's logs"
-        print(f"\nTraining only, at {speed:,.0f} samples/s per GPU or process ({origin}).")
+        print(f"\nTraining is at {speed:,.0f} samples/s per GPU or process ({origin}).")
+        print(f"Scoring is taken to be {PASSES_A_SAMPLE} times as fast. The analyses are not counted.")
     else:
-        print("\nNothing has been trained yet to measure: pass SAMPLES_PER_S=... (per GPU) for GPU-hours.")
+        print("\nNothing has been measured yet: run `make doctor`, or pass SAMPLES_PER_S=... (per GPU), for GPU-hours.")
     if not cells and study.name != "demo":
         print("The dataset is not there to be counted, so DomainNet's size stands in for it.")
     for base in sorted({run.base for run in todo.values()} - {"none"}):
@@ -780,8 +847,8 @@ def plan(runs: list[Run], study: Study) -> None:
     )
     missing = missing_datasets(runs, study)
     if any(missing.values()):
-        drawn = study.name == "demo"
-        print("The demo world is drawn when it is first needed." if drawn else describe_missing(missing))
+        fetched = "The demo world is drawn" if study.name == "demo" else "DomainNet is downloaded and scaled down"
+        print(f"{fetched} when it is first needed." if study.fetches() else describe_missing(missing))
 
 
 # ---- The other commands ------------------------------------------------------------------------------------------

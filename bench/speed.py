@@ -33,13 +33,13 @@ import torch
 import torch.nn.functional as F
 from open_clip.loss import ClipLoss
 from open_clip_train.data import CsvDataset
-from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 import common  # noqa: E402
+from doctor import photo  # noqa: E402
 
 train, evaluate, analyze = map(importlib.import_module, ("03_train", "04_eval", "05_analyze"))
 
@@ -113,14 +113,6 @@ def timing(rates: list[float], answer: Tensor) -> Timing:
 
 
 # ---- Data --------------------------------------------------------------------------------------------------------
-
-
-def photo(rng: np.random.Generator) -> Image.Image:
-    """Noise with a photograph's spectrum, so that the file is as large and as slow to decode."""
-    frequency = np.hypot(np.fft.fftfreq(375)[:, None], np.fft.rfftfreq(500)).clip(0.004)
-    planes = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(3, 375, 500))) / frequency**1.25)
-    pixels = planes[0] + 0.3 * planes
-    return Image.fromarray((128 + 50 * pixels / pixels.std()).clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
 
 
 def make_data(setting: Setting) -> None:
