@@ -1,18 +1,24 @@
-"""Download the public datasets, or draw the demo world in their layouts.
+"""Download the public datasets, unpack one from parquet, or draw the demo world in their layouts.
 
     python 00_get_data.py domainnet imagenet-captions --out /datasets
+    python 00_get_data.py domainnet64 --out /datasets
+    python 00_get_data.py parquet --source office-home/data --out /datasets/office-home
     python 00_get_data.py demo --out work/demo/data
 
 ImageNet, ImageNet-Sketch, CC3M and CC12M cannot be fetched by a script: see docs/datasets.md.
 """
 
 import argparse
+import collections
+import contextlib
 import csv
 import functools
 import hashlib
 import http.client
 import io
 import json
+import multiprocessing
+import re
 import shutil
 import tarfile
 import urllib.error
@@ -20,6 +26,7 @@ import urllib.request
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -28,7 +35,7 @@ from scipy import ndimage
 from timm.data import ImageNetInfo
 
 import common
-from common import UserError
+from common import Json, UserError
 
 # ---- Downloads ---------------------------------------------------------------------------------------------------
 
@@ -140,6 +147,195 @@ def fetch(dataset: str, out: Path, mirror: str | None) -> None:
                 unpack(file, target)
                 file.unlink()
     common.say(f"{out / dataset} is complete")
+
+
+@contextlib.contextmanager
+def whole_folder(out: Path) -> Iterator[Path]:
+    """A folder to write in, which becomes `out` once it is complete."""
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty, and nothing is overwritten: choose another --out")
+    out = out.resolve()
+    scratch = out.with_name(f".{out.name}.writing")
+    with common.lock(out.with_name(f".{out.name}.lock")):
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            scratch.mkdir()
+            yield scratch
+            scratch.rename(out)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+
+
+# ---- DomainNet at 64 px ------------------------------------------------------------------------------------------
+
+SMALL_SIDE = 64
+
+
+def small_copy(root: Path, out: Path, path: str) -> None:
+    """The central square, under the same name."""
+    try:
+        image = common.decode_image(common.read_sample(root, {"path": path}))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {root / path}: {error}. Delete its domain's folder, and rerun") from None
+    file = io.BytesIO()
+    small = ImageOps.fit(image, (SMALL_SIDE, SMALL_SIDE), Image.Resampling.BICUBIC)
+    small.save(file, "PNG" if path.endswith(".png") else "JPEG", quality=95, subsampling=0)
+    write_file(out / path, file.getvalue())
+
+
+def scale_down_domainnet(out: Path, mirror: str | None) -> None:
+    root, small = out / "domainnet", out / "domainnet64"
+    if not small.exists():
+        fetch("domainnet", out, mirror)
+        with whole_folder(small) as scratch, multiprocessing.Pool(common.cores()) as pool:
+            paths = []
+            for source in sorted(root.glob("[!.]*.txt")):
+                shutil.copyfile(source, scratch / source.name)
+                if source.name.endswith(("_train.txt", "_test.txt")):
+                    paths += [line.rsplit(maxsplit=1)[0] for line in source.read_text().splitlines() if line.strip()]
+            copied = pool.imap_unordered(functools.partial(small_copy, root, scratch), paths, 256)
+            for _ in common.progress(copied, "scaling down", total=len(paths), unit=" images"):
+                pass
+    common.say(f"{small} is complete")
+
+
+# ---- Parquet -----------------------------------------------------------------------------------------------------
+
+PARQUET_COLUMNS = {  # what the hub's datasets and img2dataset call each; the first that a file has counts
+    "image": ("image", "jpg", "img", "png", "webp"),
+    "domain": ("domain",),
+    "class": ("class", "class_name", "category", "label"),
+    "split": ("split",),
+    "caption": ("caption", "txt", "text"),
+}
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?![a-z])")
+
+
+def parquet_records(path: Path) -> Iterator[Json]:
+    """Each row's PARQUET_COLUMNS, with the image as bytes, its file's `name` if it has one, and labels as names."""
+    import pyarrow.parquet  # an extra
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        present = {name.lower(): name for name in file.schema_arrow.names}
+        columns = {}
+        for role, spellings in PARQUET_COLUMNS.items():
+            if found := [present[name] for name in spellings if name in present]:
+                columns[role] = found[0]
+        if "image" not in columns or not ("caption" in columns or {"domain", "class"} <= columns.keys()):
+            raise UserError(
+                f"{path} needs an image column, with a domain and a label or with a caption; it has "
+                f"{', '.join(present.values())}. A list of URLs goes through img2dataset first: see docs/datasets.md"
+            )
+        # The hub stores a label as a number, and its names beside the schema.
+        about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        features = about.get("info", {}).get("features", {})
+        names = {role: features.get(column, {}).get("names") for role, column in columns.items()}
+        for batch in file.iter_batches(64, columns=list(columns.values())):
+            for row in batch.to_pylist():
+                yield as_record({role: row[column] for role, column in columns.items()}, names)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} is not a whole parquet file: {error}") from None
+
+
+def as_record(row: Json, names: Json) -> Json:
+    record = dict(row)
+    if isinstance(row["image"], dict):
+        record["image"], record["name"] = row["image"].get("bytes"), Path(row["image"].get("path") or "").name
+    for role in ("domain", "class", "split"):
+        if names.get(role) and row[role] is not None:
+            record[role] = names[role][row[role]] if 0 <= row[role] < len(names[role]) else None
+    record["order"] = row["class"] if isinstance(row.get("class"), int) else -1
+    return record
+
+
+def suffix_of(data: bytes) -> str:
+    """Stage 01 names whatever is no image."""
+    with contextlib.suppress(Exception):
+        return {"JPEG": ".jpg", "MPO": ".jpg"}.get(kind := str(Image.open(io.BytesIO(data)).format), f".{kind.lower()}")
+    return ".jpg"
+
+
+def unpack_pairs(files: list[Path], source: Path, out: Path) -> None:
+    """Image-text pairs, as a tar for each file. Its name is kept, so that stage 01 knows the validation shards."""
+    without_image = 0
+    for path in common.progress(files, "unpacking", unit=" files"):
+        name = "-".join(path.relative_to(source).with_suffix(".tar").parts)
+        with tarfile.open(out / name, "w") as tar:
+            for i, record in enumerate(parquet_records(path)):
+                if not isinstance(record["image"], bytes):  # img2dataset keeps a row for a dead link
+                    without_image += 1
+                    continue
+                add_member(tar, f"{i:09}{suffix_of(record['image'])}", record["image"])
+                add_member(tar, f"{i:09}.txt", str(record.get("caption") or "").encode())
+    if without_image:
+        common.warn(f"left out {without_image:,} rows that hold no image")
+
+
+def add_member(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    tar.addfile(member, io.BytesIO(data))
+
+
+def as_folder(name: Any) -> str:
+    """A name must not leave its folder, or be hidden."""
+    return re.sub(r"[/\\\x00-\x1f]|^\.", "_", str(name).strip())
+
+
+def unpack_domains(files: list[Path], source: Path, out: Path) -> None:
+    """As <domain>/<class>/<image>, with DomainNet's lists if the files have training and test splits."""
+    listed: dict[str | None, list[tuple[str, str, str]]] = collections.defaultdict(list)  # by split
+    order: dict[str, int] = {}
+    for path in common.progress(files, "unpacking", unit=" files"):
+        for i, record in enumerate(parquet_records(path)):
+            if not isinstance(record["image"], bytes) or {record.get("domain"), record.get("class")} & {None, ""}:
+                raise UserError(f"{path}, row {i}: the image's bytes, the domain or the label is missing")
+            words = SPLIT_WORD.findall(str(record.get("split", path.relative_to(source))).lower())
+            if "split" in record and not words:
+                raise UserError(f"{path}, row {i}: the split is train, val or test, not {record['split']!r}")
+            domain, label, suffix = as_folder(record["domain"]), as_folder(record["class"]), suffix_of(record["image"])
+            name = Path(as_folder(record.get("name") or sum(map(len, listed.values()))))
+            if name.suffix.lower() not in (suffix, ".jpg", ".jpeg", ".png"):
+                name = Path(f"{name}{suffix}")
+            if (out / domain / label / name).exists():
+                name = Path(f"{sum(map(len, listed.values()))}_{name}")
+            write_file(out / domain / label / name, record["image"])
+            listed[words[-1] if words else None].append((domain, label, str(name)))
+            order[label] = record["order"]
+    if len(listed) > 1:
+        write_lists(listed, sorted(order, key=lambda label: (order[label], label)), out)
+
+
+def write_lists(listed: dict[str | None, list[tuple[str, str, str]]], labels: list[str], out: Path) -> None:
+    if None in listed or "train" not in listed:
+        raise UserError("only some of the files are named as train, val or test: name the ones to use with --source")
+    if "val" in listed and "test" in listed:
+        common.warn(f"{len(listed['val']):,} validation images are in no list, as there is a test set")
+    numbers = {label: i for i, label in enumerate(labels)}
+    for split, images in (("train", listed["train"]), ("test", listed.get("test") or listed["val"])):
+        for domain in {domain for own in listed.values() for domain, _, _ in own}:
+            lines = [f"{domain}/{label}/{name} {numbers[label]}\n" for own, label, name in images if own == domain]
+            (out / f"{domain}_{split}.txt").write_text("".join(lines), "utf-8")
+
+
+def unpack_parquet(source: Path, out: Path) -> None:
+    common.require_package("pyarrow")
+    files = [source] if source.is_file() else sorted(source.rglob("[!.]*.parquet"))
+    first = next((record for path in files for record in parquet_records(path)), None)
+    if not first:
+        raise UserError(f"{source} is neither a parquet file with rows nor a folder of them")
+    has_domains = {"domain", "class"} <= first.keys()
+    if has_domains and "caption" in first:
+        common.warn("the captions are not unpacked: stage 01 makes them from the domains and the classes")
+    with whole_folder(out) as scratch:
+        (unpack_domains if has_domains else unpack_pairs)(files, source if source.is_dir() else source.parent, scratch)
+    common.say(f"unpacked into {out}, for 01_build_captions.py {'domains --root' if has_domains else 'base --source'}")
 
 
 # ---- The demo world: pictures ------------------------------------------------------------------------------------
@@ -277,9 +473,7 @@ def conceptual_files(rng: np.random.Generator) -> Files:
         with tarfile.open(fileobj=file, mode="w") as tar:
             for i, (_, caption, image) in enumerate(photos(rng, 30)):
                 for suffix, data in (("jpg", image), ("txt", caption.encode())):
-                    member = tarfile.TarInfo(f"{shard:05}{i:04}.{suffix}")
-                    member.size = len(data)
-                    tar.addfile(member, io.BytesIO(data))
+                    add_member(tar, f"{shard:05}{i:04}.{suffix}", data)
         yield f"cc12m/{shard:05}.tar", file.getvalue()
 
 
@@ -287,23 +481,20 @@ def draw_demo(out: Path) -> None:
     if (out / "domainnet" / "NOTICE.txt").exists():
         common.say(f"{out} is complete")
         return
-    if out.exists() and any(out.iterdir()):
-        raise UserError(f"{out} is not empty, and the demo world uses the real datasets' names: choose another --out")
-    out = out.resolve()
-    scratch = out.with_name(f".{out.name}.drawing")
-    with common.lock(scratch.with_suffix(".lock")):
+    with whole_folder(out) as scratch:
         for seed, files in enumerate((domainnet_files, imagenet_files, conceptual_files)):
             for name, data in common.progress(files(np.random.default_rng(seed)), "drawing", unit=" files"):
-                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / name).write_bytes(data)
-        scratch.rename(out)
+                write_file(scratch / name, data)
     common.say(f"drew the demo world in {out}")
 
 
 def parse_args() -> argparse.Namespace:
     parser = common.new_parser(__doc__)
-    parser.add_argument("datasets", nargs="+", choices=[*DOWNLOADS, "demo"])
-    parser.add_argument("--out", type=Path, required=True, help="the folder that holds one folder per dataset")
+    parser.add_argument("datasets", nargs="+", choices=[*DOWNLOADS, "domainnet64", "parquet", "demo"])
+    parser.add_argument(
+        "--out", type=Path, required=True, help="it gets a folder for each dataset, or parquet's contents"
+    )
+    parser.add_argument("--source", type=Path, help="for parquet: a file, or a folder of them")
     parser.add_argument("--mirror", metavar="URL", help="a server that has the same files, by name, in one folder")
     return parser.parse_args()
 
@@ -312,9 +503,15 @@ def main() -> None:
     args = parse_args()
     if "demo" in args.datasets and len(args.datasets) > 1:
         raise UserError("the demo world needs a folder of its own: ask for it alone")
+    if ("parquet" in args.datasets or args.source) and not (args.datasets == ["parquet"] and args.source):
+        raise UserError("parquet is asked for alone, with --source")
     for dataset in args.datasets:
         if dataset == "demo":
             draw_demo(args.out)
+        elif dataset == "parquet":
+            unpack_parquet(args.source, args.out)
+        elif dataset == "domainnet64":
+            scale_down_domainnet(args.out, args.mirror)
         else:
             fetch(dataset, args.out, args.mirror)
 

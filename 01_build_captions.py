@@ -2,6 +2,8 @@
 
     python 01_build_captions.py domains --root /datasets/domainnet
     python 01_build_captions.py domains --root pacs --natural photo --held-out elephant,guitar
+    python 01_build_captions.py domains --root office31 --layout '{domain}/images/{class}' --natural dslr --held-out mug
+    python 01_build_captions.py domains --root images --table metadata.csv --natural photo --held-out dog,horse
     python 01_build_captions.py base --name cc3m --source /datasets/cc3m
     python 01_build_captions.py base --name imagenet-captions --source imagenet_captions.json --images imagenet/train
     python 01_build_captions.py imagenet-val --source /datasets/imagenet/val
@@ -28,7 +30,8 @@ import re
 import shutil
 import struct
 import tarfile
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,7 +41,7 @@ from scipy.fft import dctn
 from timm.data import ImageNetInfo
 
 import common
-from common import Json, UserError, file_state
+from common import Json, UserError, file_state, name_key
 
 TEMPLATES = (
     "{article}{term} of a {name}",
@@ -64,8 +67,20 @@ SKETCH_TEMPLATES = ["{}", "a {}", "the {}"] + [
 ]
 CAPTION_SEED = 42
 TRAIN_SHARE = 0.7  # of each cell of a dataset without lists
+FEW_TEST_IMAGES = 5  # a held-out cell with fewer is named
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
+LAYOUT = "{domain}/{class}"
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+TABLE_COLUMNS = {  # what a dataset's table may call each; the first that it has counts
+    "path": ("path", "filepath", "file_path", "image_path", "filename", "file_name", "file", "image"),
+    "domain": ("domain",),
+    "class": ("class", "class_name", "category", "label", "y"),
+    "split": ("split",),
+    "caption": ("caption",),
+}
+# Of a sample with several images, the first of these is taken: masks and depth maps are saved without loss.
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".avif", ".webp", ".png", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
 VALIDATION = re.compile(r"(^|[^a-z])(val|valid|validation|test)([^a-z]|$)", re.IGNORECASE)
 URL = re.compile(r"\s*https?://")
 MAX_CAPTION_BYTES = 100_000
@@ -82,6 +97,7 @@ class Source:
     root: Path
     rows: Iterable[Json]
     info: Json = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)  # what the user should know of its names
 
 
 # ---- Folders and text files --------------------------------------------------------------------------------------
@@ -130,39 +146,68 @@ def url_list(path: Path) -> UserError:
     )
 
 
-def read_table(path: Path, columns: tuple[str, str], images: Path | None = None) -> Iterator[tuple[str, str, str]]:
-    """(where, first column, second column) for each row of a tab- or comma-separated table with a header."""
+def packed(path: Path) -> UserError:
+    return UserError(
+        f"{path} is parquet: unpack it with `00_get_data.py parquet --source PATH --out DIR`. If it holds only URLs, "
+        "download them with img2dataset (docs/datasets.md has the command)"
+    )
+
+
+def read_header(
+    line: str, where: str, path: Path, columns: dict[str, Sequence[str]], needed: int
+) -> tuple[str, int, Json]:
+    """A table's delimiter, its number of columns, and where each of `columns` is. It must have the first `needed`."""
+    if "\r" in line.strip():
+        raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
+    for delimiter in "\t,;":
+        header = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        places = {}
+        for column, spellings in columns.items():
+            name = next((name for name in spellings if name in header), None)
+            if header.count(name or "?") > 1:
+                raise UserError(f"{where}: the header names {name} twice")
+            if name:
+                places[column] = header.index(name)
+        if places.keys() >= set(list(columns)[:needed]):
+            return delimiter, len(header), places
+    if re.search(r"https?://|\burl\b", line, re.IGNORECASE):
+        raise url_list(path)
+    raise UserError(
+        f"{where}: the header must name {' and '.join(list(columns)[:needed])}, "
+        f"separated by a tab, a comma or a semicolon; found {line.strip()[:80]!r}"
+    )
+
+
+def read_records(
+    path: Path, columns: dict[str, Sequence[str]], needed: int, images: Path
+) -> Iterator[tuple[str, Json]]:
+    """(where, column -> text) for each row of a table with a header. The first of `columns` names an image."""
     with open(path, "rb") as file:
-        header: list[str] = []
+        places: Json = {}
         line_number = 0
         for raw in file:
             line_number += 1
             where = f"{path}, line {line_number}"
             line = text_of(raw, where)
-            if not line.strip(' \t\r\n,"'):
+            if not line.strip(' \t\r\n,;"'):
                 continue
-            if not header:
-                if "\r" in line.strip():
-                    raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
-                delimiter = "\t" if "\t" in line else ","
-                header = [name.strip().strip('"').lower() for name in line.split(delimiter)]
-                if any(header.count(name) != 1 for name in columns):
-                    if "url" in header or any(URL.match(name) for name in header):
-                        raise url_list(path)
-                    raise UserError(
-                        f"{where}: the header must name {' and '.join(columns)} once each, "
-                        f"separated by a tab or a comma; found {line.strip()[:80]!r}"
-                    )
-                first, second = map(header.index, columns)
+            if not places:
+                delimiter, width, places = read_header(line, where, path, columns, needed)
                 continue
-            fields, more_lines = split_row(line, file, delimiter, first, images or path.parent, where)
+            fields, more_lines = split_row(line, file, delimiter, next(iter(places.values())), images, where)
             line_number += more_lines
-            if len(fields) <= max(first, second) or any(fields[len(header) :]):
+            if len(fields) <= max(places.values()) or any(fields[width:]):
                 raise UserError(
-                    f"{where}: {len(fields)} fields where the header has {len(header)}. "
+                    f"{where}: {len(fields)} fields where the header has {width}. "
                     f"A field that holds {delimiter!r} or a line break must be in double quotes"
                 )
-            yield where, fields[first].strip(), fields[second]
+            yield where, {column: fields[place] for column, place in places.items()}
+
+
+def read_table(path: Path, columns: tuple[str, str], images: Path | None = None) -> Iterator[tuple[str, str, str]]:
+    """(where, first column, second column) for each row."""
+    for where, record in read_records(path, {name: [name] for name in columns}, 2, images or path.parent):
+        yield where, record[columns[0]].strip(), record[columns[1]]
 
 
 def split_row(
@@ -192,15 +237,61 @@ def split_row(
     return line.rstrip("\r\n").split(delimiter), 0
 
 
-# ---- The multi-domain dataset ------------------------------------------------------------------------------------
+# ---- The multi-domain dataset: finding its images ----------------------------------------------------------------
+# Each reader gives rows of a `path`, a `domain`, a `label` as the dataset spells it, and perhaps a `split`.
 
 
-def rows_from_lists(root: Path, domains: list[str]) -> tuple[list[Json], list[str]]:
+def compile_layout(layout: str) -> re.Pattern[str]:
+    """It matches the start of an image's path, so a class may have folders of its own."""
+    parts = layout.replace("{train,test}", "{split}").strip("/").split("/")
+    forms = {"{domain}": "(?P<domain>[^/]+)/", "{class}": "(?P<label>[^/]+)/", "*": "[^/]+/", "**": "(?:[^/]+/)*"}
+    forms["{split}"] = f"(?P<split>(?i:{'|'.join(SPLITS)}))/"
+    unknown = [part for part in parts if part not in forms and re.search(r"[{}*]", part)]
+    if unknown or parts.count("{domain}") != 1 or parts.count("{class}") != 1 or parts.count("{split}") > 1:
+        raise UserError(
+            f"--layout {layout!r} must have {{domain}} and {{class}} once each. Its other folders are {{split}}, "
+            "a name, * for any one, or ** for any number"
+        )
+    return re.compile("".join(forms.get(part, re.escape(part) + "/") for part in parts))
+
+
+def suggest_layout(paths: Iterable[str], classes: set[str], natural: str) -> str:
+    """A layout under which the folders with these keys are classes."""
+    nestings = set()  # the folders above each class
+    for folders in {tuple(path.split("/")[:-1]) for path in paths}:
+        depths = [i for i, folder in enumerate(folders) if i and name_key(folder) in classes]
+        if depths:
+            nestings.add(folders[: depths[-1]])
+    if len({len(nesting) for nesting in nestings}) != 1:
+        return "{domain}/**/{class}"
+    levels = [set(level) for level in zip(*nestings, strict=True)]
+    at = next((i for i, level in enumerate(levels) if name_key(natural) in map(name_key, level)), 0)
+    parts = []
+    for i, level in enumerate(levels):
+        if i == at:
+            parts.append("{domain}")
+        elif len(level) == 1:
+            parts.append(level.pop())
+        else:
+            parts.append("{split}" if {name.lower() for name in level} <= SPLITS.keys() else "*")
+    return "/".join([*parts, "{class}"])
+
+
+def on_disk(root: Path, path: str) -> str:
+    """A list or a table may come from another system than the files: Windows has its slash, and macOS its accents."""
+    if path.isascii() and "\\" not in path:
+        return path
+    forward = path.replace("\\", "/")
+    spellings = (path, forward, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD")))  # type: ignore[arg-type]
+    return next((spelling for spelling in spellings if os.path.exists(root / spelling)), path)
+
+
+def rows_from_lists(root: Path, domains: list[str], layout: str = LAYOUT) -> tuple[list[Json], list[str]]:
     """Rows in list order, and the class folders in label order."""
     rows: list[Json] = []
     labels: dict[str, int] = {}
     listed: set[str] = set()
-    faults = []
+    faults, pattern = [], compile_layout(layout)
     for domain, split in itertools.product(domains, ("train", "test")):
         path = root / f"{domain}_{split}.txt"
         if not path.is_file():
@@ -208,40 +299,255 @@ def rows_from_lists(root: Path, domains: list[str]) -> tuple[list[Json], list[st
         for number, line in enumerate(text_of(path.read_bytes(), str(path)).split("\n"), 1):
             if not line.strip():
                 continue
-            match = re.fullmatch(r'\s*"?(?:\./)?(([^/]+)/([^/]+)/.*?[^\s,"])"?[\s,]+(\d+)[\s,]*', line)
-            if not match or match[2] != domain:
-                fault = f"expected '{domain}/<class>/<file> <label>', found {line.strip()[:80]!r}"
-            elif labels.setdefault(match[3], int(match[4])) != int(match[4]):
-                fault = f"{match[3]} has label {match[4]} here and {labels[match[3]]} earlier"
-            elif match[1] in listed:
-                fault = f"{match[1]} is listed twice"
+            entry = re.fullmatch(r'\s*"?(?:\./)?(.*?[^\s,"])"?[\s,]+(\d+)[\s,]*', line)
+            image = on_disk(root, entry[1]) if entry else ""
+            place = pattern.match(image)
+            if not (entry and place and name_key(place["domain"]) == name_key(domain)):
+                fault = f"expected '{layout.replace('{domain}', domain)}/<file> <label>', found {line.strip()[:80]!r}"
+            elif labels.setdefault(place["label"], int(entry[2])) != int(entry[2]):
+                fault = f"{place['label']} has label {entry[2]} here and {labels[place['label']]} earlier"
+                fault += ". If it is not a class, pass --layout" * (image[place.end() :].count("/") > 0)
+            elif image in listed:
+                fault = f"{image} is listed twice"
             else:
-                listed.add(match[1])
-                rows.append({"path": match[1], "domain": domain, "split": split, "label": match[3]})
+                listed.add(image)
+                rows.append({"path": image, "domain": domain, "split": split, "label": place["label"]})
                 continue
             faults.append(f"{path}, line {number}: {fault}")
-    uses = collections.Counter(labels.values())
+    uses = collections.Counter(label for _, label in {(name_key(name), label) for name, label in labels.items()})
     faults += [f"{root}: {name} shares label {label}" for name, label in labels.items() if uses[label] > 1]
     if faults:
         raise UserError(f"the lists have faults:{common.listing(faults)}")
     return rows, sorted(labels, key=labels.__getitem__)
 
 
-def rows_from_tree(root: Path, domains: list[str]) -> tuple[list[Json], list[str]]:
-    """Each cell is shuffled by a hash of its file names, so the split is the same on every machine."""
-    rows, ignored = [], []
-    for domain in domains:
-        for folder in subfolders(root / domain):
-            files = list(files_under(root, f"{domain}/{folder}"))
-            ignored += [path for path in files if not is_image(path)]
-            paths = sorted(filter(is_image, files), key=lambda path: hashlib.sha256(os.fsencode(path)).digest())
-            for i, path in enumerate(paths):
-                split = "train" if i < round(TRAIN_SHARE * len(paths)) else "test"
-                rows.append({"path": path, "domain": domain, "split": split, "label": folder})
+def rows_from_tree(root: Path, domains: list[str], layout: str = LAYOUT) -> tuple[list[Json], list[str]]:
+    """Of these top folders. Also the classes, in order."""
+    rows, ignored, outside, pattern = [], [], [], compile_layout(layout)
+    for path in itertools.chain.from_iterable(files_under(root, folder) for folder in domains):
+        place = pattern.match(path)
+        if place and is_image(path):
+            split = SPLITS.get(place.groupdict().get("split", "").lower())
+            rows.append({"path": path, "domain": place["domain"], "split": split, "label": place["label"]})
+        elif place:
+            ignored.append(path)
+        elif is_image(path):
+            outside.append(path)
     if ignored:
-        common.warn(f"ignored {len(ignored)} files that are not named as images:{common.listing(ignored, 5)}")
-    rows.sort(key=lambda row: (row["domain"], row["split"] == "test"))
-    return rows, sorted({row["label"] for row in rows})
+        common.warn(f"ignored {len(ignored)} files that are not named as images: {some(ignored)}")
+
+    # A folder that gives no row at all, though it has the classes, is a domain that the layout misses.
+    read, classes = {row["path"].split("/")[0] for row in rows}, {name_key(row["label"]) for row in rows}
+    missed = [p for p in outside if p.split("/")[0] not in read and classes & {*map(name_key, p.split("/")[1:-1])}]
+    if missed or (outside and not rows):
+        raise UserError(
+            f"the layout {layout} does not fit {some(missed or outside)}. '{{domain}}/**/{{class}}' takes each "
+            "image's own folder as its class: pass a --layout (LAYOUT= with Make) that fits"
+        )
+    if outside:
+        common.warn(f"ignored {len(outside)} images that do not lie in {layout}/: {some(outside)}")
+    return split_rows(rows), sorted({row["label"] for row in rows})
+
+
+def rows_from_table(root: Path, table: Path) -> tuple[list[Json], list[str]]:
+    rows, faults, listed = [], [], set()
+    for where, record in read_records(table, dict(TABLE_COLUMNS), 3, root):
+        record = {column: text if column == "caption" else text.strip() for column, text in record.items()}
+        path = os.path.relpath(os.path.join(root, on_disk(root, record["path"])), root)
+        split = SPLITS.get(record.get("split", "").lower())
+        if empty := [column for column in ("path", "domain", "class") if not record[column]]:
+            faults.append(f"{where}: the {empty[0]} is empty")
+        elif "split" in record and not split:
+            faults.append(f"{where}: the split is train, val or test, not {record['split']!r}")
+        elif path in listed:
+            faults.append(f"{where}: {path} is listed twice")
+        listed.add(path)
+        row = {"path": path, "domain": record["domain"], "split": split, "label": record["class"]}
+        rows.append(row | ({"caption": record["caption"]} if record.get("caption", "").strip() else {}))
+    if faults:
+        raise UserError(f"the table has faults:{common.listing(faults)}")
+    return split_rows(rows), sorted({row["label"] for row in rows})
+
+
+def split_rows(rows: list[Json]) -> list[Json]:
+    """Shuffle each cell by a hash of its file names, and split it unless the dataset does.
+
+    The names are taken from the class's folder on. So the result is the same on every machine, and in any layout.
+    """
+
+    def shuffled(row: Json) -> tuple[bytes, str]:
+        *folders, name = row["path"].split("/")
+        below = folders[folders.index(row["label"], 1) + 1 :] if row["label"] in folders[1:] else []
+        return hashlib.sha256(os.fsencode("/".join([row["domain"], row["label"], *below, name]))).digest(), row["path"]
+
+    splits = {row["split"] for row in rows}
+    if {"val", "test"} <= splits:
+        common.warn(
+            f"left out {sum(row['split'] == 'val' for row in rows):,} validation images, as there is a test set"
+        )
+        rows = [row for row in rows if row["split"] != "val"]
+    cells = collections.defaultdict(list)
+    for row in rows:
+        cells[row["domain"], row["label"]].append(row)
+    ordered = []
+    for _, cell in sorted(cells.items()):
+        for i, row in enumerate(sorted(cell, key=shuffled)):
+            is_train = row["split"] == "train" if row["split"] else i < round(TRAIN_SHARE * len(cell))
+            ordered.append(row | {"split": "train" if is_train else "test"})
+    return sorted(ordered, key=lambda row: (row["domain"], row["split"] == "test"))
+
+
+def find_rows(args: argparse.Namespace) -> tuple[list[Json], list[str], bool]:
+    """The rows, the classes' spellings in label order, and whether lists or a table define them."""
+    root = args.root
+    folders = [folder for folder in subfolders(root) if (root / folder).resolve() != args.work.resolve()]
+    if args.table:
+        if args.layout:
+            raise UserError("--table says where each image belongs, so it takes no --layout")
+        return *rows_from_table(root, args.table), True
+    lists = [re.fullmatch(r"([^.].*)_(train|test)\.txt", path.name) for path in root.iterdir()]
+    listed, layout = sorted({match[1] for match in lists if match}), args.layout or LAYOUT
+    if not listed:
+        return *rows_from_tree(root, folders, layout), False
+
+    rows, labels = rows_from_lists(root, listed, layout)
+    read, classes, unlisted = {row["path"].split("/")[0] for row in rows}, set(map(name_key, labels)), []
+    for folder in sorted(set(folders) - read):
+        inner = itertools.chain((root / folder).glob("*/"), (root / folder).glob("*/*/"))
+        if any(name_key(path.name) in classes for path in inner):
+            unlisted.append(folder)
+    if unlisted and not args.unlisted:
+        raise UserError(
+            f"there are lists for {', '.join(listed)}, but none for {', '.join(unlisted)}. Pass --unlisted split to "
+            "split those 70/30 by a hash of their names, or --unlisted skip to leave them out (UNLISTED= with Make)"
+        )
+    if args.unlisted == "split":
+        more_rows, more_labels = rows_from_tree(root, unlisted, layout)
+        rows = sorted(rows + more_rows, key=lambda row: row["domain"])
+        labels = list(dict.fromkeys(labels + more_labels))
+    return rows, labels, True
+
+
+# ---- The multi-domain dataset: names and captions ----------------------------------------------------------------
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    """For a warning, which Make shows only the first line of."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def read_class_names(path: Path) -> dict[str, str]:
+    """A JSON object, or lines of a class as the dataset spells it and then its name."""
+    if path.suffix.lower() == ".json":
+        names = load_json(path)
+        if not (isinstance(names, dict) and all(isinstance(name, str) and name.strip() for name in names.values())):
+            raise UserError(f"{path} must map each class, as the dataset spells it, to its name")
+        return names
+    lines = [line for line in text_of(path.read_bytes(), str(path)).splitlines() if line.strip(" \t,;")]
+    if all(re.match(r"n\d{8} ", line) for line in lines):  # ImageNet's own list, which gives synonyms
+        return {line[:9]: line[10:].split(",")[0].strip() for line in lines}
+    delimiter = next((mark for mark in "\t;," if all(mark in line for line in lines)), " ")
+    names = {}
+    for line, row in zip(lines, csv.reader(lines, delimiter=delimiter, skipinitialspace=True), strict=False):
+        fields = [field.strip() for field in row if field.strip()]
+        if len(fields) != 2 or names.setdefault(fields[0], fields[1]) != fields[1]:
+            raise UserError(
+                f"{path}: each line is a class and its one name, separated by a tab, a comma or a semicolon; "
+                f"found {line[:80]!r}"
+            )
+    return names
+
+
+def name_classes(rows: list[Json], labels: list[str], path: Path | None, notes: list[str]) -> dict[str, str]:
+    """Each spelling -> its class's name. Spellings of one name are one class, so that none escapes being held out."""
+    given = read_class_names(path) if path else {}
+    given_by_key = {name_key(label): name for label, name in given.items()}
+    if path and not any(name_key(label) in given_by_key for label in labels):
+        raise UserError(f"{path} names none of the classes, which are {some(labels)}: they go in its first column")
+    names = {}
+    for label in labels:
+        from_imagenet = common.imagenet_classes()[imagenet_labels()[label]] if label in imagenet_labels() else None
+        names[label] = (given.get(label) or given_by_key.get(name_key(label)) or from_imagenet or label).replace(
+            "_", " "
+        )
+
+    domains_of = collections.defaultdict(set)
+    for row in rows:
+        domains_of[row["label"]].add(name_key(row["domain"]))
+    alike = collections.defaultdict(list)
+    for label in labels:
+        alike[name_key(names[label])].append(label)
+    for spellings in (spellings for spellings in alike.values() if len(spellings) > 1):
+        # Side by side in one domain they may be meant to differ, as C and C++ do. Only the user can say.
+        side_by_side = any(domains_of[a] & domains_of[b] for a, b in itertools.combinations(spellings, 2))
+        if side_by_side and not all(label in given for label in spellings):
+            raise UserError(
+                f"one domain has classes that cannot be told apart by name: {quoted(spellings)}. "
+                "Rename them, or give them one name or different words with --class-names"
+            )
+        name = names[max(spellings, key=lambda label: len(domains_of[label]))]
+        names |= dict.fromkeys(spellings, name)
+        notes.append(f"{quoted(spellings)} are taken as one class, {name!r}")
+
+    not_words = [name for name in dict.fromkeys(names.values()) if re.search(r"\d\d|^[\W\d]*$", name)]
+    if not_words:
+        notes.append(f"captions and prompts will have names that are not words: {some(not_words)}. See --class-names")
+    return names
+
+
+def quoted(spellings: list[str]) -> str:
+    """Two Unicode forms of a name look the same, so those are escaped."""
+    same_look = len({unicodedata.normalize("NFC", name) for name in spellings}) < len(spellings)
+    return " and ".join(map(ascii if same_look else repr, spellings))
+
+
+def name_domains(rows: list[Json], notes: list[str]) -> list[str]:
+    """Give each domain one spelling, in place."""
+    alike = collections.defaultdict(list)
+    for spelling in sorted({row["domain"] for row in rows}):
+        alike[name_key(spelling)].append(spelling)
+    names = {}
+    for spellings in alike.values():
+        names |= dict.fromkeys(spellings, spellings[0])
+        if len(spellings) > 1:
+            notes.append(f"{quoted(spellings)} are taken as one domain")
+    for row in rows:
+        row["domain"] = names[row["domain"]]
+    return sorted(set(names.values()))
+
+
+def refuse_extra_level(rows: list[Json], names: dict[str, str], args: argparse.Namespace) -> None:
+    """An image in a folder that is named for another class than its own would slip past the class split."""
+    held_out = {name_key(name) for name in (args.held_out or "").split(",")}
+    spelled = {name_key(label): name_key(name) for label, name in names.items()}
+    classes = held_out | {label for label, name in spelled.items() if name in held_out}
+    if not args.layout:  # whoever gives a layout has seen the folders
+        classes |= spelled.keys() - SPLITS.keys()
+    for folder, label in dict.fromkeys((os.path.dirname(row["path"]), row["label"]) for row in rows):
+        for part in folder.split("/")[1:]:
+            key = name_key(part)
+            if key in classes and spelled.get(key, key) != spelled[name_key(label)] and part.lower() not in SPLITS:
+                layout = suggest_layout((row["path"] for row in rows), held_out & classes | {key}, args.natural or "")
+                raise UserError(
+                    f"{folder}/ is named for the class {part!r}, but its images would be of the class {label!r}. "
+                    f"If there is an extra level of folders, pass --layout '{layout}' (LAYOUT= with Make). "
+                    "Otherwise rename that folder"
+                )
+
+
+def domain_terms(domains: list[str], given: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """The words by which captions name each domain."""
+    terms: dict[str, tuple[str, ...]] = {}
+    for domain in domains:
+        own = domain.replace("_", " ").lower()
+        terms[domain] = DOMAIN_TERMS.get(own, (own,))
+    for entry in filter(str.strip, ";".join(given).split(";")):
+        domain, _, text = entry.partition("=")
+        words = tuple(word.strip() for word in text.split(",") if word.strip())
+        if not words:
+            raise UserError(f"--terms takes DOMAIN=WORD,WORD, not {entry!r}")
+        terms[common.resolve(domain, domains, "domain")] = words
+    return terms
 
 
 def draw_caption(rng: random.Random, name: str, terms: tuple[str, ...]) -> str:
@@ -254,18 +560,16 @@ def draw_caption(rng: random.Random, name: str, terms: tuple[str, ...]) -> str:
 
 
 def read_domains(args: argparse.Namespace) -> Source:
-    root, folders = args.root, subfolders(args.root)
-    lists = [re.fullmatch(r"([^.].*)_(train|test)\.txt", path.name) for path in root.iterdir()]
-    listed = sorted({match[1] for match in lists if match})
-    rows, class_folders = rows_from_lists(root, listed) if listed else rows_from_tree(root, folders)
-    domains = sorted({row["domain"] for row in rows})
-    classes = [folder.replace("_", " ") for folder in class_folders]
+    root, notes = args.root, list[str]()
+    rows, labels, listed = find_rows(args)
+    names = name_classes(rows, labels, args.class_names, notes)
+    if not args.table:
+        refuse_extra_level(rows, names, args)
+    domains, classes = name_domains(rows, notes), list(dict.fromkeys(names.values()))
+    if not rows and any(root.rglob("*.parquet")):
+        raise packed(root)
     if len(domains) < 2:
         raise UserError(f"{root} must hold <domain>/<class>/<image> for two domains or more; found {domains}")
-    for names, key in ((class_folders, lambda name: name.replace("_", " ").lower()), (domains, common.slug)):
-        uses = collections.Counter(map(key, names))
-        if alike := [name for name in names if uses[key(name)] > 1]:
-            raise UserError(f"these folders cannot be told apart by name; rename them:{common.listing(alike)}")
 
     if (not args.natural and common.NATURAL not in domains) or not (args.held_out or {*common.HELD_OUT} <= {*classes}):
         raise UserError(
@@ -277,26 +581,59 @@ def read_domains(args: argparse.Namespace) -> Source:
             f"{root} lacks DomainNet's lists (real_train.txt ...), which define its test set: put them there, as "
             "00_get_data.py does. To split the folders 70/30 instead, name the classes with --held-out"
         )
-    common.say(f"{', '.join(domains)}: split " + ("by their lists" if listed else "70/30, as there are no lists"))
-    if unlisted := [f for f in folders if f not in domains and {*subfolders(root / f)} & {*class_folders}]:
-        common.warn(f"left out, as they have no lists or no images: {', '.join(unlisted)}")
     natural = common.resolve(args.natural or common.NATURAL, domains, "domain")
-    held_out = common.resolve_all(args.held_out or ",".join(common.HELD_OUT), classes, "class")
+    # A class may be asked for as the dataset spells it.
+    by_key = {name_key(label): name for label, name in names.items()} | {name_key(name): name for name in classes}
+    asked = args.held_out.strip(", ").split(",") if args.held_out else common.HELD_OUT
+    chosen = {by_key.get(name_key(name.strip())) or common.resolve(name, classes, "class") for name in asked}
+    held_out = [name for name in classes if name in chosen]
     if held_out == classes:
         raise UserError("every class is held out: leave some out of --held-out")
 
-    labels = {folder: label for label, folder in enumerate(class_folders)}
+    terms, numbers = domain_terms(domains, args.terms), {name: label for label, name in enumerate(classes)}
     standard, aligned = random.Random(CAPTION_SEED), random.Random(CAPTION_SEED)
     for row in rows:
-        row["label"] = labels[row["label"]]
-        domain = row["domain"].replace("_", " ").lower()
-        terms = GENERIC_TERMS + DOMAIN_TERMS.get(domain, (domain,))
-        row["caption"] = draw_caption(standard, classes[row["label"]], terms)
-        row["aligned"] = draw_caption(aligned, classes[row["label"]], GENERIC_TERMS)
+        name = names[row["label"]]
+        row["label"] = numbers[name]
+        drawn = draw_caption(standard, name, GENERIC_TERMS + terms[row["domain"]])
+        row["caption"] = row.get("caption", drawn)
+        row["aligned"] = draw_caption(aligned, name, GENERIC_TERMS)
     notice = root / "NOTICE.txt"  # shown at the top of the report
     info = {"domains": domains, "classes": classes, "natural": natural, "held_out": held_out}
     info["notice"] = text_of(notice.read_bytes(), str(notice)).strip() if notice.is_file() else ""
-    return Source(root, rows, info)
+    return Source(root, rows, info, notes)
+
+
+def cell_notes(data: common.Domains) -> list[str]:
+    """Cells that are too small to mean what the study takes them to."""
+    counts = np.zeros((len(data.domains), len(data.classes), 2), int)  # test, train
+    np.add.at(counts, (data.domain, data.label, data.train.astype(int)), 1)
+    small, partial = [], []
+    for label, name in enumerate(data.classes):
+        for domain, (test, train) in zip(data.domains, counts[:, label], strict=True):
+            if data.held_out[label] and (not train or (test < FEW_TEST_IMAGES and domain != data.natural)):
+                small.append(f"{name} in {domain} ({train} training, {test} test)")
+        if lacking := [domain for domain, cell in zip(data.domains, counts[:, label], strict=True) if not cell.any()]:
+            partial.append(f"{name} (not in {' or '.join(lacking)})")
+    notes = []
+    if small:
+        notes.append(f"held-out classes with few images or none: {some(small, 30)}")
+    if partial:
+        notes.append(f"classes that only some domains have, perhaps under another name: {some(partial, 30)}")
+    return notes
+
+
+def describe_domains(data: common.Domains, notes: list[str]) -> None:
+    """What a user should see before training on it. `make inspect` shows the notes again."""
+    for i, domain in enumerate(data.domains):
+        rows = np.flatnonzero(data.domain == i)
+        captions = "; ".join(repr(data[row]["caption"]) for row in common.evenly(rows, 3))
+        train = int(data.train[rows].sum())
+        common.say(f"{domain}: {train:,} training and {len(rows) - train:,} test images, captioned as {captions}")
+    notes = notes + cell_notes(data)
+    for note in notes:
+        common.warn(note)
+    common.write_json(data.folder / "notes.json", {"notes": notes})
 
 
 # ---- ImageNet ----------------------------------------------------------------------------------------------------
@@ -358,16 +695,22 @@ def read_imagenet_captions(args: argparse.Namespace) -> Source:
 
 def read_imagenet_val(args: argparse.Namespace) -> Source:
     root = args.source
-    if rows := wnid_rows(root):
+    rows, flat = wnid_rows(root), sorted(name for name in os.listdir(root) if is_image(name) and not is_junk(name))
+    if rows and not flat:
         return Source(root, rows)
     places = [args.solution] if args.solution else [f / "LOC_val_solution.csv" for f in (root, *root.resolve().parents)]
     solution = next((path for path in places if path.is_file()), None)
     if solution is None:
-        raise UserError(f"{root} has no <wnid> folders, so it needs LOC_val_solution.csv: pass --solution")
-    files = {Path(name).stem: name for name in files_under(root) if is_image(name)}
+        raise UserError(
+            f"{root} has {len(flat):,} images outside <wnid> folders, and {len(rows):,} in them. Sort them all, or "
+            "pass LOC_val_solution.csv as --solution"
+        )
+    files, rows = {Path(name).stem: name for name in files_under(root) if is_image(name)}, []
     for where, name, boxes in read_table(solution, ("imageid", "predictionstring")):
         label = imagenet_label(boxes.strip().partition(" ")[0], where)
-        rows.append({"path": files.get(name, f"{name}.JPEG"), "label": label})
+        rows.append({"path": files.pop(name, f"{name}.JPEG"), "label": label})
+    if files:
+        raise UserError(f"{solution} has no label for {len(files):,} images:{common.listing([*files.values()])}")
     return Source(root, sorted(rows, key=lambda row: (row["label"], row["path"])))
 
 
@@ -405,13 +748,26 @@ def read_tsv(path: Path, images: Path | None) -> Source:
 
 
 def pair_up(names: Iterable[str]) -> Iterator[tuple[str | None, str | None]]:
-    """(image, caption file) for each key; either may be missing."""
+    """(image, caption file) for each key; either may be missing. KEY.png beside KEY.jpg is passed over."""
     samples: dict[str, list[str | None]] = collections.defaultdict(lambda: [None, None])
     for name in names:
         key, suffix = os.path.splitext(name)
-        if is_image(name) or suffix.lower() == ".txt":
-            samples[key][0 if is_image(name) else 1] = name
-    return ((image, text) for image, text in samples.values())
+        if suffix.lower() == ".txt":
+            samples[key][1] = name
+        elif is_image(name):
+            samples[key][0] = min(name, samples[key][0] or name, key=suffix_rank)
+    for key, (image, text) in samples.items():
+        owner = os.path.splitext(key)[0]  # of KEY.mask.png
+        if text or not all(samples.get(owner, [None])):
+            yield image, text
+
+
+def suffix_rank(name: str) -> int:
+    return [name.lower().endswith(suffix) for suffix in IMAGE_SUFFIXES].index(True)
+
+
+def passed_over(names: Iterable[str], pairs: list[tuple[str | None, str | None]]) -> list[str]:
+    return sorted(set(filter(is_image, names)) - {image for image, _ in pairs})
 
 
 def captioned(row: Json, has_image: bool, text: IO[bytes] | None) -> Json:
@@ -443,7 +799,9 @@ def index_tar(root: Path, path: str) -> list[Json]:
                         raise tarfile.ReadError("no end marker")
             except tarfile.ReadError as error:
                 rows.append({"path": path, "fault": f"the tar is cut off or damaged ({error})"})
-            for image, text in pair_up(members):
+            pairs = list(pair_up(members))
+            rows += [{"path": path, "member": name, "passed_over": True} for name in passed_over(members, pairs)]
+            for image, text in pairs:
                 member = members[image or str(text)]
                 row = {"path": path, "member": member.name, "offset": member.offset_data, "size": member.size}
                 rows.append(captioned(row, bool(image), tar.extractfile(members[text]) if text else None))
@@ -453,10 +811,25 @@ def index_tar(root: Path, path: str) -> list[Json]:
 
 
 def index_folder(root: Path, path: str) -> list[Json]:
-    return [
-        captioned({"path": image or text}, bool(image), (root / text).open("rb") if image and text else None)
-        for image, text in pair_up(files_under(root, path))
-    ]
+    names = list(files_under(root, path))
+    pairs = list(pair_up(names))
+    rows = [{"path": name, "passed_over": True} for name in passed_over(names, pairs)]
+    for image, text in pairs:
+        rows.append(
+            captioned({"path": image or text}, bool(image), (root / text).open("rb") if image and text else None)
+        )
+    return rows
+
+
+def without_extra_images(rows: Iterable[Json]) -> Iterator[Json]:
+    count, first = 0, ""
+    for row in rows:
+        if "passed_over" in row:
+            count, first = count + 1, first or common.describe(Path(), row)
+        else:
+            yield row
+    if count:
+        common.warn(f"passed over {count:,} images, such as {first}, as their samples have another: masks, perhaps")
 
 
 def find_shards(root: Path, folder: str = "", depth: int = 2) -> Iterator[str]:
@@ -488,9 +861,9 @@ def read_base(args: argparse.Namespace) -> Source:
     if source.suffix.lower() == ".json":
         return read_imagenet_captions(args)
     if source.suffix.lower() == ".parquet":
-        raise url_list(source)
+        raise packed(source)
     if source.suffix.lower() == ".tar":
-        return Source(source.parent, index_tar(source.parent, source.name))
+        return Source(source.parent, without_extra_images(index_tar(source.parent, source.name)))
     if source.is_file():
         return read_tsv(source, args.images)
     found = list(find_shards(source))
@@ -498,8 +871,10 @@ def read_base(args: argparse.Namespace) -> Source:
     if len(shards) < len(found):
         common.say(f"left out {len(found) - len(shards)} validation shards")
     if shards:
-        return Source(source, read_shards(source, shards, args.workers))
+        return Source(source, without_extra_images(read_shards(source, shards, args.workers)))
     tables = [path for path in sorted(source.glob("[!.]*.[tc]sv")) if not VALIDATION.search(path.name)]
+    if not tables and any(source.rglob("*.parquet")):
+        raise packed(source)
     if len(tables) != 1:
         raise UserError(
             f"{source} has no training tars, no img2dataset folders (00000/ ...) and {len(tables)} tables: "
@@ -766,6 +1141,19 @@ def parse_args() -> argparse.Namespace:
     domains.add_argument("--root", type=Path, required=True)
     domains.add_argument("--natural", help="the natural domain (default: DomainNet's)")
     domains.add_argument("--held-out", metavar="A,B", help="the held-out classes (default: DomainNet's)")
+    domains.add_argument(
+        "--layout", metavar="PATTERN", help=f"of the folders, with {{split}}, * and ** (default: {LAYOUT})"
+    )
+    domains.add_argument(
+        "--table", type=Path, help="in place of folders: path, domain, class, and any split or caption"
+    )
+    domains.add_argument("--unlisted", choices=["split", "skip"], help="what to do with domains that have no lists")
+    domains.add_argument(
+        "--class-names", type=Path, metavar="FILE", help="lines of a class as it is spelled, and its name"
+    )
+    domains.add_argument(
+        "--terms", action="extend", nargs="+", default=[], metavar="DOMAIN=WORD,WORD", help="for captions"
+    )
     base = command("base", "natural image-text pairs", read_base)
     base.add_argument("--name", required=True, help="what 03_train.py --base calls it")
     base.add_argument(
@@ -794,7 +1182,10 @@ def main() -> None:
     if args.command == "base" and (args.name != common.slug(args.name) or args.name in ("", "none")):
         raise UserError("--name takes letters, digits, - and _, and cannot be 'none'")
     name = common.BASE_PREFIX + args.name if args.command == "base" else args.command
-    write_manifest(name, args.read(args), args)
+    source = args.read(args)
+    write_manifest(name, source, args)
+    if args.command == "domains":
+        describe_domains(common.Domains(args.work), source.notes)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,11 @@ TABLE_COLUMNS = ("domains", *(field.name for field in common.MIXTURE_OPTIONS))
 
 Cell = tuple[str, int]  # domain, label
 
+
+class TooSmall(UserError):
+    """A mixture's domains cannot fill its budget."""
+
+
 # ---- Mixtures ----------------------------------------------------------------------------------------------------
 
 
@@ -52,16 +57,16 @@ def cell_sizes(mixture: Mixture, data: Domains) -> dict[Cell, int]:
 
     # The budget is CG low's size, whatever the mixture, so that setups differ in content alone.
     held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
-    budget = sum(
-        n for cell, n in sizes.items() if cell[0] in (data.natural, mixture.test_domain) and cell not in held_out
-    )
+    budgets = data.budgets(mixture.test_domain)
+    budget = min(budgets) if mixture.budget == "fit" else budgets.paper
     if mixture.allow == 0:
         pool = {cell: n for cell, n in pool.items() if cell not in held_out}
     total = sum(pool.values())
     if total < budget:
-        raise UserError(
-            f"{mixture.name}: its domains hold {total:,} training rows, fewer than the budget of {budget:,} "
-            f"({data.natural} plus {mixture.test_domain}'s seen classes). Add domains, or drop --test-domain"
+        remedy = "--budget fit (BUDGET=fit with Make) shrinks that test domain's mixtures until leave-out can be made"
+        raise TooSmall(
+            f"{mixture.name}: its domains hold {total:,} training rows, {budget - total:,} fewer than the budget of "
+            f"{budget:,}. " + (remedy if total == budgets.leave_out else "Add domains, or drop --test-domain")
         )
 
     share, protected = budget / total, {}
@@ -129,33 +134,75 @@ def directions(prints: np.ndarray) -> np.ndarray:
     return np.asarray(looks / np.linalg.norm(looks, axis=1, keepdims=True).clip(1))
 
 
+def closest(prints: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each fingerprint, which of `others` it is most like, and their similarity. The same pixels count as 2.
+
+    Equal fingerprints among `others` are compared once, so a flood of placeholders costs no more than one.
+    """
+    hashes, first_of_hash = np.unique(others["exact"], return_index=True)
+    distinct = first_of_hash[np.unique(others["look"][first_of_hash], axis=0, return_index=True)[1]]
+    targets, best, similarity = directions(others[distinct]), [], []
+    for chunk in common.chunks(prints, 4096):
+        cosines = directions(chunk) @ targets.T
+        place = np.searchsorted(hashes, chunk["exact"]).clip(max=len(hashes) - 1)
+        exact = hashes[place] == chunk["exact"]
+        best.append(np.where(exact, first_of_hash[place], distinct[cosines.argmax(1)]))
+        similarity.append(np.where(exact, 2, cosines.max(1)))
+    return np.concatenate(best), np.concatenate(similarity)
+
+
+def held_out_tests(data: Domains, domain: str | None = None) -> np.ndarray:
+    chosen = ~data.train & data.held_out[data.label]
+    return np.flatnonzero(chosen if domain is None else chosen & (data.domain == data.domains.index(domain)))
+
+
 @functools.cache
-def copies(manifest: Manifest, data: Domains) -> list[Json] | None:
-    """Each pair of a training image and a held-out test image that it copies; None if images were not read."""
+def suspects(manifest: Manifest, data: Domains) -> np.ndarray:
+    """The training rows that copy some held-out test image. One pass finds them for every mixture."""
+    test, found = fingerprints(data)[held_out_tests(data)], [np.zeros(0, int)]
+    batches = common.chunks(np.flatnonzero(manifest.index["train"]), 65_536) if len(test) else []
+    for rows in common.progress(batches, f"audit {manifest.name}"):
+        found.append(rows[closest(fingerprints(manifest)[rows], test)[1] >= NEAR_COPY])
+    return np.concatenate(found)
+
+
+def pairs(manifest: Manifest, train_rows: np.ndarray, data: Domains, test_rows: np.ndarray) -> list[Json]:
+    """Each image that has a copy on the other side, with its closest one. All pairs could be quadratically many."""
+    if not (len(train_rows) and len(test_rows)):
+        return []
+    train, test = fingerprints(manifest)[train_rows], fingerprints(data)[test_rows]
+    found: dict[tuple[int, int], float] = {}
+    best, similarity = closest(train, test)
+    for i in np.flatnonzero(similarity >= NEAR_COPY):
+        found[int(train_rows[i]), int(test_rows[best[i]])] = float(similarity[i])
+    best, similarity = closest(test, train)
+    for j in np.flatnonzero(similarity >= NEAR_COPY):
+        found[int(train_rows[best[j]]), int(test_rows[j])] = float(similarity[j])
+
+    matches = []
+    for (train_row, test_row), value in sorted(found.items()):
+        match = {
+            "manifest": manifest.name,
+            "train_row": train_row,
+            "train": common.describe(Path(), manifest[train_row]),
+            "test_row": test_row,
+            "test": data[test_row]["path"],
+            "domain": data.domains[data.domain[test_row]],
+            "exact": value == 2,
+            "similarity": round(min(value, 1.0), 3),
+        }
+        matches.append(match)
+    return matches
+
+
+def copies(
+    manifest: Manifest, data: Domains, rows: np.ndarray | None = None, domain: str | None = None
+) -> list[Json] | None:
+    """Between these training rows, or all, and a domain's held-out test images, or all. None: no image was read."""
     if not (manifest.info["checked"] and data.info["checked"]):
         return None
-    test_rows = np.flatnonzero(~data.train & data.held_out[data.label])
-    test, prints, found = fingerprints(data)[test_rows], fingerprints(manifest), []
-    test_directions = directions(test)
-    for rows in common.progress(common.chunks(np.flatnonzero(manifest.index["train"]), 4096), f"audit {manifest.name}"):
-        train = prints[rows]
-        similarity = directions(train) @ test_directions.T
-        suspects = np.flatnonzero((similarity.max(1, initial=0) >= NEAR_COPY) | np.isin(train["exact"], test["exact"]))
-        for i in suspects:
-            exact = train["exact"][i] == test["exact"]
-            for j in np.flatnonzero(exact | (similarity[i] >= NEAR_COPY)):
-                match = {
-                    "manifest": manifest.name,
-                    "train_row": int(rows[i]),
-                    "train": common.describe(Path(), manifest[rows[i]]),
-                    "test_row": int(test_rows[j]),
-                    "test": data[test_rows[j]]["path"],
-                    "domain": data.domains[data.domain[test_rows[j]]],
-                    "exact": bool(exact[j]),
-                    "similarity": 1.0 if exact[j] else round(float(similarity[i, j]), 3),
-                }
-                found.append(match)
-    return found
+    train_rows = suspects(manifest, data) if rows is None else np.intersect1d(suspects(manifest, data), rows)
+    return pairs(manifest, train_rows, data, held_out_tests(data, domain))
 
 
 def write_audit(
@@ -169,12 +216,8 @@ def write_audit(
 
     A copy is no leak in the `taught` domains, whose held-out classes the mixture holds anyway.
     """
-    matches = []
-    for manifest, rows in sources.items():
-        found = [match for match in copies(manifest, data) or [] if test_domain in (None, match["domain"])]
-        used = None if rows is None or not found else set(rows.tolist())
-        matches += [match for match in found if used is None or match["train_row"] in used]
-    checked = all(copies(manifest, data) is not None for manifest in sources)
+    found = [copies(manifest, data, rows, test_domain) for manifest, rows in sources.items()]
+    matches, checked = [match for own in found for match in own or []], None not in found
     path = data.work / "splits" / f"{name}.audit.json"
     digests = {manifest.name: manifest.info["digest"] for manifest in (data, *sources)}
     common.write_json(path, {"checked": checked, "manifests": digests, "matches": matches})
@@ -254,6 +297,8 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--fold", type=common.number(int, 0), nargs="+", default=[0], help="for each of these folds")
     parser.add_argument("--table", type=Path, help=f"many mixtures, one a row, in columns {', '.join(TABLE_COLUMNS)}")
     parser.add_argument("--base", default="none", help="a base set to audit, and to include in the export")
+    parser.add_argument("--skip-impossible", action="store_true", help="note a mixture that is too small, and go on")
+    parser.add_argument("--budgets", action="store_true", help="only write each test domain's sizes, to budgets.json")
     parser.add_argument("--export-tsv", type=Path, metavar="FILE", help="also write what open_clip's trainer reads")
     return parser.parse_args()
 
@@ -280,6 +325,23 @@ def write_mixture(mixture: Mixture, sources: dict[Manifest, np.ndarray], data: D
         "rows": {name: numbers.tolist() for name, numbers in rows.items()},
     }
     common.write_json(data.work / "splits" / f"{mixture.name}.json", split, indent=None)
+    (data.work / "splits" / f"{mixture.name}.gap.json").unlink(missing_ok=True)
+
+
+def write_gap(mixture: Mixture, reason: str, data: Domains) -> None:
+    """Make trains no run of this mixture, and the report says why."""
+    common.warn(f"no run can be made of {reason}")
+    gap = {"reason": reason, "manifests": {data.name: data.info["digest"]}}
+    common.write_json(data.work / "splits" / f"{mixture.name}.gap.json", gap)
+
+
+def write_budgets(folds: list[Domains]) -> None:
+    """A mixture's name says whether --budget fit changed it, so Make needs these before it can list the runs."""
+    budgets = {}
+    for data in folds:
+        slugs = common.domain_slugs(data.domains)
+        budgets[str(data.fold)] = {slugs[d]: data.budgets(d)._asdict() for d in data.domains if d != data.natural}
+    common.write_json(data.work / "splits" / "budgets.json", {"folds": budgets})
 
 
 def main() -> None:
@@ -287,20 +349,31 @@ def main() -> None:
     if args.export_tsv and len(args.fold) > 1:
         raise UserError("--export-tsv takes one --fold")
     folds = [Domains(args.work, args.data_root, fold) for fold in args.fold]
+    if args.budgets:
+        write_budgets(folds)
+        return
     bases = common.open_bases(args)
 
     # Every fault comes before any write.
     manifests: dict[str, Manifest] = {}
-    chosen = []
+    chosen, impossible = [], []
     for data in folds:
         manifests["domains"] = data
         for mixture in asked_for(args, data):
             if mixture.imagenet_sketch and "imagenet-sketch" not in manifests:
                 manifests["imagenet-sketch"] = Manifest(args.work, "imagenet-sketch", args.data_root)
-            rows = choose_rows(mixture, data, manifests)
+            try:
+                rows = choose_rows(mixture, data, manifests)
+            except TooSmall as error:
+                if not args.skip_impossible:
+                    raise
+                impossible.append((mixture, str(error), data))
+                continue
             chosen.append((mixture, {manifests[name]: numbers for name, numbers in rows.items()}, data))
 
     with common.lock(args.work / "splits" / ".lock", wait=True):
+        for mixture, reason, data in impossible:
+            write_gap(mixture, reason, data)
         for mixture, sources, data in chosen:
             if args.export_tsv:
                 export_tsv(args.export_tsv, {base: np.arange(len(base)) for base in bases} | sources, mixture.captions)

@@ -374,7 +374,7 @@ def sanity(study: Study) -> tuple[list[Json], list[Json]]:
     """The runs that have not learned, and those that have collapsed."""
     unlearned, collapsed = [], []
     for result in study.results:
-        if not result.scores or result.name in study.other_folds:
+        if not result.scores or result.name in study.other_folds | study.other_budget:
             continue
         if not results.has_learned(study, result):
             unlearned.append({"run": result.name, "balanced top-1": results.natural_accuracy(study, result)})
@@ -425,6 +425,14 @@ def warnings(study: Study, page: Page) -> None:
                 f"Images of {name} were written after some runs began, and before any check. If they changed, and "
                 f"were not just copied, these runs are unlike the rest and their audit is void: {listed(early, 3)}."
             )
+    for reason in unique(study.gaps.values()):
+        warn(f"No run can be made of {reason}. Contrasts that need it leave that test domain out.")
+    shrunk = [run for recipe in study.runs for run in study.pooled(recipe) if run.budget == "fit"]
+    if shrunk:
+        domains = listed(unique(run.mixture["test_domain"] for run in shrunk))
+        warn(f"Shrunk by BUDGET=fit: the mixtures for {domains} have fewer rows than the paper's protocol gives them.")
+    if study.other_budget:
+        warn(f"Left out: {counted(len(study.other_budget), 'run')} of another BUDGET than the last command's.")
     if study.other_folds:
         left_out = counted(len(study.other_folds), "run")
         warn(f"Left out: {left_out} of other folds or seeds than the last command's FOLDS={study.asked['folds']} has.")
@@ -1521,7 +1529,7 @@ def missing(study: Study) -> list[Json]:
     for name in sorted({*by_name, *wanted}):
         result = by_name.get(name)
         if not result:
-            state = "not started"
+            state = "its mixture cannot be made" if name in study.gaps else "not started"
         elif not result.scores:
             trained = not result.mixture or (result.folder / "model.pt").exists()
             state = "not evaluated" if trained else "training has not finished"

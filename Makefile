@@ -14,7 +14,8 @@ BENCH_FLAGS =
 export VERBOSE =
 
 # Names and paths are text: a $ in them is not Make's.
-text_variables = SRC PYTHON DATA DOMAINS_ROOT BASE_SOURCE NATURAL HELD_OUT TEST_DOMAINS RECIPES
+text_variables = SRC PYTHON DATA DOMAINS_ROOT BASE_SOURCE NATURAL HELD_OUT TEST_DOMAINS RECIPES \
+  LAYOUT TABLE CLASS_NAMES TERMS
 given = $(filter command override,$(origin $1))
 $(foreach v,$(text_variables),$(if $(filter command,$(origin $v)),$(eval override $v := $$(value $v))))
 
@@ -67,7 +68,7 @@ make doctor        try this machine's devices, processes and loaders, and measur
 make setup [CUDA=cu126] | test | check | bench
 
 STUDY=demo (default) | paper DATA=DIR | lite DATA=DIR | custom DOMAINS_ROOT=DIR NATURAL=D HELD_OUT=A,B [BASE=NAME BASE_SOURCE=PATH]
-WORK SEEDS FOLDS TEST_DOMAINS EXPERIMENTS MODEL OBJECTIVE EPOCHS BATCH LR WARMUP JOBS GPUS LAUNCH PYTHON: docs/make.md
+WORK SEEDS FOLDS BUDGET TEST_DOMAINS EXPERIMENTS MODEL OBJECTIVE EPOCHS BATCH LR WARMUP JOBS GPUS LAUNCH: docs/make.md
 endef
 help:
 	@:$(info $(help_text))
@@ -76,6 +77,9 @@ reproduce $(experiments): $(report)
 	@echo "Report: $(report)"
 
 splits: $(mixtures) $(base_audits)
+
+inspect: $(work)/manifests/domains/manifest.json
+	$(python) $(scripts)preview.py $(flags.inspect) $(here)
 
 data: | $(installed)
 	$(python) $(scripts)00_get_data.py $(downloads) --out $(data)
@@ -126,6 +130,7 @@ step = @$(bare_python) $(scripts)steps.py run $@ $(call quote,$(strip $(threads)
 export STEP_PROGRESS = $(progress)
 export STEP_MACHINE = $(machine)
 export STEP_NOTE = $(note.$@)
+export STEP_GAP = $(gap.$@)
 
 # Files that were made with other flags, or that have lost something that was made with them.
 $(outdated): FORCE
@@ -137,6 +142,15 @@ $(mixtures): $(mixture_manifests)
 	@mkdir -p $(@D) && printf $(mixture_table) > $@.part
 	$(step) $(python) $(scripts)02_make_splits.py --table $@.part $(flags.$@) --work $(work)
 	@mv $@.part $@
+
+# With BUDGET=fit, the runs' names depend on the dataset's sizes. Make starts again once it has remade an included file.
+ifneq ($(budgets),)
+include $(work)/.make/counted
+$(work)/.make/counted: $(budgets)
+	@touch $@
+$(budgets): $(work)/manifests/domains/manifest.json
+	$(step) $(python) $(scripts)02_make_splits.py $(flags.$@) --work $(work)
+endif
 
 $(base_audits): $(work)/splits/%.audit.json: $(work)/manifests/%/manifest.json $(work)/manifests/domains/manifest.json
 	$(step) $(python) $(scripts)02_make_splits.py $(flags.$@) --work $(work)

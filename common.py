@@ -32,7 +32,9 @@ import sys
 import threading
 import time
 import traceback
+import unicodedata
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
@@ -44,7 +46,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from open_clip.modified_resnet import AttentionPool2d, ModifiedResNet
 from open_clip.transformer import ResidualAttentionBlock
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torchvision.transforms import Compose
@@ -530,6 +532,7 @@ class Mixture:
     captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned ones name no domain")
     imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap it in for random rows")
     keep_classes: int | None = option(None, "keep{}", type=int, help="with it: seen classes that the test domain keeps")
+    budget: str = option("paper", "{}", choices=["paper", "fit"], help="fit: shrink it until leave-out can be made")
 
 
 MIXTURE_OPTIONS = [field for field in dataclasses.fields(Mixture) if field.metadata]
@@ -564,17 +567,21 @@ def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
         raise UserError(f"--keep-classes must be at least 0, not {args.keep_classes}")
     if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
         raise UserError("--keep-classes needs --imagenet-sketch, a --test-domain among the --domains, and no --allow")
+    if mixture.budget == "fit" and not (test and data.budgets(test).is_short):  # it would change nothing
+        mixture.budget = "paper"
     mixture.name = mixture_name(mixture, data)
     return mixture
 
 
 def mixture_name(mixture: Mixture, data: Domains) -> str:
     """study.py has this rule too, and run_name's."""
-    parts = ["all" if mixture.domains == data.domains else "+".join(sorted(map(slug, mixture.domains)))]
+    slugs = domain_slugs(data.domains)
+    parts = ["all" if mixture.domains == data.domains else "+".join(sorted(map(slugs.__getitem__, mixture.domains)))]
     for field in MIXTURE_OPTIONS:
         value = getattr(mixture, field.name)
         if value != field.default:
-            parts.append(field.metadata["in_name"].format(slug(value) if isinstance(value, str) else value))
+            text = slugs.get(value, slug(value)) if isinstance(value, str) else value
+            parts.append(field.metadata["in_name"].format(text))
     return in_fold("_".join(parts), data.fold)
 
 
@@ -619,6 +626,7 @@ def run(main: Callable[[], None]) -> None:
     """Run a stage, turning the faults a user can mend into one message on standard error."""
     logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns about every untrained model
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+    warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of each damaged EXIF block
     try:
         try:
             main()
@@ -667,12 +675,33 @@ def slug(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
+def name_key(name: str) -> str:
+    """What two spellings of a name share, whatever their case, spacing, punctuation and Unicode form."""
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
+    # A number's sign and point are no punctuation: -15 and 1.5 are not 15.
+    folded = re.sub(r"(?<=\d)\.(?=\d)", "\N{DOT OPERATOR}", re.sub(r"^-(?=\d)", "\N{MINUS SIGN}", folded))
+    kept = [c for c in folded if c.isalnum() or not (c.isascii() or unicodedata.category(c)[0] in "PZC")]
+    return "".join(kept) or folded
+
+
+def domain_slugs(names: Sequence[str]) -> dict[str, str]:
+    """Domain -> its part of a run's name. That is ASCII, unless two domains would then be alike."""
+    slugs = {name: slug(name) for name in names}
+    if len(set(slugs.values())) < len(slugs):
+        slugs = {
+            name: re.sub(r"[^A-Za-z0-9_\xa1-\U0010ffff-]|\s", "_", unicodedata.normalize("NFC", name)) for name in names
+        }
+    return slugs
+
+
 def resolve(text: str, known: Sequence[str], kind: str) -> str:
-    """The known name that `text` spells, forgiving case, and `_` for a space or a symbol."""
-    text = text.strip()
-    for spelling in (str, lambda name: name.replace("_", " ").lower(), slug):
-        matches = [name for name in known if spelling(name) == spelling(text)]
-        if len(matches) == 1 and (spelling is not slug or text == slug(text)):
+    """The known name that `text` spells, or that it stands for in a run's name."""
+    text, slugs = text.strip(), domain_slugs(known)
+    exact = [name for name in known if name == text]
+    in_run_names = [name for name in known if slugs[name] == text]
+    alike = [name for name in known if name_key(name) == name_key(text)]
+    for matches in (exact, alike, in_run_names):
+        if len(matches) == 1:
             return matches[0]
     raise UserError(f"unknown {kind} {text!r}; choose from: {', '.join(known)}")
 
@@ -734,12 +763,27 @@ def save_tensors(path: Path, content: Json) -> None:
         torch.save(content, file)
 
 
+def plain_values() -> list[Any]:
+    """What trainers save beside their weights, and that can be rebuilt without running the file's code."""
+    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+    as_numpy_1_names_them = [(function, f"numpy.core.multiarray.{function.__name__}") for function in (scalar, array)]  # type: ignore[union-attr]
+    number_types = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
+    return [scalar, array, *as_numpy_1_names_them, np.ndarray, np.dtype, *number_types, argparse.Namespace]
+
+
 def load_tensors(path: Path) -> Json:
     """A .pt or .safetensors file's contents, without running any pickled code."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise UserError(
+                f"{path} is a TorchScript archive, as OpenAI's own files are. That is a program, which is never run: "
+                "name its open_clip tag instead, or save its state_dict() with torch.save"
+            )
     try:
         if path.suffix == ".safetensors":
             return dict(open_clip.factory.load_state_dict(str(path)))
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
+        with torch.serialization.safe_globals(plain_values()):
+            return dict(torch.load(path, map_location="cpu", weights_only=True))
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, TypeError, SafetensorError) as error:
         raise UserError(
             f"{path} is damaged, or holds pickled code, which is never run ({type(error).__name__}). "
@@ -1138,6 +1182,17 @@ class Manifest:
         return [folder / f"{shard:05}.bin" for shard in range(math.ceil(len(self) / CACHE_SHARD))]
 
 
+class Budgets(NamedTuple):
+    """A test domain's training rows."""
+
+    paper: int  # of CG low: the natural domain's, and its own seen classes'
+    leave_out: int  # of all the other domains
+
+    @property
+    def is_short(self) -> bool:
+        return self.leave_out < self.paper
+
+
 class Domains(Manifest):
     """The manifest of the multi-domain dataset, with one fold's class split."""
 
@@ -1156,6 +1211,11 @@ class Domains(Manifest):
         present = np.zeros((len(self.classes), len(self.domains), 2), bool)
         present[self.label, self.domain, self.train.astype(int)] = True
         return [name for name, cells in zip(self.classes, present, strict=True) if cells.all()]
+
+    def budgets(self, test_domain: str) -> Budgets:
+        own = self.rows(test_domain, train=True)
+        seen = int((~self.held_out[self.label[own]]).sum())
+        return Budgets(len(self.rows(self.natural, train=True)) + seen, int(self.train.sum()) - len(own))
 
     def rows(self, domain: str, train: bool) -> np.ndarray:
         return np.flatnonzero((self.domain == self.domains.index(domain)) & (self.train == train))
@@ -1201,7 +1261,8 @@ def imagenet_classes() -> list[str]:
 # ---- Images ------------------------------------------------------------------------------------------------------
 
 MAX_PIXELS = 175_000_000
-IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+MAX_FILE_BYTES = 1_000_000_000  # of an image
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 UPRIGHT = {  # EXIF orientation -> the turn that undoes it
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -1220,24 +1281,29 @@ def describe(root: Path, sample: Json) -> str:
 def read_sample(root: Path, sample: Json) -> bytes:
     """A file's bytes, or a member's, read in place from its tar."""
     with open(os.path.join(root, sample["path"]), "rb") as file:
+        if (size := sample.get("size", os.fstat(file.fileno()).st_size)) > MAX_FILE_BYTES:
+            raise ValueError(f"{size:,} bytes, which is over the limit of {MAX_FILE_BYTES:,} for an image")
         file.seek(sample.get("offset", 0))
         return file.read(sample.get("size", -1))
 
 
 def decode_image(data: bytes) -> Image.Image:
     """The one RGB of an image file: upright, 8 bits deep, on white. Raises ValueError with the cause."""
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # colour profiles can pass its usual 1 MB
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()
-        turn = UPRIGHT.get(image.getexif().get(0x0112, 1))
     except Image.UnidentifiedImageError:
         raise ValueError(f"not an image, it starts {data[:24]!r}" if data else "the file is empty") from None
     except Image.DecompressionBombError:
         raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise ValueError(str(error)) from error
+    turn = None
+    with contextlib.suppress(Exception):  # a damaged EXIF block leaves the image as it is stored
+        turn = UPRIGHT.get(image.getexif().get(0x0112, 1))
     if turn is not None:
         image = image.transpose(turn)
     if image.mode == "F":
@@ -1383,10 +1449,12 @@ class Run:
 def read_weights(path: Path) -> dict[str, Tensor]:
     """A state dict, less whatever DistributedDataParallel, torch.compile or open_clip's trainer wrapped around it."""
     content = load_tensors(path)
-    return {
-        re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", "")): value
-        for key, value in content.get("state_dict", content).items()
-    }
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(content.get(key), dict):
+            content = content[key]
+            break
+    weights = {key: value for key, value in content.items() if isinstance(value, Tensor)}
+    return {re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", "")): value for key, value in weights.items()}
 
 
 def load_weights(model: nn.Module, path: Path) -> None:

@@ -295,6 +295,7 @@ class Result:
         self.args, self.mixture = self.config["args"], self.config["mixture"]
         self.fold: int = self.config.get("fold", 0)
         self.seed: int = self.args["seed"]
+        self.budget: str = (self.mixture or {}).get("budget", "paper")
         self.init: str | None = None if self.args.get("init", "none") == "none" else self.args["init"]
         evaluated = (folder / "eval.json").exists() and (folder / "predictions.npz").exists()
         self.scores = read_json(folder / "eval.json") if evaluated else {}
@@ -485,9 +486,13 @@ class Study:
         self.runs: dict[Recipe, dict[Mix, Seeds]] = {}
         self.repeats: set[str] = set()  # runs whose seed another has taken
         self.other_folds: set[str] = set()  # runs that are no part of the folds that were last asked for
+        self.other_budget = self.of_other_budget()
+        self.gaps = self.impossible_runs()
         for result in self.results:
             if result.mixture and not self.fits_folds(result):
                 self.other_folds.add(result.name)
+            elif result.name in self.other_budget:
+                continue
             elif result.mixture and result.scores:
                 seeds = self.runs.setdefault(self.recipe(result), {}).setdefault(self.mix_of(result), {})
                 if seeds.setdefault(result.key, result) is not result:
@@ -504,6 +509,28 @@ class Study:
         if folds and folds >= REPLICATES and "SEEDS" not in self.asked.get("variables", {}):
             return bool(result.fold < folds and result.seed == result.fold)
         return not folds or result.fold < folds
+
+    def of_other_budget(self) -> set[str]:
+        """A test domain's setups must be of one size. Of two budgets, the one last asked for counts."""
+        asked = self.asked.get("variables", {}).get("BUDGET", "paper") if self.asked else "fit"
+        groups = collections.defaultdict(list)
+        for result in self.results:
+            if result.mixture and result.mixture["test_domain"]:
+                groups[result.fold, result.mixture["test_domain"]].append(result)
+        others = set()
+        for group in groups.values():
+            if len({result.budget for result in group}) > 1:
+                others |= {result.name for result in group if result.budget != asked}
+        return others
+
+    def impossible_runs(self) -> dict[str, str]:
+        """Planned runs whose mixtures cannot be made, each with the reason."""
+        gaps = {}
+        for path in sorted(self.data.work.glob("splits/[!.]*.gap.json")):
+            gap, ending = read_json(path), f"_{path.name.removesuffix('.gap.json')}_seed"
+            if gap["manifests"]["domains"] == self.data.info["digest"]:
+                gaps |= {name: gap["reason"] for name in itertools.chain(*self.plan.values()) if ending in name}
+        return gaps
 
     def settings(self, result: Result) -> Json:
         return self.implied["args"] | result.args
@@ -532,7 +559,7 @@ class Study:
         for name, value in result.mixture.items():
             if name in Mix._fields:
                 known[name] = value
-            elif name != "name" and value != self.implied["mixture"].get(name):
+            elif name not in ("name", "budget") and value != self.implied["mixture"].get(name):
                 others.append(f"{name} {value}")
         known |= {"domains": frozenset(known["domains"]), "others": ", ".join(others)}
         return Mix(**known)
@@ -979,7 +1006,7 @@ def finding(
         recognition = decide([estimate_of(contrast.recognition) for contrast in contrasts])
     domains = list(dict.fromkeys(domain for _, domain in used))
     done = {run.name for run in study.results if run.scores and (claim is not SHARING or "cka" in run.analyses)}
-    pending = set(study.plan.get(claim.experiment, ())) - done
+    pending = set(study.plan.get(claim.experiment, ())) - done - study.gaps.keys()
     return Finding(
         claim, outcome, recognition, contrasts, correlation, design, domains, unlearned, collapsed, len(pending)
     )

@@ -24,6 +24,7 @@ import subprocess
 import sys
 import time
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ import warm
 from study import Run, Study, StudyError, read_json
 
 MAKES_OWN = ("STUDY", "SRC", "PYTHON", "CUDA", "GPUS", "LAUNCH", "LAUNCH_ONE", "BENCH_FLAGS", "VERBOSE")
-LISTS = ("base_audits", "imagenet", "models", "scores", "analyses", "circuits", "outdated", "untrained")
+LISTS = ("base_audits", "imagenet", "models", "scores", "analyses", "circuits", "outdated", "untrained", "budgets")
 NAMING_FLAGS = {"--model": "MODEL", "--objective": "OBJECTIVE", "--base": "BASE", "--seed": "SEEDS", "--fold": "FOLDS"}
 
 # ---- Notes -------------------------------------------------------------------------------------------------------
@@ -117,14 +118,15 @@ class Request:
             self.make["outdated"].append(str(file))
         return outdated or not file.exists()
 
-    def add_manifest(self, name: str, command: str) -> None:
+    def add_manifest(self, name: str, command: str, contents: str = "") -> None:
+        """`contents` stands for the small files that it is made from."""
         flags = f"{command} {self.study['BUILD_FLAGS']}".strip()
         file = self.manifest(name)
         whole = all(file.with_name(part).exists() for part in ("rows.jsonl", "index.npy", "fingerprints.bin"))
         # The datasets may move, so the note has DATA in place of the start of each quoted path.
         start = always_quoted(self.study["DATA"] + "/").removesuffix("'")
         portable = flags.replace(start, "'DATA/")
-        self.add("manifests", file, flags, portable, whole)
+        self.add("manifests", file, flags, portable + contents, whole)
 
     def is_current(self, audit: Path) -> bool:
         """Was it made from the manifests as they are now?"""
@@ -134,10 +136,17 @@ class Request:
         checked = all(manifest.get("checked") for manifest in manifests.values())
         return bool(found) and (found["manifests"], found["checked"]) == (digests, checked)
 
+    def is_impossible(self, run: Run) -> bool:
+        gap = read_json(self.study.gap(run))
+        return bool(gap) and gap["manifests"]["domains"] == read_json(self.manifest("domains")).get("digest")
+
     def add_data(self) -> None:
         s = self.study
         command = f"domains --root {always_quoted(s['DOMAINS_ROOT'])} --natural={s.natural}"
-        self.add_manifest("domains", command + (f" --held-out={always_quoted(s['HELD_OUT'])}" if s["HELD_OUT"] else ""))
+        for variable, flag in study.DATASET_FLAGS.items():
+            command += f" {flag}={always_quoted(s[variable])}" if s[variable] else ""
+        files = [Path(s[variable]) for variable in ("TABLE", "CLASS_NAMES") if Path(s[variable]).is_file()]
+        self.add_manifest("domains", command, "".join(f" {zlib.crc32(path.read_bytes())}" for path in files))
         needed = {source.manifest: source for run in self.runs for source in study.sources(run, s)}
         for run in self.planned_runs:  # a manifest may be a goal itself
             needed |= {d.manifest: d for d in study.sources(run, s) if str(self.manifest(d.manifest)) in self.goals}
@@ -156,9 +165,12 @@ class Request:
 
         # One call makes all the mixtures that are asked for, and `all`, which is there for training by hand.
         mixtures = {"all": {"domains": "all"}} | {run.mixture: run.options for run in self.runs}
-        splits = [self.work / "splits" / f"{name}.json" for name in mixtures]
+        impossible = {run.mixture for run in self.runs if self.is_impossible(run)}
+        splits = [self.work / "splits" / f"{name}.json" for name in mixtures.keys() - impossible]
         whole = all(path.exists() and self.is_current(path.with_suffix(".audit.json")) for path in splits)
-        self.add("mixtures", self.work / "splits" / "mixtures.tsv", folds, "", whole)
+        self.add("mixtures", self.work / "splits" / "mixtures.tsv", f"{folds} --skip-impossible", "", whole)
+        if s["BUDGET"] == "fit" and (self.runs or "jobs" in self.goals):
+            self.add("budgets", self.work / "splits" / "budgets.json", f"{folds} --budgets")
         columns = ["domains", *study.NAME_PARTS]
         cells = list(columns)
         for options in {json.dumps(options): options for options in mixtures.values()}.values():
@@ -172,6 +184,9 @@ class Request:
     def add_run(self, run: Run, analyses: list[str]) -> None:
         s, folder = self.study, self.folder(run)
         model, scores = folder / "model.pt", folder / "eval.json"
+        # Should its mixture turn out impossible while Make runs, its steps do nothing.
+        for file in (model, scores, *(folder / "analysis" / f"{analysis}.json" for analysis in analyses)):
+            self.make[f"gap.{file}"] = [str(s.gap(run))]
         trained, used = model.exists(), read_json(folder / "config.json").get("data", {})
         manifests = ["domains", *(source.manifest for source in study.sources(run, s))]
         same_data = all(used.get(name) == read_json(self.manifest(name)).get("digest") for name in manifests)
@@ -233,11 +248,14 @@ class Request:
         for run in self.runs:
             analyses[run.name] += run.analyses
         for run in {run.name: run for run in self.runs}.values():
-            self.add_run(run, list(dict.fromkeys(analyses[run.name])))
+            if not self.is_impossible(run):
+                self.add_run(run, list(dict.fromkeys(analyses[run.name])))
+        for reason in sorted({read_json(s.gap(run))["reason"] for run in self.runs if self.is_impossible(run)}):
+            print(f"warning: no run can be made of {reason}", file=sys.stderr)
         self.add_report()
         if "jobs" in self.goals:
             for run in {run.name: run for run in self.planned_runs}.values():
-                if not (self.folder(run) / "model.pt").exists():
+                if not ((self.folder(run) / "model.pt").exists() or self.is_impossible(run)):
                     self.make["untrained"].append(run.name)
                     self.make[f"flags.{run.name}"] = [self.train_flags(run)]
 
@@ -257,6 +275,7 @@ class Request:
             "downloads": s["DOWNLOADS"],
             "fetch": "data" if s.fetches() else "",
             "device": f"--device {s['DEVICE']}" if s["DEVICE"] else "",
+            "flags.inspect": f"--folds {s.folds}",
             "flags.doctor": f"--model {shlex.quote(s['MODEL'])}",
             "experiments": " ".join(study.experiments(s)),
             "wanted": " ".join(self.wanted),
@@ -443,6 +462,8 @@ def run_logged(child: Any, command: str, log: Path, progress: Progress) -> int:
 
 def run(file: Path, prefix: str, command: list[str]) -> int:
     """`prefix` is shell text, such as a launcher. The Makefile exports the rest."""
+    if Path(os.environ.get("STEP_GAP", "")).is_file():
+        return 0
     progress = Progress(**json.loads(os.environ["STEP_PROGRESS"]))
     work, kind, start = progress.work, kind_of(file), time.time()
     folder = file.parents[1] if file.parent.name == "analysis" else file.parent

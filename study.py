@@ -20,6 +20,7 @@ if sys.version_info < (3, 11):  # noqa: UP036 - first, and in a file that old ve
 
 import argparse
 import collections
+import csv
 import dataclasses
 import functools
 import hashlib
@@ -33,6 +34,7 @@ import shutil
 import statistics
 import subprocess
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,6 +46,15 @@ FORMAT = 1  # as common.FORMAT
 
 Variables = dict[str, str | Callable[["Study"], str]]
 
+DATASET_FLAGS = {  # of 01_build_captions.py domains
+    "HELD_OUT": "--held-out",
+    "LAYOUT": "--layout",
+    "TABLE": "--table",
+    "UNLISTED": "--unlisted",
+    "CLASS_NAMES": "--class-names",
+    "TERMS": "--terms",
+}
+
 PAPER: Variables = {
     # Data
     "WORK": "work",
@@ -53,7 +64,7 @@ PAPER: Variables = {
     "DOMAINS": "clipart infograph painting quickdraw real sketch",
     "NATURAL": "real",
     "TEST_DOMAINS": lambda s: " ".join(domain for domain in s.domains if domain != s.natural),
-    "HELD_OUT": "",  # DomainNet's
+    **dict.fromkeys(DATASET_FLAGS, ""),  # an empty HELD_OUT is DomainNet's
     "BASE": "imagenet-captions",
     "BASE_SOURCE": "",
     "IMAGENET": lambda s: "yes" if Path(s["DATA"], "imagenet/val").is_dir() else "",
@@ -61,6 +72,7 @@ PAPER: Variables = {
     "EXPERIMENTS": lambda s: " ".join(name for name in experiments(s) if name not in ("quick", "compare")),
     "SEEDS": "0 1 2",
     "FOLDS": "1",
+    "BUDGET": "paper",
     "SETUPS": "natural-only leave-out cg-low cg-high",
     # Training. What is left empty takes 03_train.py's default, which is the paper's.
     "MODEL": "RN50",
@@ -137,7 +149,7 @@ CUSTOM: Variables = {
     **PAPER,
     "WORK": "work/custom",
     "DOMAINS_ROOT": "",
-    "DOMAINS": lambda s: " ".join(domains(Path(s["DOMAINS_ROOT"]))),
+    "DOMAINS": lambda s: " ".join(s.spellings),
     "BASE": "none",
     "IMAGENET": "",
     "EXPERIMENTS": "main upper allow objectives features",
@@ -239,6 +251,7 @@ NAME_PARTS: dict[str, tuple[Any, str]] = {
     "captions": ("standard", "{}"),
     "imagenet_sketch": (False, "insketch"),
     "keep_classes": (None, "keep{}"),
+    "budget": ("paper", "{}"),
 }
 # open_clip's names for towers that are not its own ResNet or ViT, and that CKA and circuits cannot take apart.
 OTHER_TOWERS = re.compile(r"swin|convnext|siglip|naflex_|naflex$|^eva|^mobileclip|^pe-|^vit_|^vitamin", re.IGNORECASE)
@@ -258,6 +271,25 @@ def slug(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
+def name_key(name: str) -> str:
+    """What two spellings of a name share, whatever their case, spacing, punctuation and Unicode form."""
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
+    # A number's sign and point are no punctuation: -15 and 1.5 are not 15.
+    folded = re.sub(r"(?<=\d)\.(?=\d)", "\N{DOT OPERATOR}", re.sub(r"^-(?=\d)", "\N{MINUS SIGN}", folded))
+    kept = [c for c in folded if c.isalnum() or not (c.isascii() or unicodedata.category(c)[0] in "PZC")]
+    return "".join(kept) or folded
+
+
+def domain_slugs(names: Sequence[str]) -> dict[str, str]:
+    """Domain -> its part of a run's name. That is ASCII, unless two domains would then be alike."""
+    slugs = {name: slug(name) for name in names}
+    if len(set(slugs.values())) < len(slugs):
+        slugs = {
+            name: re.sub(r"[^A-Za-z0-9_\xa1-\U0010ffff-]|\s", "_", unicodedata.normalize("NFC", name)) for name in names
+        }
+    return slugs
+
+
 def in_fold(name: str, fold: int) -> str:
     return f"{name}_fold{fold}" if fold else name
 
@@ -266,8 +298,8 @@ def mixture_name(options: dict[str, Any], fold: int) -> str:
     parts = [options["domains"].replace(",", "+")]
     for option, (_, part) in NAME_PARTS.items():
         if option in options:
-            value = options[option]
-            parts.append(part.format(slug(value) if isinstance(value, str) else value))
+            value = options[option]  # a test domain is spelled as in run names already
+            parts.append(part.format(slug(value) if isinstance(value, str) and option != "test_domain" else value))
     return in_fold("_".join(parts), fold)
 
 
@@ -277,11 +309,48 @@ def can_analyze(analysis: str, model: str, objective: str) -> bool:
     return not (analysis in ("sae", "circuits") and objective in WITHOUT_TEXT)
 
 
+def table_domains(path: Path) -> list[str]:
+    """Whatever else is wrong with the table, 01_build_captions.py says."""
+    try:
+        lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(' \t,;"')]
+    except OSError as error:
+        raise StudyError(f"cannot read TABLE: {error}") from None
+    except UnicodeDecodeError:
+        raise StudyError(f"{path} is not UTF-8; save it as UTF-8") from None
+    for delimiter in "\t,;":
+        header = [
+            name.strip().lower() for name in next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])
+        ]
+        if "domain" in header:
+            rows = csv.reader(lines[1:], delimiter=delimiter)
+            return [row[header.index("domain")].strip() for row in rows if len(row) > header.index("domain")]
+    raise StudyError(f"{path} needs a header that names path, domain and class")
+
+
+def folder_domains(root: Path, layout: str) -> list[str]:
+    parts = layout.strip("/").split("/")
+    if "{domain}" not in parts or "{class}" not in parts:
+        raise StudyError("LAYOUT must have {domain} and {class}, such as {domain}/images/{class}")
+    patterns = ["[!.]*" if part.startswith("{") else part for part in parts]
+    depth = parts.index("{domain}") + 1
+    above, below = "/".join(patterns[:depth]), "/".join([*patterns[depth:], "[!.]*"])
+    return [folder.name for folder in root.glob(above) if "__MACOSX" not in folder.parts and any(folder.glob(below))]
+
+
+def domain_names(root: Path, layout: str = "", table: str = "", unlisted: str = "") -> list[str]:
+    """As 01_build_captions.py finds them: in a table, by their lists, or as the folders that hold class folders."""
+    if table:
+        found = table_domains(Path(table))
+    else:
+        found = [path.name.removesuffix("_train.txt") for path in root.glob("[!.]*_train.txt")]
+        if not found or unlisted == "split":
+            found += folder_domains(root, layout or "{domain}/{class}")
+    one_each = {name_key(name): name for name in sorted(set(found) - {""}, reverse=True)}
+    return sorted(one_each.values())
+
+
 def domains(root: Path) -> list[str]:
-    """As 01_build_captions.py finds them: by their lists, or else as the folders that hold class folders."""
-    listed = [path.name.removesuffix("_train.txt") for path in root.glob("[!.]*_train.txt")]
-    folders = [f.name for f in root.glob("[!.]*") if f.name != "__MACOSX" and any(f.glob("[!.]*/[!.]*"))]
-    return sorted(map(slug, listed or folders))
+    return sorted(domain_slugs(domain_names(root)).values())
 
 
 # ---- The machine ----------------------------------------------------------------------------------------------------
@@ -455,12 +524,14 @@ class Run(NamedTuple):
         return f"{slug(self.model)}_{self.objective}_{self.base}_{self.mixture}_seed{self.seed}{self.variant}"
 
 
-def match(typed: str, known: list[str]) -> list[str]:
-    """Names are separated by commas, or by spaces where that names known domains."""
-    spellings = {name.lower(): name for name in known} | {name: name for name in known}
+def match(typed: str, known: list[str], names: dict[str, str] | None = None) -> list[str]:
+    """Names are separated by commas, or by spaces where that names known domains. `names` spells each in full."""
+    spellings = {name_key(names[own] if names else own): own for own in known}
     for parts in (typed.split(","), typed.replace(",", " ").split()):
-        slugs = [slug(part.strip()) for part in parts if part.strip()]
-        found = [spellings.get(name) or spellings.get(name.lower(), "") for name in slugs]
+        found = []
+        for part in filter(None, map(str.strip, parts)):
+            spelled = part if names else slug(part)
+            found.append(spelled if spelled in known else spellings.get(name_key(part), ""))
         if all(found):
             return found
     return []
@@ -490,14 +561,26 @@ class Study:
         if self["BASE_SOURCE"] and self["BASE"] in ("none", "imagenet-captions"):
             raise StudyError("BASE_SOURCE needs a name for the base set: add BASE=<name>")
 
+        if self["BUDGET"] not in ("paper", "fit"):
+            raise StudyError(f'BUDGET is paper or fit, not "{self["BUDGET"]}"')
+
+        self.spellings: dict[str, str] = {}  # a domain, as in run names -> as the dataset has it
+        if self.name == "custom" and "DOMAINS" not in given:
+            names = domain_names(Path(self["DOMAINS_ROOT"]), self["LAYOUT"], self["TABLE"], self["UNLISTED"])
+            self.spellings = dict(sorted((short, name) for name, short in domain_slugs(names).items()))
         self.domains = self.words("DOMAINS")
         if not self.domains:
             raise StudyError(
-                f"{self['DOMAINS_ROOT']} does not hold <domain>/<class>/<image> folders: check DOMAINS_ROOT"
+                f"{self['DOMAINS_ROOT']} does not hold {self['LAYOUT'] or '<domain>/<class>'}/<image> folders: check "
+                "DOMAINS_ROOT. docs/own-dataset.md has LAYOUT, TABLE and parquet for other forms"
             )
-        natural = match(self["NATURAL"], self.domains)
+        natural = match(self["NATURAL"], self.domains, self.spellings)
         if len(natural) != 1:
-            raise StudyError(f"NATURAL must be one of: {' '.join(self.domains)}")
+            found = ", ".join(self.spellings.values()) or " ".join(self.domains)
+            raise StudyError(
+                f"NATURAL must be one of: {found}. If those are not the domains, say how the folders nest, as with "
+                "LAYOUT='{split}/{domain}/{class}'"
+            )
         self.natural = natural[0]
         self.tests = self.test_domains("TEST_DOMAINS", required=True)
         self.folds = self.number("FOLDS", int, 1) if self["FOLDS"] else 1
@@ -541,7 +624,7 @@ class Study:
 
     def test_domains(self, variable: str, required: bool = False) -> list[str]:
         others = [domain for domain in self.domains if domain != self.natural]
-        found = match(self[variable], others)
+        found = match(self[variable], others, self.spellings)
         if not found and (required or self.words(variable)):
             raise StudyError(f"{variable} must be some of: {' '.join(others)}")
         return found
@@ -567,14 +650,26 @@ class Study:
             seeds = seeds[:1]  # as in the paper: these runs are the longest
         return list(itertools.product(range(self.folds), seeds))
 
+    @functools.cached_property
+    def budgets(self) -> dict[str, Any]:
+        """Fold -> test domain -> its sizes, from 02_make_splits.py. Make has them counted before it lists the runs."""
+        return read_json(self.work / "splits" / "budgets.json").get("folds", {}) if self["BUDGET"] == "fit" else {}
+
+    def gap(self, run: Run) -> Path:
+        """The file that 02_make_splits.py writes if the run's mixture cannot be made."""
+        return self.work / "splits" / f"{run.mixture}.gap.json"
+
     def mixture(self, grid: Grid, setup: str, test: str, fold: int = 0) -> dict[str, Any]:
-        added = match(",".join(grid.added), self.domains)
+        added = match(",".join(grid.added), self.domains, self.spellings)
         if grid.added and not added:
             raise StudyError(f"{'+'.join(grid.added)} must be some of: {' '.join(self.domains)}")
         chosen = SETUPS[setup](set(self.domains), test) | {self.natural, *added}
         options = {"domains": "all" if chosen == set(self.domains) else ",".join(sorted(chosen))}
         if setup != "natural-only":  # one model serves every test domain
             options["test_domain"] = test
+            sizes = self.budgets.get(str(fold), {}).get(test)
+            if sizes and sizes["leave_out"] < sizes["paper"]:
+                options["budget"] = "fit"
         return options | {name: value for name, value in grid.options.items() if value != NAME_PARTS[name][0]}
 
     def expand(self, experiment: str, grid: Grid) -> Iterator[Run]:
@@ -730,6 +825,19 @@ def training_cells(root: Path, split: str = "train") -> collections.Counter[tupl
     return cells
 
 
+def counted_cells(study: Study, root: Path, split: str) -> collections.Counter[tuple[str, str]]:
+    """A dataset in another form than plain folders or lists can be counted only once stage 01 has read it."""
+    plain = not any(study[variable] for variable in ("LAYOUT", "TABLE", "UNLISTED", "CLASS_NAMES"))
+    if plain and study["DOMAINS"].isascii():
+        return training_cells(root, split)
+    cells, folder = collections.Counter[tuple[str, str]](), study.work / "manifests" / "domains"
+    if manifest := read_json(folder / "manifest.json"):
+        slugs = domain_slugs(manifest["domains"])
+        for row in map(json.loads, (folder / "rows.jsonl").read_text().splitlines()):
+            cells[slugs[row["domain"]], manifest["classes"][row["label"]]] += row["split"] == split
+    return cells
+
+
 def scored_images(run: Run, study: Study, tests: dict[str, int], snapshots: int) -> int:
     """04_eval.py's forward passes: the final weights on every domain, and each snapshot on the tracked ones."""
     imagenet = IMAGENET_ROWS if study["IMAGENET"] and run.objective not in WITHOUT_TEXT else 0
@@ -750,10 +858,11 @@ def mixture_rows(run: Run, study: Study, cells: collections.Counter[tuple[str, s
     test, chosen = run.options.get("test_domain"), run.options["domains"].split(",")
     if not test:
         return sum(count for (domain, _), count in cells.items() if domain in chosen or chosen == ["all"])
-    held_out = {slug(name.strip()).lower() for name in study["HELD_OUT"].split(",")}
+    held_out = set(map(name_key, study["HELD_OUT"].split(",")))
     natural = sum(count for (domain, _), count in cells.items() if domain == study.natural)
-    seen = sum(n for (domain, name), n in cells.items() if domain == test and slug(name).lower() not in held_out)
-    return natural + seen
+    seen = sum(n for (domain, name), n in cells.items() if domain == test and name_key(name) not in held_out)
+    others = sum(count for (domain, _), count in cells.items() if domain != test)
+    return min(natural + seen, others) if study["BUDGET"] == "fit" else natural + seen
 
 
 def base_rows(run: Run, study: Study) -> int:
@@ -798,11 +907,14 @@ def millions(count: float) -> str:
 
 
 def plan(runs: list[Run], study: Study) -> None:
+    if impossible := {run.name for run in runs if study.gap(run).exists()}:
+        print(f"Left out: {len(impossible)} runs whose mixtures cannot be made. BUDGET=fit may make them possible.")
+        runs = [run for run in runs if run.name not in impossible]
     root = Path(study["DOMAINS_ROOT"])
     if study.name == "lite" and not root.exists():  # it has DomainNet's lists
         root = Path(study["DATA"], "domainnet")
-    cells, tests = training_cells(root), collections.Counter[str]()
-    for (domain, _), count in training_cells(root, "test").items():
+    cells, tests = counted_cells(study, root, "train"), collections.Counter[str]()
+    for (domain, _), count in counted_cells(study, root, "test").items():
         tests[domain] += count
     test_rows = tests or dict.fromkeys(study.domains, DEMO_TEST_ROWS if study.name == "demo" else TEST_ROWS)
 
@@ -836,7 +948,9 @@ def plan(runs: list[Run], study: Study) -> None:
     else:
         print("\nNothing has been measured yet: run `make doctor`, or pass SAMPLES_PER_S=... (per GPU), for GPU-hours.")
     if not cells and study.name != "demo":
-        print("The dataset is not there to be counted, so DomainNet's size stands in for it.")
+        print(
+            "The dataset is not there to be counted, or `make inspect` has yet to read it: DomainNet's size stands in."
+        )
     for base in sorted({run.base for run in todo.values()} - {"none"}):
         if study.name != "demo" and not (study.work / "manifests" / source(base, study).manifest).exists():
             print(f"Until `make splits` has read {base}, it counts as {BASE_ROWS.get(base, 0):,} rows.")
