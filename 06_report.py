@@ -1621,7 +1621,7 @@ def main() -> None:
         common.say(f"{finding.claim.text} {finding.verdict.capitalize()}.")
     for c in results.comparisons(study):
         if c.measure == results.HELD_OUT_TOP1:
-            common.say(f"{c.recipe}, {c.setup}: {shown(c.difference, 1)} points on held-out classes; {c.verdict}.")
+            common.say(f"difference of {c.recipe}, {c.setup}: {shown(c.difference, 1)} held-out points; {c.verdict}")
     common.say(f"wrote {args.work / 'report' / 'index.html'}")
 
 

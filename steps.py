@@ -452,6 +452,8 @@ def run_logged(child: Any, command: str, log: Path, progress: Progress) -> int:
                 print(line, end="", file=sys.stderr, flush=True)
             elif line.startswith("warning: "):
                 progress.warn(line)
+            elif line.startswith("difference of "):  # the answer that `make compare` is run for
+                print(line, end="", flush=True)
             elif line.strip():
                 tail.append(line)
     if child.returncode:

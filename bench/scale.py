@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from speed import ROOT, apart, common, peak, photo, python
 
 train, analyze = map(importlib.import_module, ("03_train", "05_analyze"))
@@ -158,11 +159,33 @@ def many_runs(work: Path, runs: int) -> None:
     print(f"{runs} runs, the peak in each fifth of their steps (GB):", *(f"{gb:.2f}" for gb in peaks), flush=True)
 
 
+def audit(images: int) -> None:
+    """A dataset in which every second image is the same placeholder."""
+    splits, rng = importlib.import_module("02_make_splits"), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        for i in range(images):
+            path = work / "tree" / f"d{i // 2 % 2}" / f"c{i // 4 % 2}" / f"{i}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(0, 256, (16, 16), np.uint8) * (i % 2)).save(path)
+        python(
+            "01_build_captions.py", "domains", "--root", work / "tree", "--natural=d0", "--held-out=c0", "--work", work
+        )
+        data, start = common.Domains(work), time.perf_counter()
+        matches = splits.copies(data, data)
+        print(f"audit of {images:,} images: {len(matches):,} pairs in {time.perf_counter() - start:.2f} s", flush=True)
+
+
 def main() -> None:
     parser = common.new_parser(__doc__)
     parser.add_argument("--rows", type=int, nargs="*", default=[1_200_000, 12_000_000])
     parser.add_argument("--runs", type=int, default=100, help="in the long study")
+    parser.add_argument("--audit", type=int, nargs="*", help="only time the audit, on datasets of these sizes")
     args = parser.parse_args()
+    for images in args.audit or (4_000, 40_000):
+        audit(images)
+    if args.audit:
+        return
     for rows in args.rows:
         with tempfile.TemporaryDirectory() as work:
             base_set(Path(work), rows)

@@ -45,3 +45,17 @@ def test_the_examples_run_beside_runs_from_before_them(world, work, run, finishe
     assert (
         "The setups: RN-tiny, smooth" in page and "figures/thinning.pdf" in page and "RN-tiny, clip, base web" in page
     )
+
+
+def test_a_new_loss_gets_its_paired_difference_from_the_pages_command(world, work, tmp_path):
+    apply_examples(tmp_path)
+    (command,) = re.findall(r"```sh\n(printf .*)\n```", (ROOT / "docs/forking.md").read_text())
+    study = f"STUDY=custom WORK=work DOMAINS_ROOT={world}/tree NATURAL=photo HELD_OUT='{HELD_OUT}' TEST_DOMAINS=sketch"
+    study += f" SETUPS=cg-high SEEDS=0 MODEL=RN-tiny EPOCHS=1 BATCH=16 EVAL_FLAGS=--final-only PYTHON={sys.executable}"
+    done = subprocess.run(f"{command} {study}", shell=True, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    clip, smooth = (
+        100 * read(folder / "eval.json")["domains"]["sketch"]["held_out"]["balanced_top1"]
+        for folder in sorted(work.glob("runs/*"))
+    )
+    assert f"smooth, CG high: {smooth - clip:z.1f}" in done.stdout

@@ -291,3 +291,87 @@ def test_folds_hold_out_other_classes_and_are_pooled(make, small):
         assert scored == set(data.classes) - taught and len(scored) == 2
         classes |= scored
     assert len(classes) == 6 and found.difference_between("CG high", "CG low", ["sketch"]).design.over_folds
+
+
+def report_table(name):
+    return list(csv.DictReader(Path(f"work/report/tables/{name}.csv").read_text("utf-8-sig").splitlines()))
+
+
+def test_compare_reuses_runs_and_a_recipe_equals_itself(make, small):
+    assert "compare needs RECIPES" in make("compare", *small)[1]
+    assert make("quick", *small)[0] == 0
+    write(Path("my recipes.toml"), 'base = ""\n"<b> twin" = "--negatives all"\n')
+    assert make("compare", *small, "RECIPES=my recipes.toml")[::2] == (0, [6])
+    rows = report_table("recipes")
+    assert [row["measure"] for row in rows] == ["held-out", "seen", "area", "among held-out"]
+    assert {row[key] for row in rows for key in ("difference", "difference, low", "difference, high")} == {"0.0"}
+
+    write(Path("my recipes.toml"), 'base = ""\none = "--negatives same-domain"\ntwo = "--negatives=same-domain"\n')
+    code, output, ran = make("compare", *small, "RECIPES=my recipes.toml")
+    assert (code, ran.count(3)) == (0, 3), output
+    areas = collections.defaultdict(list)
+    for folder in Path("work/runs").iterdir():
+        negatives = read(folder / "config.json")["args"]["negatives"]
+        areas[negatives].append(100 * read(folder / "eval.json")["domains"]["sketch"]["ausuc"] / 3)
+    found = [float(row["difference"]) for row in report_table("recipes") if row["measure"] == "area"]
+    assert found == pytest.approx([sum(areas["same-domain"]) - sum(areas["all"])] * 2, abs=1e-5)
+    assert "negatives all</h2>" in page() and "Intervals are at 95 %" in page()
+    assert make("quick", *small)[::2] == (0, [6]) and len(report_table("recipes")) == 8
+
+
+def test_impossible_setups_are_reported_and_a_budget_that_fits_makes_them(make, small, world, tmp_path):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree")
+    for path in tree.glob("cartoon/*/[3-9].jpg"):
+        path.unlink()
+    study = [*small, f"DOMAINS_ROOT={tree}", "SETUPS=leave-out cg-low", "SEEDS=0"]
+    assert make("inspect", *study)[::2] == (0, [1]) and not Path("work/runs").exists()
+    inspected = Path("work/inspect/index.html").read_text()
+    assert "impossible: 12 short" in inspected and "anchor in cartoon (2 training, 1 test)" in inspected
+
+    code, output, ran = make("quick", *study)
+    assert (code, ran.count(3)) == (0, 1) and "12 fewer than the budget of 84" in output, output
+    assert "No run can be made of cartoon+photo_test-sketch" in page()
+    assert make("quick", *study)[::2] == (0, []) and "cartoon+photo_test-sketch" not in make("jobs", *study)[1]
+
+    code, output, ran = make("quick", *study, "BUDGET=fit")
+    assert (code, ran.count(3)) == (0, 2), output
+    found = results.Study("work")
+    runs = [found.setup(setup, "sketch")[0] for setup in ("leave-out", "CG low")]
+    assert [(run.name.endswith("_fit_seed0"), run.config["data"]["rows"]) for run in runs] == [(True, 72)] * 2
+    assert "Shrunk by BUDGET=fit" in page() and "No run can be made" not in page()
+    assert make("quick", *study, "BUDGET=fit")[::2] == (0, [])
+
+
+def test_a_table_and_its_names_go_through_make(make, small, world):
+    lines = [f"{path.relative_to(world)};{path.parts[-3]} $1;{path.parts[-2]}\n" for path in world.glob("tree/*/*/*")]
+    write(Path("t.csv"), "path;domain;class\n" + "".join(lines))
+    write(Path("n.csv"), "moon,crescent\n")
+    study = [*small, f"DOMAINS_ROOT={world}", "TABLE=t.csv", "NATURAL=photo $1", "TEST_DOMAINS=sketch $1", "SEEDS=0"]
+    study += ["CLASS_NAMES=n.csv", "TERMS=sketch $1=<i>doodle; photo $1=snap"]
+    assert make("inspect", *study)[0] == 0
+    inspected = Path("work/inspect/index.html").read_text()
+    assert "&lt;i&gt;doodle" in inspected and "<i>" not in inspected and "crescent" in inspected
+    write(Path("n.csv"), "moon,new moon\n")
+    assert make("quick", *study)[::2] == (0, [1, 2, 3, 4, 6]) and "new moon" in page()
+
+
+def test_the_lite_study_on_a_miniature_domainnet(make, tmp_path, monkeypatch):
+    get_data = STAGES[0]
+    held_out = dict(zip(common.HELD_OUT, get_data.PICTOGRAMS.values(), strict=False))
+    monkeypatch.setattr(get_data, "PICTOGRAMS", held_out | {"sun": "☀"})
+    monkeypatch.setattr(common, "PROMPTS", common.PROMPTS[:2])
+    monkeypatch.setattr(common, "prompt_tokens", common.prompt_tokens.__wrapped__)
+    for name in ("TRAIN_IMAGES", "NATURAL_IMAGES", "TEST_IMAGES"):
+        monkeypatch.setattr(get_data, name, 1)
+
+    def fetch(dataset, out, mirror):
+        for name, data in get_data.domainnet_files(get_data.np.random.default_rng(0)):
+            write(out / name, data)
+
+    monkeypatch.setattr(get_data, "fetch", fetch)
+    assert "78 0 78" in " ".join(make("plan", "STUDY=lite")[1].split())
+    study = ["STUDY=lite", "TEST_DOMAINS=sketch", "SETUPS=cg-high", "SEEDS=0", "EPOCHS=1", "BATCH=16", "JOBS=1"]
+    code, output, ran = make("reproduce", *study, "TRAIN_FLAGS=--micro-batch 16 --precision fp32 --snapshot-every 0")
+    assert code == 0 and (ran.count(0), ran.count(3)) == (1, 3), output[-2000:]
+    assert common.Domains(Path("work/lite")).image(0).size == (64, 64)
+    assert "The setups: RN-lite" in Path("work/lite/report/index.html").read_text()

@@ -1,0 +1,441 @@
+"""Datasets as people hold them: layouts, tables, parquet and names. No held-out image may be trained on."""
+
+import collections
+import csv
+import io
+import json
+import random
+import shutil
+import sys
+import tarfile
+import unicodedata
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from helpers import STAGES, encoded, picture, read, reference, refused, rows_of, stage, write, write_tar
+from PIL import Image
+
+import common
+import study
+
+build, splits = STAGES[1], STAGES[2]
+IMAGE = picture(0)
+
+
+def tree(root, *folders, count=4):
+    for folder in folders:
+        for i in range(count):
+            write(root / "data" / folder / f"{i}.jpg", IMAGE)
+
+
+def command(root, held_out, *flags):
+    names = ["--natural", "photo", "--held-out", held_out]
+    return ["domains", "--root", root / "data", *names, "--skip-images", *flags, "--work", root / "work"]
+
+
+def built(root, held_out, *flags):
+    stage(1, *command(root, held_out, *flags))
+    return common.Domains(root / "work")
+
+
+def trained_on(root, test_domain="sketch"):
+    """The paths in CG high."""
+    stage(2, "--domains", "all", "--test-domain", test_domain, "--work", root / "work")
+    (path,) = (path for path in root.glob("work/splits/all_test-*.json") if "audit" not in path.name)
+    return [common.Domains(root / "work")[row]["path"] for row in read(path)["rows"]["domains"]]
+
+
+# ---- Names
+
+
+@pytest.mark.parametrize("other", ["back_pack", "Back Pack", "back-pack", "ｂａｃｋｐａｃｋ"])
+def test_spellings_of_a_class_are_held_out_together(other, tmp_path, capsys):
+    tree(tmp_path, "photo/backpack", "photo/mug", f"sketch/{other}", "sketch/mug")
+    assert built(tmp_path, "backpack").info["classes"] in (["backpack", "mug"], [other.replace("_", " "), "mug"])
+    assert {path.rpartition("/")[0] for path in trained_on(tmp_path)} == {"photo/backpack", "photo/mug", "sketch/mug"}
+    assert "are taken as one class" in capsys.readouterr().err
+
+
+def test_alike_classes_in_one_domain_are_refused_until_they_are_named(tmp_path):
+    tree(tmp_path, *(f"{domain}/{name}" for domain in ("photo", "sketch") for name in ("C", "C++", "1.5", "15", "-15")))
+    assert "'C' and 'C++'" in refused(1, *command(tmp_path, "C"))
+    data = built(tmp_path, "C++", "--class-names", write(tmp_path / "n.csv", "C,plain C\nC++,C plus plus\n"))
+    assert len(data.classes) == 5 and data.info["held_out"] == ["C plus plus"]
+
+
+def test_missing_and_tiny_cells_are_named_before_training(tmp_path, capsys):
+    tree(tmp_path, "photo/cat", "photo/dog", "photo/owl", "photo/mug", "sketch/mug", count=20)
+    tree(tmp_path, "sketch/dog", count=1)
+    built(tmp_path, "cat,dog")
+    said = capsys.readouterr().err
+    for words in ("cat in sketch (0 training, 0 test)", "dog in sketch (1 training, 0 test)", "owl (not in sketch)"):
+        assert words in said
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("n.csv", "\ufefffolder,name\r\n028.camel,camel\r\n,\r\n"),
+        ("n.csv", '028.camel; "camel"'),
+        ("n.txt", "028.camel\tcamel\n"),
+        ("n.txt", "028.camel camel\n"),
+        ("n.json", '{"028.camel": "camel"}'),
+    ],
+)
+def test_class_names_reach_captions_and_prompts(name, text, tmp_path, capsys):
+    tree(tmp_path, *(f"{domain}/{name}" for domain in ("photo", "sketch") for name in ("028.camel", "n01443537")))
+    assert built(tmp_path, "goldfish").classes == ["028.camel", "goldfish"]
+    assert "not words: 028.camel" in capsys.readouterr().err
+    data = built(tmp_path, "028.camel", "--class-names", write(tmp_path / name, text))
+    assert (data.classes, data.info["held_out"]) == (["camel", "goldfish"], ["camel"])
+    assert " camel" in data[0]["caption"] and "028" not in data[0]["caption"]
+    assert "not words" not in capsys.readouterr().err
+
+
+def test_terms_replace_a_domains_name_and_captions_are_shown(tmp_path, capsys):
+    tree(tmp_path, *(f"{d}/{name}" for d in ("photo", "Real World") for name in ("Alarm_Clock", "Mug")), count=30)
+    built(tmp_path, "alarm clock", "--terms", "real_world=snapshot, still")
+    captions = " ".join(row["caption"] for row in rows_of(tmp_path / "work", "domains"))
+    assert "snapshot" in captions and "still" in captions and "world" not in captions
+    assert "Real World: 42 training and 18 test images, captioned as 'a" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_names_in_any_script(form, tmp_path):
+    domains, classes = ["写真", "素描", "スケッチ", "ガラス絵"], ["café", "犬", "कुत्ता", "कत्त"]
+    tree(tmp_path, *(unicodedata.normalize(form, f"{domain}/{name}") for domain in domains for name in classes))
+    assert len(built(tmp_path, "café,कुत्ता", "--natural", "写真").info["held_out"]) == 2
+    assert not [path for path in trained_on(tmp_path, "素描") if path.startswith("素描/caf")]
+    variables = {"STUDY": "custom", "DOMAINS_ROOT": str(tmp_path / "data"), "NATURAL": "写真", "SEEDS": "0"}
+    data = common.Domains(tmp_path / "work")
+    runs = study.Study(variables | {"TEST_DOMAINS": "ガラス絵,素描"}).runs(["main"])
+    for run in runs:
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in run.options.items()]
+        assert common.parse_mixture(STAGES[3].parse_args(["--base", "none", *flags]), data).name == run.mixture
+    assert len({run.name for run in runs}) == 7
+    with pytest.raises(study.StudyError, match="TEST_DOMAINS"):
+        study.Study(variables | {"TEST_DOMAINS": "絵画"})
+
+
+def respelled(name, rng):
+    words = [rng.choice([str.lower, str.upper, str.title])(word) for word in name.split()]
+    joined = rng.choice([" ", "_", "-", "", ".", "  ", "\u00a0", "–", "+"]).join(words) + rng.choice(["", "", "!", " "])
+    return unicodedata.normalize(rng.choice(["NFC", "NFD", "NFKD"]), joined)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_however_it_is_nested_and_spelled_no_held_out_image_is_trained_on(seed, tmp_path):
+    rng, withheld = random.Random(seed), set()
+    nestings = ["{}/{}", "{}/images/{}", "{}/train/{}", "{}/{}/png", "{}/a/b/{}", "{}/hot dog/{}"]
+    shared = rng.choice(nestings)
+    for domain in ("photo", "sketch", "art"):
+        nesting = shared if rng.random() < 0.8 else rng.choice(nestings)
+        for name in ("crème brûlée", "hot dog", "straße sign", "mug"):
+            for _ in range(1 + (rng.random() < 0.04)):
+                folder = nesting.format(domain, respelled(name, rng))
+                tree(tmp_path, folder)
+                withheld |= {folder} if (domain, name) == ("sketch", "crème brûlée") else set()
+    fitting = shared.format("{domain}", "{class}")
+    layout = rng.choice([[], ["--layout", fitting], ["--layout", fitting], ["--layout", "{domain}/**/{class}"]])
+    try:
+        built(tmp_path, respelled("crème brûlée", rng), *layout)
+    except SystemExit as stop:
+        assert str(stop).startswith("error: ") and not (tmp_path / "work/manifests").exists()
+    else:
+        assert withheld.isdisjoint(path.rpartition("/")[0] for path in trained_on(tmp_path))
+
+
+# ---- Layouts and lists
+
+
+@pytest.mark.parametrize(
+    ("photo", "sketch", "layout"),
+    [
+        (["photo/{}"], ["sketch/png/{}"], "{domain}/**/{class}"),
+        (["photo/images/{}"], ["sketch/images/{}"], "{domain}/images/{class}"),
+        (["photo/train/{}", "photo/test/{}"], ["sketch/train/{}", "sketch/test/{}"], "{domain}/{split}/{class}"),
+        (["train/photo/{}", "val/photo/{}"], ["train/sketch/{}", "val/sketch/{}"], "{split}/{domain}/{class}"),
+    ],
+)
+def test_an_extra_level_is_named_with_the_layout_that_fits(photo, sketch, layout, tmp_path):
+    tree(tmp_path, *(folder.format(name) for folder in photo + sketch for name in ("dog", "mug")))
+    assert f"--layout '{layout}'" in refused(1, *command(tmp_path, "dog"))
+    data = built(tmp_path, "dog", "--layout", layout)
+    assert (data.classes, data.domains) == (["dog", "mug"], ["photo", "sketch"])
+    assert study.domain_names(tmp_path / "data", layout) == data.domains
+    if "{split}" in layout:
+        assert all(("train/" in row["path"]) == (row["split"] == "train") for row in rows_of(data.work, "domains"))
+
+
+def test_a_layout_never_drops_a_domain_in_silence(tmp_path):
+    tree(tmp_path, "photo/images/dog", "photo/images/mug", "art/images/dog", "sketch/dog", "sketch/mug")
+    assert "sketch/dog/0.jpg" in refused(1, *command(tmp_path, "dog", "--layout", "{domain}/images/{class}"))
+
+
+def test_domains_without_lists_stop_it_until_they_are_split_or_skipped(tmp_path):
+    tree(tmp_path, *(f"{domain}/{name}" for domain in ("art", "photo", "sketch") for name in ("mug", "dog")), count=10)
+    for domain in ("photo", "sketch"):
+        for i, split in enumerate(("train", "test")):
+            write(tmp_path / f"data/{domain}_{split}.txt", f"{domain}/mug/{i}.jpg 0\n{domain}\\dog\\{i}.jpg 1\n")
+    assert "none for art. Pass --unlisted split" in refused(1, *command(tmp_path, "dog"))
+    assert built(tmp_path, "dog", "--unlisted", "skip").domains == ["photo", "sketch"]
+    data = built(tmp_path, "dog", "--unlisted", "split")
+    assert [len(data.rows(domain, train=True)) for domain in data.domains] == [14, 2, 2]
+    assert study.domain_names(tmp_path / "data", unlisted="split") == data.domains and data.classes == ["mug", "dog"]
+
+
+# ---- Tables
+
+RECORDS = [
+    [f"{domain}/{name}/{i}.jpg", domain, name, split, f'a "{name}", drawn; twice' * (i == 0)]
+    for domain in ("photo", "sketch")
+    for name in ("café", "NA")
+    for i, split in enumerate(("train", "test"))
+]
+
+
+def as_table(delimiter=",", header=("path", "domain", "class", "split", "caption"), records=RECORDS, **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, **options).writerows([header, *records])
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        as_table(),
+        "\ufeff" + as_table(";") + ";;;;\r\n",
+        as_table("\t", ("Filename", " Domain ", "Label", "SPLIT", "Caption"), quoting=csv.QUOTE_ALL),
+        as_table(",", ("size, in px", "path", "domain", "class", "split", "caption"), [[1, *row] for row in RECORDS]),
+        as_table(records=[["./" + row[0].replace("/", "\\"), *row[1:]] for row in RECORDS]),
+        as_table(records=[[unicodedata.normalize("NFD", row[0]), *row[1:]] for row in RECORDS[::-1]]),
+    ],
+    ids=range(6),
+)
+def test_a_table_as_people_save_it(text, tmp_path):
+    tree(tmp_path, *{row[0].rpartition("/")[0] for row in RECORDS})
+    data = built(tmp_path, "NA", "--table", write(tmp_path / "t.csv", text))
+    rows = {row["path"]: row for row in rows_of(data.work, "domains")}
+    assert len(rows) == len(RECORDS) and study.domain_names(tmp_path, table=str(tmp_path / "t.csv")) == data.domains
+    for path, domain, name, split, caption in RECORDS:
+        assert (rows[path]["domain"], data.classes[rows[path]["label"]], rows[path]["split"]) == (domain, name, split)
+        assert rows[path]["caption"] == caption if caption else name in rows[path]["caption"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (as_table().encode("cp1252"), "line 2: not UTF-8"),
+        (as_table().encode("utf-16"), "not UTF-8"),
+        (as_table().replace(",test,", ",2,"), "line 3: the split is train, val or test, not '2'"),
+        (as_table(records=RECORDS + RECORDS[:1]), "line 10: photo/café/0.jpg is listed twice"),
+        (as_table().replace(",NA,", ",,"), "the class is empty"),
+        (as_table().replace("domain", "site"), "must name path and domain and class"),
+        ("path,domain,class\na.jpg,photo,hot,dog\n", "4 fields where the header has 3"),
+    ],
+    ids=range(7),
+)
+def test_a_faulty_table_is_named_with_its_cause(text, message, tmp_path):
+    tree(tmp_path, "photo/café")
+    assert message in refused(1, *command(tmp_path, "NA", "--table", write(tmp_path / "t.csv", text)))
+
+
+def test_a_quoted_comma_in_a_base_sets_header_shifts_no_column(tmp_path):
+    write(tmp_path / "a.jpg", IMAGE)
+    table = write(tmp_path / "t.csv", 'filepath,"width, px",title,url\na.jpg,64,a dog,x\n')
+    stage(1, "base", "--name", "b", "--source", table, "--work", tmp_path)
+    assert rows_of(tmp_path, "base-b") == [{"path": "a.jpg", "caption": "a dog"}]
+
+
+# ---- One dataset in four forms
+
+
+def write_hub_parquet(path, files, classes):
+    """As the hub's datasets are: an image is its bytes and its name, and a label is a number."""
+    rows = [
+        {
+            "image": {"bytes": file.read_bytes(), "path": file.name},
+            "domain": file.parts[-3],
+            "label": classes.index(file.parts[-2]),
+        }
+        for file in files
+    ]
+    about = {"info": {"features": {"label": {"names": classes, "_type": "ClassLabel"}, "image": {"_type": "Image"}}}}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = pyarrow.Table.from_pylist(rows).replace_schema_metadata({"huggingface": json.dumps(about)})
+    pyarrow.parquet.write_table(table, path)
+
+
+def contents(root, held_out, *flags):
+    data = built(root, held_out, *flags)
+    rows = [row | {"path": (data.root / row["path"]).read_bytes()} for row in rows_of(data.work, "domains")]
+    mixtures = [common.Mixture("", data.domains, "sketch"), common.Mixture("", ["photo", "sketch"], "sketch")]
+    return data.classes, rows, [splits.cell_sizes(mixture, data) for mixture in mixtures]
+
+
+@pytest.mark.parametrize("dataset", ["drawn", "pacs"])
+def test_a_tree_an_extra_level_a_table_and_parquet_give_the_same(dataset, world, tmp_path):
+    source, held_out = world / "tree", "star,crown"
+    if dataset == "pacs":
+        with tarfile.open(reference("data/pacs64.tar.gz")) as tar:
+            tar.extractall(tmp_path, filter="data")
+        source, held_out = tmp_path / "pacs64", "elephant,guitar"
+    files = list(source.glob("*/*/*.*"))
+    random.Random(0).shuffle(files)
+    for form in ("tree", "table"):
+        (tmp_path / form).mkdir()
+        (tmp_path / form / "data").symlink_to(source)
+    for domain in {file.parts[-3] for file in files}:
+        (tmp_path / "level/data" / domain).mkdir(parents=True)
+        (tmp_path / "level/data" / domain / "images").symlink_to(source / domain)
+    table = write(tmp_path / "t.csv", as_table(";", ("path", "domain", "class"), [[f, *f.parts[-3:-1]] for f in files]))
+    for shard in range(2):
+        path = tmp_path / f"hub/data/train-0000{shard}-of-00002.parquet"
+        write_hub_parquet(path, files[shard::2], sorted({file.parts[-2] for file in files}, reverse=True))
+    stage(0, "parquet", "--source", tmp_path / "hub", "--out", tmp_path / "parquet/data")
+
+    expected = contents(tmp_path / "tree", held_out)
+    assert len(expected[1]) == len(files)
+    assert contents(tmp_path / "level", held_out, "--layout", "{domain}/images/{class}") == expected
+    assert contents(tmp_path / "parquet", held_out) == expected
+    (tmp_path / "table/data").unlink()
+    shutil.copytree(source, tmp_path / "table/data")
+    write(table, table.read_text().replace(f"{source}/", ""))
+    assert contents(tmp_path / "table", held_out, "--table", table) == expected
+
+
+def test_parquets_own_splits_and_label_order_are_kept(world, tmp_path):
+    files, classes = sorted(world.glob("tree/*/[sc]*/[01].jpg")), ["star", "crown"]
+    for split, own in (("train", files[::2]), ("test", files[1::2])):
+        write_hub_parquet(tmp_path / f"hub/{split}-00000.parquet", own, classes)
+    assert "00_get_data.py parquet" in refused(1, *command(tmp_path, "star"), "--root", tmp_path / "hub")
+    stage(0, "parquet", "--source", tmp_path / "hub", "--out", tmp_path / "data")
+    data = built(tmp_path, "star")
+    assert data.classes == classes and len(data) == 12
+    assert all(row["path"].endswith("0.jpg") == (row["split"] == "train") for row in rows_of(data.work, "domains"))
+    with pytest.raises(SystemExit, match="not empty"):
+        stage(0, "parquet", "--source", tmp_path / "hub", "--out", tmp_path / "data")
+
+
+def test_img2datasets_parquet_becomes_a_base_set(tmp_path):
+    rows = [{"caption": "NA", "key": "0", "jpg": IMAGE}, {"caption": "a dead link", "key": "1", "jpg": None}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "00000.parquet")
+    stage(0, "parquet", "--source", tmp_path, "--out", tmp_path / "cc3m")
+    stage(1, "base", "--name", "b", "--source", tmp_path / "cc3m", "--work", tmp_path)
+    (row,) = rows_of(tmp_path, "base-b")
+    assert row["caption"] == "NA" and common.read_sample(tmp_path / "cc3m", row) == IMAGE
+
+
+def test_a_label_in_parquet_cannot_leave_the_folder(tmp_path):
+    rows = [{"image": IMAGE, "domain": "..", "label": "../x"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    stage(0, "parquet", "--source", tmp_path / "a.parquet", "--out", tmp_path / "out")
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.jpg")] == ["out"]
+
+
+# ---- Other datasets and files
+
+
+def test_half_sorted_imagenet_is_read_whole_or_refused(tmp_path):
+    for i in range(20):
+        write(tmp_path / "val" / ("n01443537" if i < 3 else "") / f"v{i}.JPEG", IMAGE)
+    flags = ["imagenet-val", "--source", tmp_path / "val", "--work", tmp_path / "work"]
+    assert "17 images outside <wnid> folders, and 3 in them" in refused(1, *flags)
+    lines = "".join(f"v{i},n01443537 1\n" for i in range(20))
+    write(tmp_path / "LOC_val_solution.csv", "ImageId,PredictionString\n" + lines)
+    stage(1, *flags)
+    assert len(rows_of(tmp_path / "work", "imagenet-val")) == 20
+
+
+@pytest.mark.parametrize("mask", ["0.png", "0.mask.png"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_mask_beside_an_image_is_passed_over(mask, step, tmp_path, capsys):
+    members = [("0.jpg", IMAGE), (mask, encoded(Image.new("L", (8, 8)))), ("0.txt", b"x")]
+    write_tar(tmp_path / "set/0.tar", dict(members[::step]))
+    stage(1, "base", "--name", "b", "--source", tmp_path / "set", "--work", tmp_path)
+    assert [row["member"] for row in rows_of(tmp_path, "base-b")] == ["0.jpg"]
+    assert f"passed over 1 images, such as 0.tar:{mask}" in capsys.readouterr().err
+
+
+RED = Image.new("RGB", (16, 16), (200, 0, 0))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        encoded(RED, "JPEG", exif=b"Exif\0\0XX\0*\0\0\0\x08rubbish", dpi=(72, 72)),
+        encoded(RED, "JPEG", exif=b"Exif\0\0MM\0*\xff\xff"),
+        encoded(RED, "PNG", icc_profile=bytes(2_000_000)),
+        encoded(RED, "AVIF"),
+    ],
+    ids=["exif", "short exif", "profile", "avif"],
+)
+def test_whatever_pillow_can_give_the_pixels_of_is_read(data):
+    assert np.abs(np.asarray(common.decode_image(data), int) - np.asarray(RED)).max() < 4
+    assert build.is_image("a.AVIF")
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "a.jpg", "wb") as file:
+        file.truncate(8_000_000_000)
+    flags = ["base", "--name", "b", "--source", write(tmp_path / "t.tsv", "filepath\ttitle\na.jpg\tx")]
+    message = refused(1, *flags, "--work", tmp_path / "work")
+    (tmp_path / "a.jpg").unlink()
+    assert "a.jpg: 8,000,000,000 bytes, which is over the limit of 1,000,000,000" in message
+
+
+@pytest.mark.parametrize("key", ["model_state_dict", "model", None])
+def test_outside_checkpoints_with_numpy_beside_the_weights(key, tmp_path):
+    state, beside = {"w": torch.ones(2)}, {"best": np.float32(0.5), "epoch": np.int64(3), "curve": np.zeros(3)}
+    torch.save(beside | ({key: state} if key else state), tmp_path / "a.pt")
+    assert list(common.read_weights(tmp_path / "a.pt")) == ["w"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_and_a_tokenizers_package_are_named(tmp_path, monkeypatch):
+    torch.jit.save(torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)), tmp_path / "a.pt")
+    with pytest.raises(common.UserError, match="TorchScript"):
+        common.read_weights(tmp_path / "a.pt")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(common.UserError, match="pip install transformers"):
+        common.tokenizer("ViT-B-16-SigLIP")
+
+
+# ---- Mixtures and the audit
+
+
+def test_a_budget_that_fits_changes_only_the_test_domain_that_needs_it(tmp_path):
+    tree(tmp_path, *(f"{domain}/{name}" for domain in ("photo", "art") for name in ("cat", "dog", "mug")), count=10)
+    tree(tmp_path, "sketch/cat", "sketch/dog", "sketch/mug", count=30)
+    built(tmp_path, "dog")
+    leave_out = ["--domains", "art", "--test-domain", "sketch", "--work", tmp_path / "work"]
+    assert "21 fewer than the budget of 63. --budget fit" in refused(2, *leave_out)
+    lines = ["domains\ttest_domain\tbudget", *(f"{d}\tsketch\tfit" for d in ("art", "sketch", "all"))]
+    table = write(tmp_path / "t.tsv", "\n".join([*lines, "photo\t-\tfit", "all\tart\tfit"]))
+    stage(2, "--table", table, "--work", tmp_path / "work")
+    files = [path for path in tmp_path.glob("work/splits/*.json") if "audit" not in path.name]
+    assert {path.stem: len(read(path)["rows"]["domains"]) for path in files} == {
+        "art+photo_test-sketch_fit": 42,
+        "photo+sketch_test-sketch_fit": 42,
+        "all_test-sketch_fit": 42,
+        "photo": 21,
+        "all_test-art": 35,
+    }
+
+
+def test_the_audit_names_each_placeholder_once_and_misses_no_copy(world, tmp_path):
+    shutil.copytree(world / "tree", tmp_path / "data")
+    for path in random.Random(0).sample(sorted(tmp_path.glob("data/*/*/*")), 120):
+        write(path, IMAGE)
+    stage(1, *(flag for flag in command(tmp_path, "star,crown,moon") if flag != "--skip-images"))
+    data = common.Domains(tmp_path / "work")
+    train, test = np.flatnonzero(data.train), splits.held_out_tests(data)
+    alike = (
+        splits.directions(data.fingerprints[train]) @ splits.directions(data.fingerprints[test]).T >= splits.NEAR_COPY
+    )
+    found = collections.Counter((match["train_row"], match["test_row"]) for match in splits.copies(data, data))
+    assert {a for a, _ in found} == set(train[alike.any(1)]) and {b for _, b in found} == set(test[alike.any(0)])
+    assert found.total() <= alike.any(1).sum() + alike.any(0).sum() < alike.sum() / 5

@@ -1,0 +1,277 @@
+"""What a recipe can change in 03_train.py, and recipes side by side in the report."""
+
+import json
+import math
+
+import numpy as np
+import open_clip
+import pytest
+import timm
+import torch
+from helpers import RUN, STAGES, TRAIN, assert_identical, on_ranks, read, refused, stage, weights, write
+from scipy import stats
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_model import assert_near, batch, gradients, normalised, trainer
+from test_report import plant, study, table  # noqa: F401
+from test_train import stop_at
+
+import common
+import results
+import study as studies
+
+train = STAGES[3]
+
+# ---- Negatives
+
+DOMAINS = torch.tensor([0, 1, 1, 0, 2, 0, 0, 1, 1, 3, 0, 2, 1, 0, 0, 1])  # one is alone in its domain
+
+
+def naive_loss(model, images, tokens, objective):
+    """Each domain is a batch of its own."""
+    pictures = model.encode_image(normalised(images), normalize=True)
+    texts, total = model.encode_text(tokens, normalize=True), 0
+    for domain in DOMAINS.unique():
+        own, scale = domain == DOMAINS, model.logit_scale.exp()
+        criterion = open_clip.loss.SigLipLoss() if objective == "siglip" else open_clip.loss.ClipLoss()
+        total += own.sum() * criterion(pictures[own], texts[own], scale, model.logit_bias)
+    return total / len(DOMAINS)
+
+
+@pytest.mark.parametrize("objective", ["clip", "siglip"])
+def test_same_domain_negatives_hold_across_processes_and_micro_batches(objective, tmp_path):
+    def rank():
+        common.launch()
+        ours = trainer("ViT-tiny", objective, 16, 4, "micro-batches", "--negatives", "same-domain")
+        torch.save(gradients(ours, (*batch(16), DOMAINS)), tmp_path / f"{common.rank()}.pt")
+
+    assert on_ranks(2, rank) == [0, 0]
+    torch.manual_seed(0)
+    stock = open_clip.create_model("ViT-tiny", **common.OBJECTIVES[objective].model_options).train()
+    expected = naive_loss(stock, *batch(16), objective)
+    expected.backward()
+    for i in range(2):
+        loss, found = torch.load(tmp_path / f"{i}.pt")
+        assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
+        assert_near(found, {f"model.{name}": p.grad for name, p in stock.named_parameters()})
+
+
+def test_the_base_set_counts_as_the_natural_domain(work):
+    data, args = common.Domains(work), train.parse_args(["--base", "web", "--negatives", "same-domain"])
+    rows = [data.rows(domain, train=True)[0] for domain in ("sketch", "photo", "cartoon")]
+    samples = train.Samples({common.Manifest(work, "base-web"): range(2), data: rows}, args, (8, 8))
+    assert [data.domains[i] for i in samples[0, range(5)][2]] == ["photo", "photo", "sketch", "photo", "cartoon"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--negatives same-domain --objective supervised --base none", "does nothing to supervised"),
+        ("--lock image", "give --init too"),
+        ("--epochs 0", "give --init too"),
+        ("--init weights/gone.pt", "neither a file nor"),
+        ("--init timm/resnet18.a1_in1k --lock text", "needs a pretrained text tower"),
+        ("--init timm/resnet18.a9", "timm has no weights"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(flags, message, work):
+    assert message in refused(3, *TRAIN, *flags.split(), "--work", work)
+
+
+# ---- Augmentation
+
+
+def test_augmentation_resumes_to_the_bit_with_any_workers(work, finished):
+    flags = [*TRAIN, "--work", work, "--augment"]
+    stage(3, *flags, "flip,jitter,grey,trivial", "--out", work / "whole")
+    stop_at(4, *flags, "trivial, grey,jitter,flip", "--out", work / "broken", "--workers", 2)
+    stage(3, *flags, "flip,jitter,grey,trivial", "--out", work / "broken")
+    assert_identical(weights(work / "broken"), weights(work / "whole"))
+    assert not torch.equal(*(weights(folder)["visual.conv1.weight"] for folder in (work / "whole", finished)))
+
+
+def test_each_augmentation_does_what_it_says(work):
+    def images(*flags):
+        args = train.parse_args(["--base", "web", "--crop", "0", *flags])
+        samples = train.Samples({common.Manifest(work, "base-web"): range(16)}, args, (32, 32))
+        return torch.cat([samples[epoch, range(16)][0] for epoch in range(20)])
+
+    def share(a, b):
+        return (a == b).flatten(1).all(1).float().mean().item()
+
+    plain, flipped, grey = images(), images("--augment=flip"), images("--augment=grey")
+    assert share(flipped, plain) + share(flipped, plain.flip(2)) == 1 and 0.4 < share(flipped, plain) < 0.6
+    assert 0.12 < share(grey[..., 0], grey[..., 1]) < 0.28
+    assert 0.12 < share(images("--augment=jitter"), plain) < 0.28 and share(images("--augment=trivial"), plain) < 0.3
+
+
+# ---- Starting from weights
+
+
+def as_hub_folder(run, folder):
+    config = {"model_cfg": common.MODEL_CONFIGS["RN-tiny"], "preprocess_cfg": {"mean": [0.5] * 3, "std": [0.4] * 3}}
+    write(folder / "open_clip_config.json", json.dumps(config))
+    write(folder / "open_clip_pytorch_model.bin", (run / "model.pt").read_bytes())
+    return f"local-dir:{folder}"
+
+
+@pytest.mark.parametrize("kind", ["file", "tag", "hub"])
+def test_with_no_training_it_predicts_as_stock_open_clip(kind, work, finished, monkeypatch):
+    if kind == "tag":
+        tags = {"ours": {"file": str(finished / "model.pt"), "mean": (0.3,) * 3, "std": (0.2,) * 3}}
+        monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "RN-tiny", tags)
+    init = {"file": str(finished / "model.pt"), "tag": "ours", "hub": as_hub_folder(finished, work / "hub")}[kind]
+    stage(3, *TRAIN, "--init", init, "--epochs", 0, "--work", work, "--out", work / "r")
+    stage(4, work / "r", "--work", work)
+
+    name, pretrained = (init, None) if kind == "hub" else ("RN-tiny", init)
+    model, _, transform = open_clip.create_model_and_transforms(name, pretrained)
+    data, found = common.Domains(work), np.load(work / "r/predictions.npz")
+    with torch.no_grad():
+        classifier = open_clip.build_zero_shot_classifier(
+            model.eval(), open_clip.tokenize, data.classes, common.PROMPTS
+        )
+        images = torch.stack([transform(data.image(row)) for row in found["row"]])
+        logits = model.encode_image(images, normalize=True) @ classifier
+    assert (logits.topk(5).indices.numpy() == found["top5"]).all()
+    margins = logits[:, ~data.held_out].max(1).values - logits[:, data.held_out].max(1).values
+    assert margins.numpy() == pytest.approx(found["margin"], abs=1e-5)
+
+
+def test_names_on_the_hub():
+    spelled = {
+        "laion/CLIP-ViT-B-32-laion2B-s34B-b79K": "hf-hub:laion/CLIP-ViT-B-32-laion2B-s34B-b79K",
+        "timm/ViT-B-16-SigLIP": "hf-hub:timm/ViT-B-16-SigLIP",
+        "hf-hub:timm/resnet18.a1_in1k": "timm/resnet18.a1_in1k",
+        "runs/model.pt": "runs/model.pt",
+        "openai": "openai",
+    }
+    assert {name: train.full_name(name) for name in spelled} == spelled
+
+
+@pytest.mark.parametrize(("tower", "objective"), [("image", "clip"), ("text", "blip"), ("image", "supervised")])
+def test_a_locked_tower_does_not_move(tower, objective, work, finished):
+    flags = [*TRAIN, "--init", finished / "model.pt", "--lock", tower, "--objective", objective, "--epochs", 1]
+    stage(2, "--domains", "all", "--test-domain", "sketch", "--work", work)
+    flags += ["--base", "none", "--recompute", "blocks", "--work", work, "--out", work / "r"]
+    assert on_ranks(2, stage, 3, *flags) == [0, 0]
+    before, after = weights(work / "r") | torch.load(work / "r/epochs/0.pt"), weights(work / "r")
+    assert all(torch.equal(before[name], value) for name, value in weights(finished).items() if name in before)
+    moved = {name for name in after if not torch.equal(before[name], after[name])} - {"logit_scale"}
+    assert moved and all(name.startswith("visual.") != (tower == "image") for name in moved)
+
+
+def test_a_timm_tower_with_real_weights_is_scored_before_and_after_with_a_caveat(work, monkeypatch):
+    try:
+        stock = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    except Exception as error:
+        pytest.skip(f"the hub cannot be reached: {error!r}")
+    flags = ["--init", "timm/resnet18.a1_in1k", "--lock", "image", "--epochs", 1, "--snapshot-every", 0]
+    stage(3, *TRAIN, *flags, "--work", work)
+    folder = work / "runs" / RUN
+    monkeypatch.setattr(timm.models._builder, "load_pretrained", None)  # scoring downloads nothing
+    model = common.Run(folder, read(folder / "config.json")).load(torch.device("cpu"))
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(model.visual(images), stock(images), atol=1e-4, rtol=1e-4)
+    assert tuple(model.visual.preprocess_cfg["mean"]) == stock.pretrained_cfg["mean"]
+
+    stage(4, RUN, "--final-only", "--work", work)
+    scores = read(folder / "eval.json")
+    assert "may have seen" in scores["domains"]["sketch"]["caveat"] and scores["init"]["before_training"]["epoch"] == 0
+    stage(6, "--work", work)
+    page = (work / "report/index.html").read_text()
+    assert page.index("may have seen the held-out cells") < page.index("<h2>") and "figures/losses.pdf" in page
+    before = 100 * scores["init"]["before_training"]["domains"]["sketch"]["held_out"]
+    assert float(table(work, "before-training")[0]["held-out, before"]) == pytest.approx(before)
+    assert {row["init"] for row in results.rows(work)} == {"timm/resnet18.a1_in1k"}
+
+
+# ---- TensorBoard
+
+
+def test_tensorboard_has_each_step_once_and_each_snapshots_scores(work, finished):
+    stop_at(3, *TRAIN, "--tensorboard", "--log-every", 2, "--work", work)
+    stage(3, *TRAIN, "--tensorboard", "--log-every", 2, "--work", work)
+    stage(4, RUN, "--work", work)
+    folder = work / "runs" / RUN
+    assert_identical(weights(folder), weights(finished))
+    losses = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")
+    assert [(e.step, e.value) for e in losses] == [(e["step"], e["loss"]) for e in results.Result(folder).log()]
+    scores = EventAccumulator(str(folder / "tensorboard/scores")).Reload().Scalars("sketch/held_out")
+    expected = [point["domains"]["sketch"]["held_out"] for point in read(folder / "eval.json")["epochs"]]
+    assert [e.step for e in scores] == [0, 6, 12] and [e.value for e in scores] == pytest.approx(expected)
+
+
+# ---- Which runs a recipe has
+
+
+def names(tmp_path, text, **variables):
+    given = {"RECIPES": str(write(tmp_path / "r.toml", text)), "SETUPS": "cg-high", "SEEDS": "0", "FOCUS": ""}
+    return {run.recipe: run.name for run in studies.Study(given | variables).runs(["compare"])}
+
+
+def test_recipes_that_are_equal_share_their_runs(tmp_path):
+    recipes = {
+        "base": "",
+        "spelled-out": "--negatives all --lr=0.0015 --model RN-tiny --captions standard --workers 2 --tensorboard",
+        "one": "--augment flip,grey --lr 1e-2",
+        "same": "--lr 0.01 --augment 'grey, flip'",
+        "other": "--augment flip,grey --lr 1e-3",
+        "crop": "--crop 0.9",  # the demo's is 0
+        "aligned": "--captions aligned --objective siglip",
+    }
+    found = names(tmp_path, "\ufeff" + "".join(f'{name} = "{flags}"\r\n' for name, flags in recipes.items()))
+    assert found["base"] == found["spelled-out"] == "RN-tiny_clip_imagenet-captions_all_test-clipart_seed0"
+    assert found["one"] == found["same"] and len(set(found.values())) == 5
+    assert found["aligned"] == "RN-tiny_siglip_imagenet-captions_all_test-clipart_aligned_seed0"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('a = ""', "then one for each other recipe"),
+        ('a = ""\nb = --lr 1', "line 2"),
+        ('a = ""\na = "--lr 1"', "a name of its own"),
+        ('a = ""\nb = "--seed 1"', "none takes --seed"),
+        ('a = ""\nb = "lr 1"', "'lr' is not a flag"),
+        ('a = ""\n[b]\nlr = 1', "such as"),
+        ('a = ""\né = "--lr 1"'.encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_faulty_file_of_recipes_is_named_with_its_cause(text, message, tmp_path):
+    with pytest.raises(studies.StudyError, match=message):
+        names(tmp_path, text)
+
+
+# ---- Their differences
+
+
+def compared(data, gains, *more):
+    """A baseline, and a recipe for each list of gains by seed."""
+    recipes = {}
+    for lr, own in enumerate([[0, 0, 0], *gains]):
+        runs = [plant(data, "all sketch", 20 + gain, seed=seed, lr=lr).name for seed, gain in enumerate(own)]
+        recipes[f"r{lr}"] = {"flags": f"--lr {lr}", "runs": runs}
+    recipes |= dict.fromkeys(more, recipes["r0"])
+    common.write_json(data.work / "plan.json", {"recipes": recipes})
+    return {(c.recipe, c.measure): c for c in results.comparisons(results.Study(data.work))}
+
+
+def test_intervals_widen_with_the_number_of_distinct_recipes(study):  # noqa: F811
+    gains = np.array([8, 11, 14])
+    for count in (1, 3):
+        found = compared(study, [gains.tolist()] * count, "twin")
+        # By hand: four classes of 50 images, each with two imaginary ones.
+        per_image = (np.arange(50) >= 20) * (np.arange(50) < 20 + gains[:, None])
+        mean, square = per_image.mean(0).sum() / 52, ((per_image.mean(0) ** 2).sum() + 2) / 52
+        quantile = 1 - 0.025 / count
+        images, seeds = (square - mean**2) / 50 / 4, (gains / 50).var(ddof=1) / 3
+        reach = 100 * math.sqrt(stats.norm.ppf(quantile) ** 2 * images + stats.t.ppf(quantile, 2) ** 2 * seeds)
+        for measure in ("held-out", "seen"):
+            assert found["r1", measure].difference == pytest.approx((22, 22 - reach, 22 + reach))
+            assert found["r1", measure].baseline == pytest.approx(40)
+        assert found["r1", "held-out"].verdict == ("higher" if count == 1 else "undecided")
+        assert found["twin", "held-out"].difference == (0, 0, 0)
+
+
+def test_two_seeds_give_no_verdict(study):  # noqa: F811
+    assert {c.verdict for c in compared(study, [[25, 25]]).values()} == {"undecided"}
