@@ -99,7 +99,9 @@ def test_each_augmentation_does_what_it_says(work):
         return (a == b).flatten(1).all(1).float().mean().item()
 
     plain, flipped, grey = images(), images("--augment=flip"), images("--augment=grey")
-    assert share(flipped, plain) + share(flipped, plain.flip(2)) == 1 and 0.4 < share(flipped, plain) < 0.6
+    assert (
+        share(flipped, plain) + share(flipped, plain.flip(2)) == pytest.approx(1) and 0.4 < share(flipped, plain) < 0.6
+    )
     assert 0.12 < share(grey[..., 0], grey[..., 1]) < 0.28
     assert 0.12 < share(images("--augment=jitter"), plain) < 0.28 and share(images("--augment=trivial"), plain) < 0.3
 
