@@ -949,16 +949,21 @@ def watch_neighbour(own: int, count: int) -> None:
     So a peer that is dead or frozen ends the job, and one that is merely slow does not. Beats are counted, and not
     timed, so that a whole job may be suspended.
     """
-    address, neighbour = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), (own + 1) % count
-    heard, silent = 0, 0
-    with contextlib.suppress(RuntimeError):  # the store has gone with its process
-        store = dist.TCPStore(*address, timeout=datetime.timedelta(seconds=BEAT_SECONDS * MISSED_BEATS))
-        while silent < MISSED_BEATS and not LEAVING.wait(BEAT_SECONDS):
-            store.add(f"clipstudy/beats/{own}", 1)
-            beats = store.add(f"clipstudy/beats/{neighbour}", 0)
-            heard, silent = beats, silent + 1 if beats == heard else 0
-    if not LEAVING.wait(BEAT_SECONDS):
-        abort(SystemExit(f"error: process {own} has lost touch with the others. {AFTER_A_FAULT}"))
+    heard = [0]
+
+    def beat() -> None:  # a thread of its own, as a frozen store never answers
+        with contextlib.suppress(RuntimeError):
+            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            while not LEAVING.wait(BEAT_SECONDS / 2):
+                store.add(f"clipstudy/beats/{own}", 1)
+                heard[0] = store.add(f"clipstudy/beats/{(own + 1) % count}", 0)
+
+    threading.Thread(target=beat, daemon=True).start()
+    last, silent = 0, 0
+    while not LEAVING.wait(BEAT_SECONDS):
+        last, silent = heard[0], silent + 1 if heard[0] == last else 0
+        if silent >= MISSED_BEATS:
+            abort(SystemExit(f"error: process {own} has lost touch with the others. {AFTER_A_FAULT}"))
 
 
 def leave_group() -> None:

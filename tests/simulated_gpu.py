@@ -128,6 +128,9 @@ def simulated_gpu(capability=8, memory=40e9):
         patch.setattr(torch.cuda, "manual_seed_all", lambda _: None)
         patch.setattr(torch.autograd, "_engine_run_backward", backward)
         patch.setattr(torch.autocast, "__init__", lambda self, device_type, *a, **k: autocast(self, "cpu", *a, **k))
+        patch.setattr(torch.accelerator, "is_available", lambda: False)
+        patch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
+        patch.setitem(torch.utils.checkpoint._allowed_determinism_checks_to_fns, "default", lambda x: x.shape)
         patch.setattr(torch.utils.checkpoint, "_infer_device_type", lambda *_: "cpu")
         patch.setattr(torch.utils.data.DataLoader, "__init__", lambda *a, **k: loader(*a, **k | {"pin_memory": False}))
         with mode:

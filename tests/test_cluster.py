@@ -60,6 +60,7 @@ def test_a_lost_process_ends_the_other_and_leaves_a_whole_checkpoint(fault, vict
 
     monkeypatch.setattr(train.Trainer, "step", step)
     monkeypatch.setattr(train, "STUCK_MINUTES", 0.1)
+    monkeypatch.setattr(common, "BEAT_SECONDS", 0.25)
     monkeypatch.setattr(torch.distributed, "destroy_process_group", signal.pause)  # as NCCL's may
     codes = on_ranks(2, stage, 3, *TRAIN, "--work", work)
     assert codes[1 - victim] == 1 and codes[victim] == (-signal.SIGKILL if fault == "killed" else 1)
@@ -76,7 +77,7 @@ def test_a_frozen_process_ends_a_wait_of_any_length_and_a_slow_one_does_not(froz
         if common.rank() == frozen:
             os.kill(os.getpid(), signal.SIGSTOP)
         elif frozen is None:
-            time.sleep(4 * common.rank())
+            time.sleep(3 * common.rank())
         else:  # so that the test need not wait for the frozen one
             abort = common.abort
             common.abort = lambda error: (os.kill(pids[frozen], signal.SIGKILL), abort(error))
@@ -102,7 +103,7 @@ def test_captions_are_priced_at_their_length(work):
     args = train.parse_args([*map(str, TRAIN), "--model", "ViT-tiny"])
     train.resolve_settings(args, None, torch.device("cpu"))
     samples = train.Samples({common.Manifest(work, "base-web"): range(16)}, args, (32, 32))
-    assert train.usual_length(samples) == 10  # "a very a very fine music_note", or one token fewer
+    assert train.usual_length(samples) == 9  # "a very a very fine music_note" has 10, and the next longest 8
     objective = train.Trainer(args, torch.device("cpu")).objective
     (image, longest), (_, usual) = train.activation_bytes(objective), train.activation_bytes(objective, 10)
     assert usual < longest / 5

@@ -134,7 +134,7 @@ def test_evaluation_is_in_mixed_precision_and_its_waits_do_not_grow_with_the_bat
 
 @pytest.mark.parametrize("analysis", ["embeddings", "sae", "cka", "circuits"])
 def test_each_analysis_keeps_its_tensors_together(analysis, work, run):
-    flags = ["--projection", "pca", "--epochs", 1, "--classes", "held-out", "--steps", 1, "--images", 2]
+    flags = ["--projection", "pca", "--epochs", 1, "--classes", "held-out", "--steps", 2, "--images", 2]
     with simulated_gpu() as gpu:
         stage(5, analysis, RUN, *ALONE, *flags, "--work", work)
     assert gpu.waits and read(run / "analysis" / f"{analysis}.json")["classes"]
