@@ -282,7 +282,7 @@ def on_disk(root: Path, path: str) -> str:
     if path.isascii() and "\\" not in path:
         return path
     forward = path.replace("\\", "/")
-    spellings = (path, forward, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD")))  # type: ignore[arg-type]
+    spellings = (path, forward, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD")))
     return next((spelling for spelling in spellings if os.path.exists(root / spelling)), path)
 
 
@@ -323,7 +323,8 @@ def rows_from_lists(root: Path, domains: list[str], layout: str = LAYOUT) -> tup
 
 def rows_from_tree(root: Path, domains: list[str], layout: str = LAYOUT) -> tuple[list[Json], list[str]]:
     """Of these top folders. Also the classes, in order."""
-    rows, ignored, outside, pattern = [], [], [], compile_layout(layout)
+    rows: list[Json] = []
+    ignored, outside, pattern = [], [], compile_layout(layout)
     for path in itertools.chain.from_iterable(files_under(root, folder) for folder in domains):
         place = pattern.match(path)
         if place and is_image(path):
@@ -506,7 +507,7 @@ def name_domains(rows: list[Json], notes: list[str]) -> list[str]:
     alike = collections.defaultdict(list)
     for spelling in sorted({row["domain"] for row in rows}):
         alike[name_key(spelling)].append(spelling)
-    names = {}
+    names: dict[str, str] = {}
     for spellings in alike.values():
         names |= dict.fromkeys(spellings, spellings[0])
         if len(spellings) > 1:
@@ -784,7 +785,7 @@ def captioned(row: Json, has_image: bool, text: IO[bytes] | None) -> Json:
 def index_tar(root: Path, path: str) -> list[Json]:
     """Where each image lies in an uncompressed tar. A cut-off tar gives its whole samples and one fault."""
     members: dict[str, tarfile.TarInfo] = {}
-    rows, size = [], (root / path).stat().st_size
+    rows, size = list[Json](), (root / path).stat().st_size
     try:
         with tarfile.open(root / path, "r:") as tar:
             try:

@@ -369,7 +369,7 @@ def architecture_of(args: argparse.Namespace) -> Json:
     if not timm.is_model_pretrained(tower):
         raise UserError(f"timm has no weights called {tower}: see timm.list_pretrained()")
     size = architecture["vision_cfg"].get("image_size", 224)
-    options: Json = {"img_size": size} if timm.get_pretrained_cfg(tower).fixed_input_size else {}
+    options: Json = {"img_size": size} if timm.get_pretrained_cfg_value(tower, "fixed_input_size") else {}
     trunk = timm.create_model(tower, num_classes=0, **options)
     vision = {"timm_model_name": tower, "timm_proj": "none", "timm_pool": None, "timm_model_kwargs": options}
     return architecture | {"embed_dim": trunk.head_hidden_size, "vision_cfg": vision | {"image_size": size}}
@@ -380,12 +380,12 @@ def starting_model(args: argparse.Namespace, outputs: int) -> Any:
     if args.init == "none":
         return common.create_model(args.model, args.objective, outputs)
     if tower := timm_tower(args.init):
-        shape, settings = architecture_of(args), timm.get_pretrained_cfg(tower)
+        shape = architecture_of(args)
         vision = shape["vision_cfg"] | {"timm_model_pretrained": True}
         model = common.create_model(
             args.model, args.objective, outputs, embed_dim=shape["embed_dim"], vision_cfg=vision
         )
-        model.visual.preprocess_cfg |= {"mean": settings.mean, "std": settings.std}
+        model.visual.preprocess_cfg |= {key: timm.get_pretrained_cfg_value(tower, key) for key in ("mean", "std")}
         return model
     model = common.create_model(args.model, args.objective, outputs, load_weights=False)
     source = common.load_outside(args.model, "" if args.init == args.model else args.init)

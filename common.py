@@ -982,7 +982,8 @@ def host_group() -> Any:
 def limit_waits(minutes: float) -> None:
     """For work that keeps in step: a peer that lives but is stuck, as on a dead disk, ends the job too."""
     if world_size() > 1:
-        for group in (host_group(), dist.group.WORLD):
+        groups: list[Any] = [host_group(), dist.group.WORLD]
+        for group in groups:
             group.set_timeout(datetime.timedelta(minutes=minutes))
 
 

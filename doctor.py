@@ -152,7 +152,7 @@ class Doctor:
         flags = "--base none --domains all --model RN-tiny --batch-size 8 --epochs 3 --warmup 2 --snapshot-every 0"
         shared = [*flags.split(), "--workers", "0", "--device", self.device.type, "--work", str(self.scratch), "--out"]
         killed, whole = self.scratch / "killed", self.scratch / "whole"
-        command = [sys.executable, train.__file__, *shared, str(killed)]
+        command = [sys.executable, str(train.__file__), *shared, str(killed)]
         with open(self.scratch / "log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as job:
             deadline = time.monotonic() + PATIENCE
             while job.poll() is None and not (killed / "last.pt").exists() and time.monotonic() < deadline:

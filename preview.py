@@ -89,7 +89,7 @@ def setups(folds: list[Domains], page: Any) -> None:
 def cells(data: Domains, page: Any) -> None:
     counts = np.zeros((len(data.classes), len(data.domains), 2), int)  # test, train
     np.add.at(counts, (data.label, data.domain, data.train.astype(int)), 1)
-    rows, small = [], []
+    rows, small = list[Json](), list[Json]()
     for name, held_out, own in zip(data.classes, data.held_out, counts, strict=True):
         about = {"class": name, "group": "held-out" if held_out else "seen"}
         rows.append(

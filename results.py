@@ -525,7 +525,7 @@ class Study:
 
     def impossible_runs(self) -> dict[str, str]:
         """Planned runs whose mixtures cannot be made, each with the reason."""
-        gaps = {}
+        gaps: dict[str, str] = {}
         for path in sorted(self.data.work.glob("splits/[!.]*.gap.json")):
             gap, ending = read_json(path), f"_{path.name.removesuffix('.gap.json')}_seed"
             if gap["manifests"]["domains"] == self.data.info["digest"]:
