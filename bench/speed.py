@@ -247,6 +247,29 @@ def loading(setting: Setting, ours: bool, cache: bool) -> Timing:
     return timing(rates, torch.tensor(np.array([table[i]["image"] for i in range(4)])))
 
 
+def loading_parts(setting: Setting) -> None:
+    """Where a loader's time goes, in processor time, as the parts are too brief to time on a busy machine's clock."""
+    torch.set_num_threads(1)
+    common.launch()
+    manifest, rows = common.Manifest(setting.work, "base-load"), range(PHOTOS)
+    samples = train.Samples({manifest: rows}, train.parse_args(["--base", "load"]), (224, 224))
+    transform, tokenizer = open_clip.image_transform(224, is_train=True), common.tokenizer("RN50")
+    table = CsvDataset(setting.work / "load.tsv", transform, "filepath", "title", tokenizer=tokenizer)
+    parts: dict[str, Callable[[int], Any]] = {
+        "reading and decoding": manifest.read_image,
+        "and cropping": lambda row: samples.image(0, row),
+        "and the caption": lambda row: (train.tokenize.cache_clear(), samples[0, [row]]),
+        "open_clip's whole sample": table.__getitem__,
+    }
+    milliseconds: dict[str, list[float]] = {name: [] for name in parts}
+    for _, (name, part) in itertools.product(range(5), parts.items()):
+        start = time.process_time()
+        for row in rows:
+            part(row)
+        milliseconds[name].append(1000 * (time.process_time() - start) / PHOTOS)
+    print("\nA sample, in ms: " + "; ".join(f"{name} {spread(own)}" for name, own in milliseconds.items()), flush=True)
+
+
 def classifier(setting: Setting, ours: bool) -> Timing:
     model, tokenizer = rn50(setting, ours), common.tokenizer("RN50")
     names, results = [*common.HELD_OUT, *common.imagenet_classes()][: setting.classes], []
@@ -382,7 +405,7 @@ def print_rows(names: list[str], setting: Setting) -> None:
 def main() -> None:
     parser = common.new_parser(__doc__)
     usual = [*ROWS, *studies.ROWS]
-    parser.add_argument("--rows", nargs="+", choices=[*usual, "compile"], default=usual, help="compile is not usual")
+    parser.add_argument("--rows", nargs="+", choices=[*usual, "compile", "profile"], default=usual)
     parser.add_argument("--pacs", type=Path, help="PACS at 64 px, as <domain>/<class>/<image>, for the whole studies")
     parser.add_argument("--classes", type=int, help="for the classifier (default: 345 on a GPU, 5 or 3 on a CPU)")
     parser.add_argument("--compile", action="store_true", help="torch.compile in our trainer and the fastest peer")
@@ -405,6 +428,8 @@ def main() -> None:
             print_rows(rows, setting)
         if rows := [name for name in args.rows if name in studies.ROWS]:
             studies.print_rows(rows, setting.work, args.pacs and args.pacs.resolve())
+        if "profile" in args.rows:
+            apart(loading_parts, setting)
         if "compile" in args.rows:
             print_compiling(setting)
 
