@@ -18,6 +18,7 @@ import functools
 import importlib.metadata
 import json
 import math
+import os
 import platform
 import random
 import re
@@ -350,6 +351,7 @@ def sample_order(rows: int, args: argparse.Namespace, first_step: int) -> Iterat
 
 def full_name(init: str) -> str:
     """--init, with `timm/` before a timm image tower and `hf-hub:` before a whole model from the hub."""
+    init = os.path.expanduser(init)  # no shell has seen a recipe
     name = init.removeprefix("hf-hub:")
     is_file = Path(init).exists() or init.endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors"))
     if is_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):

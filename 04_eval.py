@@ -294,14 +294,15 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--imagenet", action="store_true", help="also score ImageNet validation (not supervised runs)")
     parser.add_argument("--final-only", action="store_true", help="leave the snapshots unscored")
     common.add_inference_args(parser)
-    parser.set_defaults(precision=None)  # it depends on the device
-    return parser.parse_args()
+    parser.set_defaults(precision=None)
+    args = parser.parse_args()
+    args.precision = args.precision or ("fp16" if args.device != "cpu" and torch.cuda.is_available() else "fp32")
+    return args
 
 
 def main() -> None:
     args = parse_args()
     device = common.launch(distributed=False, asked=args.device)
-    args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
     data = Domains(args.work, args.data_root)
     imagenet = Manifest(args.work, "imagenet-val", args.data_root) if args.imagenet else None
     runs = common.open_runs(args.runs, args, data)

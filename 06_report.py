@@ -631,12 +631,7 @@ def draw_recipes(found: list[results.Comparison]) -> Figure:
     return figure
 
 
-def recipe_row(study: Study, c: results.Comparison) -> Json:
-    notes = []
-    if any(run.init for run, _ in c.runs):
-        notes.append("pretrained weights may have seen the held-out cells")
-    if collapsed := {run for run, domain in c.runs if results.collapse(study, run, domain)}:
-        notes.append(f"{counted(len(collapsed), 'run')} collapsed")
+def recipe_row(c: results.Comparison) -> Json:
     return {
         "recipe": c.recipe,
         "setup": c.setup,
@@ -646,7 +641,7 @@ def recipe_row(study: Study, c: results.Comparison) -> Json:
         "verdict": c.verdict,
         "test domains": ", ".join(c.domains),
         "from": str(c.design),
-        "beware": "; ".join(notes) or None,
+        "beware": "; ".join(c.caveats) or None,
     }
 
 
@@ -661,8 +656,8 @@ def compared(study: Study, page: Page) -> None:
         done = f"{len(scored.intersection(recipe['runs']))} of {len(recipe['runs'])}"
         rows.append({"recipe": name, "flags": recipe["flags"] or "(the study's own)", "runs scored": done})
     page.table("recipe-flags", rows, "The first is the baseline.")
-    if unlike := results.differences(unique(run for c in found for run, _ in c.runs)):
-        page.text(f"Besides their flags, these runs are unlike: {'; '.join(unlike)}.", style="warning")
+    if unlike := results.differences(unique(run for c in found for run, _ in c.runs), same_recipe=False):
+        page.text(f"Among these runs, {'; '.join(unlike)}.", style="warning")
 
     level = 100 * (1 - 2 * results.corrected_tail(study))
     caption = (
@@ -673,11 +668,12 @@ def compared(study: Study, page: Page) -> None:
     page.figure("recipes", draw_recipes(found), caption)
     caption = (
         "Balanced top-1 (%) on held-out and on seen classes, the area under the curve between the two, and top-1 when "
-        "only held-out classes compete. A recipe that merely shifts the bias moves the first two and not the last two."
+        "only held-out classes compete. A recipe that merely shifts the bias moves the first two and not the last two. "
+        "Over seeds, the area's interval covers the seeds alone, and not the draw of test images."
     )
-    page.table("recipes", [recipe_row(study, c) for c in found], caption)
+    page.table("recipes", [recipe_row(c) for c in found], caption)
     if len(study.tests) > 1:
-        rows = [recipe_row(study, c) for domain in study.tests for c in results.comparisons(study, [domain])]
+        rows = [recipe_row(c) for domain in study.tests for c in results.comparisons(study, [domain])]
         with page.section("Each test domain", "summary"):
             page.table("recipes-by-domain", rows, "Not corrected for the number of test domains.")
 
@@ -1621,7 +1617,8 @@ def main() -> None:
         common.say(f"{finding.claim.text} {finding.verdict.capitalize()}.")
     for c in results.comparisons(study):
         if c.measure == results.HELD_OUT_TOP1:
-            common.say(f"difference of {c.recipe}, {c.setup}: {shown(c.difference, 1)} held-out points; {c.verdict}")
+            about = "; ".join([c.verdict, *c.caveats])
+            common.say(f"difference of {c.recipe}, {c.setup}: {shown(c.difference, 1)} held-out points; {about}")
     common.say(f"wrote {args.work / 'report' / 'index.html'}")
 
 

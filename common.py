@@ -893,7 +893,8 @@ def choose_device(asked: str | None) -> torch.device:
         torch.cuda.set_device(device)
         torch.ones(1, device=device).item()  # a build may have no kernels for an old card
     except RuntimeError as error:
-        raise no_cuda(f"torch cannot run on {device} ({str(error).splitlines()[0]})") from error
+        cause = f"torch cannot run on {device} ({str(error).splitlines()[0]})"
+        raise no_cuda(cause) if "kernel" in cause else UserError(f"{cause}: see nvidia-smi") from error
     return device
 
 
@@ -960,7 +961,7 @@ def watch_neighbour(own: int, count: int) -> None:
 
     threading.Thread(target=beat, daemon=True).start()
     last, silent = 0, 0
-    while not LEAVING.wait(BEAT_SECONDS):
+    while not LEAVING.wait(BEAT_SECONDS) and dist.is_initialized():  # a fork may close the group itself
         last, silent = heard[0], silent + 1 if heard[0] == last else 0
         if silent >= MISSED_BEATS:
             abort(SystemExit(f"error: process {own} has lost touch with the others. {AFTER_A_FAULT}"))
@@ -1505,7 +1506,7 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
             )
         if not like and (others := [t for t in tags if preprocess(t) != usual]):
             warn(
-                f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, name that tag (--like)"
+                f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, pass --like TAG, or in training --init TAG"
             )
         return model
     try:

@@ -36,6 +36,7 @@ build, splits, train = map(importlib.import_module, ("01_build_captions", "02_ma
 CPU = torch.device("cpu")
 PHOTOS = 64
 TOLERANCE = 0.05  # of a loss in mixed precision, as a share of that in fp32 on the CPU
+RESUME_TOLERANCE = 0.02  # likewise after a resume on a GPU, whose kernels add in any order
 LOADERS, BATCHES_AHEAD = 12, 2  # of each process on a GPU, as common.load has them
 PATIENCE = 90  # seconds, for a command that is started here
 
@@ -150,6 +151,7 @@ class Doctor:
 
     def kill_and_resume(self) -> str:
         flags = "--base none --domains all --model RN-tiny --batch-size 8 --epochs 3 --warmup 2 --snapshot-every 0"
+        flags += " --precision fp32 --log-every 1"
         shared = [*flags.split(), "--workers", "0", "--device", self.device.type, "--work", str(self.scratch), "--out"]
         killed, whole = self.scratch / "killed", self.scratch / "whole"
         command = [sys.executable, str(train.__file__), *shared, str(killed)]
@@ -164,11 +166,10 @@ class Doctor:
         step = common.load_tensors(killed / "last.pt")["step"]
         for folder in (killed, whole):
             call(train, *shared, folder)
-        resumed, expected = (common.read_weights(folder / "model.pt") for folder in (killed, whole))
-        gap = max(float((resumed[key] - expected[key]).abs().max()) for key in expected if "running_" not in key)
-        found = f"killed after step {step}; the weights differ from an unbroken run's by {gap:.2g} at most"
-        # A GPU's kernels add in any order, so there a step may move a weight by its learning rate.
-        if not gap <= (0 if self.device.type == "cpu" else 0.05):
+        resumed, expected = (np.array([e["loss"] for e in common.load_tensors(folder / "last.pt")["log"]]) for folder in (killed, whole))
+        gap = float(np.abs(resumed / expected - 1).max())
+        found = f"killed after step {step} of {len(expected)}; the losses are within {gap:.2%} of an unbroken run's"
+        if not gap <= (0 if self.device.type == "cpu" else RESUME_TOLERANCE):
             raise UserError(found)
         return found
 

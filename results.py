@@ -859,14 +859,16 @@ def code_differences(results: Sequence[Result]) -> list[str]:
     return found
 
 
-def differences(results: Sequence[Result]) -> list[str]:
-    """What differs among runs that are pooled, though it is no setting."""
+def differences(results: Sequence[Result], same_recipe: bool = True) -> list[str]:
+    """What differs among runs that are pooled or compared, though it is no setting."""
     values: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for result in results:
         about = {"the training precision": result.args.get("precision")}
         about["the scoring precision"] = result.scores.get("precision")
-        about["the starting weights' content"] = result.config["data"].get("init")
-        about["the model's shape"] = zlib.crc32(json.dumps(result.config.get("model_config"), sort_keys=True).encode())
+        if same_recipe:
+            shape = json.dumps(result.config.get("model_config"), sort_keys=True)
+            about["the model's shape"] = zlib.crc32(shape.encode())
+            about["the starting weights' content"] = result.config["data"].get("init")
         for library, version in result.config.get("versions", {}).items():
             if library != "python":
                 about[f"the version of {library}"] = version
@@ -1064,6 +1066,7 @@ class Comparison(NamedTuple):
     design: Design
     domains: list[str]
     runs: list[tuple[Result, str]]
+    caveats: list[str]
 
 
 def recipe_runs(study: Study, name: str, setup: str, domain: str) -> Seeds:
@@ -1098,6 +1101,17 @@ def baseline_value(terms: Sequence[Term], design: Design, measure: str) -> float
     return 100 * float(np.mean(means))
 
 
+def unexplained_settings(study: Study, names: Sequence[str], runs: Collection[Result]) -> list[str]:
+    """Those in which the runs differ, though no flag of these recipes asks for it. A run may have been made anew."""
+    flags = " ".join(study.asked["recipes"][name]["flags"] for name in names)
+    explained = {flag.replace("-", "_") for flag in re.findall(r"(?:^| )--([\w-]+)", flags)} | {"seed", "precision"}
+    for flag, follows in (("batch_size", "micro_batch"), ("init", "model")):
+        explained |= {follows} if flag in explained else set()
+    settings = [study.settings(run) for run in runs]
+    keys = dict.fromkeys(key for own in settings for key in own if key not in explained)
+    return [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
+
+
 def compare_recipe(study: Study, name: str, setup: str, domains: Sequence[str]) -> Iterator[Comparison]:
     baseline, tail = next(iter(study.asked["recipes"])), corrected_tail(study)
     terms = [(d, recipe_runs(study, name, setup, d), recipe_runs(study, baseline, setup, d)) for d in domains]
@@ -1111,20 +1125,30 @@ def compare_recipe(study: Study, name: str, setup: str, domains: Sequence[str]) 
         AREA: area_difference(study, terms, tail),
         AMONG_HELD_OUT: estimate_of(study.compare(terms, "among_held_out", tail=tail)),
     }
-    same_runs = all(a == b for _, a, b in terms)
-    learned = all(has_learned(study, run) for run in {run for run, _ in headline.runs})
+    runs = {run for run, _ in headline.runs}
+    unexplained = unexplained_settings(study, [name, baseline], runs)
+    caveats = [f"the runs also differ in {listed(unexplained)}"] if unexplained else []
+    if any(run.init for run in runs):
+        caveats.append("pretrained weights may have seen the held-out cells")
+    if collapsed := {run for run, domain in headline.runs if collapse(study, run, domain)}:
+        caveats.append(f"{len(collapsed)} of {len(runs)} runs collapsed")
+
+    no_verdict = ""
+    if unexplained and len(set(map(family_of, runs))) == 1:  # another model, objective or base has its own defaults
+        no_verdict = "undecided: the runs are unlike"
+    elif not all(has_learned(study, run) for run in runs):
+        no_verdict = "undecided: a run did not learn"
+    design = headline.design
     for measure, estimate in differences.items():
         if estimate is None:
             continue
-        outcome = {"supported": "higher", "contradicted": "lower"}.get(verdict(estimate), "undecided")
-        if same_runs:  # no other seed or image could make them differ
+        outcome = no_verdict or {"supported": "higher", "contradicted": "lower"}.get(verdict(estimate), "undecided")
+        if all(a == b for _, a, b in terms):  # no other seed or image could make them differ
             estimate, outcome = Estimate(0.0, 0.0, 0.0), "the same runs"
-        elif not learned:
-            outcome = "undecided: a run did not learn"
-        value = baseline_value(terms, headline.design, measure)
-        yield Comparison(
-            name, setup, measure, value, estimate, outcome, headline.design, headline.domains, headline.runs
-        )
+        elif measure == AREA and not design.over_folds and outcome in ("higher", "lower"):
+            outcome += " on these test images"  # its interval covers the seeds alone
+        value = baseline_value(terms, design, measure)
+        yield Comparison(name, setup, measure, value, estimate, outcome, design, headline.domains, headline.runs, caveats)
 
 
 def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:

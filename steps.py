@@ -102,8 +102,10 @@ class Request:
         return f"{shlex.join(identity)} {self.study.run_settings(run)}".strip()
 
     def train_note(self, run: Run) -> str:
-        """Its flags, less those that name where it is, as the work folder may move."""
-        return self.train_flags(run).replace(f" {shlex.join(['--out', str(self.folder(run))])}", "")
+        """Its flags, less its place, as the work folder may move. A file of starting weights may be written again."""
+        note = self.train_flags(run).replace(f" {shlex.join(['--out', str(self.folder(run))])}", "")
+        init = Path("".join(study.parse_flags(self.study.run_settings(run)).get("--init", ()))).expanduser()
+        return f"{note} {init.stat().st_mtime_ns}" if init.is_file() else note
 
     def add(self, group: str, file: Path, flags: str, note: str | None = None, whole: bool = True) -> bool:
         """Enter a file in one of the Makefile's lists. True if it is to be made, for its own sake.
@@ -238,6 +240,7 @@ class Request:
         whole = asked == [*recorded, [*self.recorded.get("recipes", {}).items()]]
         links = re.findall(r'<a href="([^"#]+)"', page.read_text(errors="replace")) if page.exists() else []
         whole = whole and all((page.parent / link).exists() for link in links)
+        whole = whole and "compare" not in self.goals  # making the report is what prints the differences
         note = hashlib.sha256(json.dumps(asked).encode()).hexdigest()
         self.add("report", page, "--published" if self.study.name == "paper" else "", note, whole)
 

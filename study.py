@@ -399,6 +399,8 @@ def gpu_groups(s: "Study") -> list[str]:
 
 def is_small(s: "Study") -> bool:
     towers = s.words("TOWERS") if "towers" in s.planned(s.goals) else []
+    for flags in [s.flags(s["OBJECTIVE"]), *s.recipes.values()]:
+        towers += ["from the hub"] if is_from_hub(flags) else flags.get("--model", [])
     return all(model in SMALL_MODELS for model in [s["MODEL"], *towers])
 
 
@@ -445,6 +447,12 @@ def parse_flags(text: str) -> Flags:
 
 def flag_text(flags: Flags) -> str:
     return " ".join(shlex.join([flag, *values]) for flag, values in flags.items())
+
+
+def is_from_hub(flags: Flags) -> bool:
+    """Such starting weights bring towers that are not known here."""
+    init = "".join(flags.get("--init", ()))
+    return bool(re.search("[/:]", init)) and not Path(init).expanduser().is_file()
 
 
 def one_spelling(flag: str, values: list[str]) -> str:
@@ -683,9 +691,7 @@ class Study:
         usual = self.flags(objective)
         variant = variant_name(flags, usual)
 
-        init = "".join(usual.get("--init", ()))
-        from_hub = "/" in init and not Path(init).is_file()  # its towers are not known here
-        possible = [] if from_hub else [name for name in grid.analyses if can_analyze(name, model, objective)]
+        possible = [name for name in grid.analyses if can_analyze(name, model, objective) and not is_from_hub(usual)]
         tests = [test for test in grid.tests if test in self.domains]
         for i, (fold, seed) in enumerate(self.replicates(grid)):
             # A claim rests on CKA, so it alone is repeated for each replicate.
@@ -698,7 +704,12 @@ class Study:
     def runs(self, names: Sequence[str]) -> list[Run]:
         """A run that experiments share is listed for each, under the same name."""
         table = experiments(self)
-        return [run for name in names for grid in table[name] for run in self.expand(name, grid)]
+        runs = []
+        for name in names:
+            own = [run for grid in table[name] for run in self.expand(name, grid)]
+            # Recipes take turns, so that a mistyped flag stops the study early.
+            runs += sorted(own, key=lambda run: (run.fold, run.seed)) if name == "compare" else own
+        return runs
 
     def settings(self, objective: str) -> str:
         """The flags for 03_train.py that all runs of an objective share."""

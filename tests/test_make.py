@@ -375,3 +375,15 @@ def test_the_lite_study_on_a_miniature_domainnet(make, tmp_path, monkeypatch):
     assert code == 0 and (ran.count(0), ran.count(3)) == (1, 3), output[-2000:]
     assert common.Domains(Path("work/lite")).image(0).size == (64, 64)
     assert "The setups: RN-lite" in Path("work/lite/report/index.html").read_text()
+
+
+def test_starting_weights_that_are_written_again_stop_the_study(make, small, finished):
+    shutil.copy(finished / "model.pt", "start.pt")
+    write(Path("r.toml"), 'new = ""\nwarm = "--init start.pt"\n')
+    study = ["compare", *small, "RECIPES=r.toml", "SEEDS=0"]
+    assert make(*study)[0] == 0
+    code, output, ran = make(*study)
+    assert (code, ran) == (0, [6]) and re.search("difference of warm.*may have seen the held-out cells", output)
+    shutil.copy(finished / "epochs/0.pt", "start.pt")
+    code, output, _ = make(*study)
+    assert code and "data (init): was" in output

@@ -277,3 +277,17 @@ def test_intervals_widen_with_the_number_of_distinct_recipes(study):  # noqa: F8
 
 def test_two_seeds_give_no_verdict(study):  # noqa: F811
     assert {c.verdict for c in compared(study, [[25, 25]]).values()} == {"undecided"}
+
+
+def test_runs_that_differ_in_more_than_their_recipes_give_no_verdict(study):  # noqa: F811
+    assert compared(study, [[20, 21, 20]])["r1", "held-out"].verdict == "higher"
+    (path,) = study.work.glob("runs/*_21/config.json")
+    write(path, path.read_text().replace('"epochs": 1', '"epochs": 3'))
+    found = results.comparisons(results.Study(study.work))[0]
+    assert (found.verdict, found.caveats) == ("undecided: the runs are unlike", ["the runs also differ in epochs"])
+
+
+def test_a_large_model_in_a_recipe_is_not_shared_out_as_a_small_one(tmp_path):
+    for flags, small in (("--model ViT-tiny", True), ("--model RN50", False), ("--init timm/resnet50", False)):
+        path = write(tmp_path / "r.toml", f'a = ""\nb = "{flags}"')
+        assert studies.is_small(studies.Study({"RECIPES": str(path)})) == small
