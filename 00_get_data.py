@@ -209,7 +209,7 @@ def scale_down_domainnet(out: Path, mirror: str | None) -> None:
 PARQUET_COLUMNS = {  # what the hub's datasets and img2dataset call each; the first that a file has counts
     "image": ("image", "jpg", "img", "png", "webp"),
     "domain": ("domain",),
-    "class": ("class", "class_name", "category", "label"),
+    "class": ("class_name", "class", "label", "category"),
     "split": ("split",),
     "caption": ("caption", "txt", "text"),
 }
@@ -232,6 +232,9 @@ def parquet_records(path: Path) -> Iterator[Json]:
                 f"{path} needs an image column, with a domain and a label or with a caption; it has "
                 f"{', '.join(present.values())}. A list of URLs goes through img2dataset first: see docs/datasets.md"
             )
+        for role, column in columns.items():
+            if role != "image" and pyarrow.types.is_nested(file.schema_arrow.field(column).type):
+                raise UserError(f"{path}: {column} holds several values a row, where one is needed")
         # The hub stores a label as a number, and its names beside the schema.
         about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         features = about.get("info", {}).get("features", {})
@@ -263,7 +266,7 @@ def suffix_of(data: bytes) -> str:
 
 def unpack_pairs(files: list[Path], source: Path, out: Path) -> None:
     """Image-text pairs, as a tar for each file. Its name is kept, so that stage 01 knows the validation shards."""
-    without_image = 0
+    without_image, not_for_training, kept = 0, 0, 0
     for path in common.progress(files, "unpacking", unit=" files"):
         name = "-".join(path.relative_to(source).with_suffix(".tar").parts)
         with tarfile.open(out / name, "w") as tar:
@@ -271,10 +274,17 @@ def unpack_pairs(files: list[Path], source: Path, out: Path) -> None:
                 if not isinstance(record["image"], bytes):  # img2dataset keeps a row for a dead link
                     without_image += 1
                     continue
+                if set(SPLIT_WORD.findall(str(record.get("split")).lower())) - {"train"}:
+                    not_for_training += 1
+                    continue
+                kept += 1
                 add_member(tar, f"{i:09}{suffix_of(record['image'])}", record["image"])
                 add_member(tar, f"{i:09}.txt", str(record.get("caption") or "").encode())
-    if without_image:
-        common.warn(f"left out {without_image:,} rows that hold no image")
+    left_out = f"{without_image:,} rows that hold no image's bytes, and {not_for_training:,} of validation or test"
+    if not kept:
+        raise UserError(f"{source} has only {left_out}")
+    if without_image or not_for_training:
+        common.warn(f"left out {left_out}")
 
 
 def add_member(tar: tarfile.TarFile, name: str, data: bytes) -> None:
@@ -315,13 +325,18 @@ def unpack_domains(files: list[Path], source: Path, out: Path) -> None:
 def write_lists(listed: dict[str | None, list[tuple[str, str, str]]], labels: list[str], out: Path) -> None:
     if None in listed or "train" not in listed:
         raise UserError("only some of the files are named as train, val or test: name the ones to use with --source")
-    if "val" in listed and "test" in listed:
-        common.warn(f"{len(listed['val']):,} validation images are in no list, as there is a test set")
     numbers = {label: i for i, label in enumerate(labels)}
-    for split, images in (("train", listed["train"]), ("test", listed.get("test") or listed["val"])):
-        for domain in {domain for own in listed.values() for domain, _, _ in own}:
-            lines = [f"{domain}/{label}/{name} {numbers[label]}\n" for own, label, name in images if own == domain]
-            (out / f"{domain}_{split}.txt").write_text("".join(lines), "utf-8")
+    for domain in sorted({domain for own in listed.values() for domain, _, _ in own}):
+        lines = {}
+        for split in ("train", "val", "test"):
+            images = listed.get(split, ())
+            lines[split] = [
+                f"{domain}/{label}/{name} {numbers[label]}\n" for own, label, name in images if own == domain
+            ]
+        if lines["val"] and lines["test"]:
+            common.warn(f"{len(lines['val']):,} validation images of {domain} are in no list, as it has a test set")
+        (out / f"{domain}_train.txt").write_text("".join(lines["train"]), "utf-8")
+        (out / f"{domain}_test.txt").write_text("".join(lines["test"] or lines["val"]), "utf-8")
 
 
 def unpack_parquet(source: Path, out: Path) -> None:

@@ -31,7 +31,7 @@ import shutil
 import struct
 import tarfile
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -71,11 +71,11 @@ FEW_TEST_IMAGES = 5  # a held-out cell with fewer is named
 
 LAYOUT = "{domain}/{class}"
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "crossval"), "val")
 TABLE_COLUMNS = {  # what a dataset's table may call each; the first that it has counts
     "path": ("path", "filepath", "file_path", "image_path", "filename", "file_name", "file", "image"),
     "domain": ("domain",),
-    "class": ("class", "class_name", "category", "label", "y"),
+    "class": ("class_name", "class", "label", "category", "y"),
     "split": ("split",),
     "caption": ("caption",),
 }
@@ -194,7 +194,9 @@ def read_records(
             if not places:
                 delimiter, width, places = read_header(line, where, path, columns, needed)
                 continue
-            fields, more_lines = split_row(line, file, delimiter, next(iter(places.values())), images, where)
+            fields, more_lines = split_row(
+                line, file, delimiter, next(iter(places.values())), images, where, "domain" in places
+            )
             line_number += more_lines
             if len(fields) <= max(places.values()) or any(fields[width:]):
                 raise UserError(
@@ -211,11 +213,12 @@ def read_table(path: Path, columns: tuple[str, str], images: Path | None = None)
 
 
 def split_row(
-    line: str, file: IO[bytes], delimiter: str, path_column: int, images: Path, where: str
+    line: str, file: IO[bytes], delimiter: str, path_column: int, images: Path, where: str, trim: bool = False
 ) -> tuple[list[str], int]:
     """A row's fields, and how many more lines it took.
 
-    Quotes are CSV quoting if they close properly before the next row. Otherwise they are text.
+    Quotes are CSV quoting if they close properly before the next row. Otherwise they are text. With `trim`, spaces
+    may come before an opening quote.
     """
     if '"' in line:
 
@@ -229,7 +232,7 @@ def split_row(
                     return
                 yield following
 
-        mark, reader = file.tell(), csv.reader(lines(), delimiter=delimiter, strict=True)
+        mark, reader = file.tell(), csv.reader(lines(), delimiter=delimiter, skipinitialspace=trim, strict=True)
         try:
             return next(reader), reader.line_num - 1
         except csv.Error:
@@ -337,6 +340,10 @@ def rows_from_tree(root: Path, domains: list[str], layout: str = LAYOUT) -> tupl
     if ignored:
         common.warn(f"ignored {len(ignored)} files that are not named as images: {some(ignored)}")
 
+    unused = {SPLITS.get(part.lower()) for row in rows if not row["split"] for part in row["path"].split("/")[:-1]}
+    if "train" in unused and unused & {"test", "val"}:
+        common.warn("the folders named train and test are split anew, 70/30: to keep them, put {split} in the layout")
+
     # A folder that gives no row at all, though it has the classes, is a domain that the layout misses.
     read, classes = {row["path"].split("/")[0] for row in rows}, {name_key(row["label"]) for row in rows}
     missed = [p for p in outside if p.split("/")[0] not in read and classes & {*map(name_key, p.split("/")[1:-1])}]
@@ -358,6 +365,8 @@ def rows_from_table(root: Path, table: Path) -> tuple[list[Json], list[str]]:
         split = SPLITS.get(record.get("split", "").lower())
         if empty := [column for column in ("path", "domain", "class") if not record[column]]:
             faults.append(f"{where}: the {empty[0]} is empty")
+        elif record["domain"].lower() == "domain":
+            faults.append(f"{where}: the header is repeated")
         elif "split" in record and not split:
             faults.append(f"{where}: the split is train, val or test, not {record['split']!r}")
         elif path in listed:
@@ -381,12 +390,11 @@ def split_rows(rows: list[Json]) -> list[Json]:
         below = folders[folders.index(row["label"], 1) + 1 :] if row["label"] in folders[1:] else []
         return hashlib.sha256(os.fsencode("/".join([row["domain"], row["label"], *below, name]))).digest(), row["path"]
 
-    splits = {row["split"] for row in rows}
-    if {"val", "test"} <= splits:
-        common.warn(
-            f"left out {sum(row['split'] == 'val' for row in rows):,} validation images, as there is a test set"
-        )
-        rows = [row for row in rows if row["split"] != "val"]
+    tested = {row["domain"] for row in rows if row["split"] == "test"}
+    kept = [row for row in rows if not (row["split"] == "val" and row["domain"] in tested)]
+    if len(kept) < len(rows):
+        common.warn(f"left out {len(rows) - len(kept):,} validation images, as their domains have a test set")
+    rows = kept
     cells = collections.defaultdict(list)
     for row in rows:
         cells[row["domain"], row["label"]].append(row)
@@ -396,6 +404,10 @@ def split_rows(rows: list[Json]) -> list[Json]:
             is_train = row["split"] == "train" if row["split"] else i < round(TRAIN_SHARE * len(cell))
             ordered.append(row | {"split": "train" if is_train else "test"})
     return sorted(ordered, key=lambda row: (row["domain"], row["split"] == "test"))
+
+
+def holds_a_class(folder: Path, classes: set[str]) -> bool:
+    return any(name_key(path.name) in classes for path in itertools.chain(folder.glob("*/"), folder.glob("*/*/")))
 
 
 def find_rows(args: argparse.Namespace) -> tuple[list[Json], list[str], bool]:
@@ -412,20 +424,21 @@ def find_rows(args: argparse.Namespace) -> tuple[list[Json], list[str], bool]:
         return *rows_from_tree(root, folders, layout), False
 
     rows, labels = rows_from_lists(root, listed, layout)
-    read, classes, unlisted = {row["path"].split("/")[0] for row in rows}, set(map(name_key, labels)), []
-    for folder in sorted(set(folders) - read):
-        inner = itertools.chain((root / folder).glob("*/"), (root / folder).glob("*/*/"))
-        if any(name_key(path.name) in classes for path in inner):
-            unlisted.append(folder)
+    read, classes = {row["path"].split("/")[0] for row in rows}, set(map(name_key, labels))
+    if layout.startswith("{domain}"):  # only the folders that could be domains are read, as the listed ones are large
+        folders = [folder for folder in folders if folder not in read and holds_a_class(root / folder, classes)]
+    others = [
+        row for row in rows_from_tree(root, folders, layout)[0] if name_key(row["domain"]) not in map(name_key, listed)
+    ]
+    unlisted = sorted({row["domain"] for row in others})
     if unlisted and not args.unlisted:
         raise UserError(
             f"there are lists for {', '.join(listed)}, but none for {', '.join(unlisted)}. Pass --unlisted split to "
             "split those 70/30 by a hash of their names, or --unlisted skip to leave them out (UNLISTED= with Make)"
         )
     if args.unlisted == "split":
-        more_rows, more_labels = rows_from_tree(root, unlisted, layout)
-        rows = sorted(rows + more_rows, key=lambda row: row["domain"])
-        labels = list(dict.fromkeys(labels + more_labels))
+        rows = sorted(rows + others, key=lambda row: row["domain"])
+        labels = list(dict.fromkeys(labels + sorted({row["label"] for row in others})))
     return rows, labels, True
 
 
@@ -451,7 +464,9 @@ def read_class_names(path: Path) -> dict[str, str]:
     names = {}
     for line, row in zip(lines, csv.reader(lines, delimiter=delimiter, skipinitialspace=True), strict=False):
         fields = [field.strip() for field in row if field.strip()]
-        if len(fields) != 2 or names.setdefault(fields[0], fields[1]) != fields[1]:
+        if delimiter == " " and len(fields) > 2:
+            fields = [fields[0], " ".join(fields[1:])]
+        if len(fields) != 2 or "{" in line or names.setdefault(fields[0], fields[1]) != fields[1]:
             raise UserError(
                 f"{path}: each line is a class and its one name, separated by a tab, a comma or a semicolon; "
                 f"found {line[:80]!r}"
@@ -459,19 +474,29 @@ def read_class_names(path: Path) -> dict[str, str]:
     return names
 
 
-def name_classes(rows: list[Json], labels: list[str], path: Path | None, notes: list[str]) -> dict[str, str]:
-    """Each spelling -> its class's name. Spellings of one name are one class, so that none escapes being held out."""
-    given = read_class_names(path) if path else {}
-    given_by_key = {name_key(label): name for label, name in given.items()}
-    if path and not any(name_key(label) in given_by_key for label in labels):
-        raise UserError(f"{path} names none of the classes, which are {some(labels)}: they go in its first column")
-    names = {}
-    for label in labels:
-        from_imagenet = common.imagenet_classes()[imagenet_labels()[label]] if label in imagenet_labels() else None
-        names[label] = (given.get(label) or given_by_key.get(name_key(label)) or from_imagenet or label).replace(
-            "_", " "
-        )
+def class_namer(given: dict[str, str]) -> Callable[[str], str]:
+    """From a class as the dataset spells it, to its name."""
+    by_key = {name_key(label): name for label, name in given.items()}
 
+    def name_of(label: str) -> str:
+        from_imagenet = common.imagenet_classes()[imagenet_labels()[label]] if label in imagenet_labels() else None
+        return (given.get(label) or by_key.get(name_key(label)) or from_imagenet or label).replace("_", " ")
+
+    return name_of
+
+
+def check_class_names(given: dict[str, str], labels: list[str], path: Path) -> None:
+    named, present = set(map(name_key, given)), set(map(name_key, labels))
+    if not named & present:
+        raise UserError(f"{path} names none of the classes, which are {some(labels)}: they go in its first column")
+    unnamed, unused = (sorted(filter(str.isdigit, keys)) for keys in (present - named, named - present))
+    if unnamed and unused:
+        raise UserError(f"{path} has no name for {some(unnamed)}, and one for {some(unused)}: is it numbered alike?")
+
+
+def name_classes(rows: list[Json], labels: list[str], given: dict[str, str], notes: list[str]) -> dict[str, str]:
+    """Each spelling -> its class's name. Spellings of one name are one class, so that none escapes being held out."""
+    names = dict(zip(labels, map(class_namer(given), labels), strict=True))
     domains_of = collections.defaultdict(set)
     for row in rows:
         domains_of[row["label"]].add(name_key(row["domain"]))
@@ -506,7 +531,7 @@ def name_domains(rows: list[Json], notes: list[str]) -> list[str]:
     """Give each domain one spelling, in place."""
     alike = collections.defaultdict(list)
     for spelling in sorted({row["domain"] for row in rows}):
-        alike[name_key(spelling)].append(spelling)
+        alike[common.domain_key(spelling)].append(spelling)
     names: dict[str, str] = {}
     for spellings in alike.values():
         names |= dict.fromkeys(spellings, spellings[0])
@@ -517,23 +542,37 @@ def name_domains(rows: list[Json], notes: list[str]) -> list[str]:
     return sorted(set(names.values()))
 
 
-def refuse_extra_level(rows: list[Json], names: dict[str, str], args: argparse.Namespace) -> None:
+def refuse_extra_level(rows: list[Json], name_of: Callable[[str], str], args: argparse.Namespace) -> None:
     """An image in a folder that is named for another class than its own would slip past the class split."""
-    held_out = {name_key(name) for name in (args.held_out or "").split(",")}
-    spelled = {name_key(label): name_key(name) for label, name in names.items()}
-    classes = held_out | {label for label, name in spelled.items() if name in held_out}
-    if not args.layout:  # whoever gives a layout has seen the folders
-        classes |= spelled.keys() - SPLITS.keys()
-    for folder, label in dict.fromkeys((os.path.dirname(row["path"]), row["label"]) for row in rows):
+    key_of = functools.cache(lambda folder: name_key(name_of(folder)))
+    places = dict.fromkeys((os.path.dirname(row["path"]), row["domain"], row["label"]) for row in rows)
+    held_out = {key_of(name.strip()) for name in (args.held_out or "").split(",")}
+    # Whoever gives a layout has seen the folders, so then only the held-out classes are looked for.
+    classes = held_out if args.layout else held_out | {key_of(label) for _, _, label in places}
+
+    def refuse(fault: str, inner: str) -> None:
+        folders = {name_key(part) for path, _, _ in places for part in path.split("/") if key_of(part) in held_out}
+        layout = suggest_layout((row["path"] for row in rows), folders | {name_key(inner)}, args.natural or "")
+        raise UserError(
+            f"{fault}. If there is an extra level of folders, pass --layout '{layout}' (LAYOUT= with Make). If there "
+            f"is none, say so with --layout '{LAYOUT}', and rename any such folder that is named for a held-out class"
+        )
+
+    domains_of = collections.defaultdict(set)
+    for folder, domain, label in places:
+        domains_of[key_of(label)].add(domain)
         for part in folder.split("/")[1:]:
-            key = name_key(part)
-            if key in classes and spelled.get(key, key) != spelled[name_key(label)] and part.lower() not in SPLITS:
-                layout = suggest_layout((row["path"] for row in rows), held_out & classes | {key}, args.natural or "")
-                raise UserError(
-                    f"{folder}/ is named for the class {part!r}, but its images would be of the class {label!r}. "
-                    f"If there is an extra level of folders, pass --layout '{layout}' (LAYOUT= with Make). "
-                    "Otherwise rename that folder"
+            if key_of(part) in classes and key_of(part) != key_of(label) and part.lower() not in SPLITS:
+                refuse(
+                    f"{folder}/ is named for the class {part!r}, but its images would be of the class {label!r}", part
                 )
+    connected = set().union(*(domains for domains in domains_of.values() if len(domains) > 1))
+    for folder, domain, _ in places:
+        if domain not in connected and folder.count("/") > 1 and not args.layout:
+            refuse(
+                f"{domain} shares no class with another domain, and has folders such as {folder}/",
+                folder.split("/")[-1],
+            )
 
 
 def domain_terms(domains: list[str], given: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -563,14 +602,22 @@ def draw_caption(rng: random.Random, name: str, terms: tuple[str, ...]) -> str:
 def read_domains(args: argparse.Namespace) -> Source:
     root, notes = args.root, list[str]()
     rows, labels, listed = find_rows(args)
-    names = name_classes(rows, labels, args.class_names, notes)
+    given = read_class_names(args.class_names) if args.class_names else {}
+    if args.class_names:
+        check_class_names(given, labels, args.class_names)
     if not args.table:
-        refuse_extra_level(rows, names, args)
+        refuse_extra_level(rows, class_namer(given), args)
+    names = name_classes(rows, labels, given, notes)
     domains, classes = name_domains(rows, notes), list(dict.fromkeys(names.values()))
     if not rows and any(root.rglob("*.parquet")):
         raise packed(root)
     if len(domains) < 2:
         raise UserError(f"{root} must hold <domain>/<class>/<image> for two domains or more; found {domains}")
+    slugs = sorted(common.domain_slugs(domains).values())
+    if args.expect and sorted(args.expect.split(",")) != slugs:
+        raise UserError(
+            f"the study was planned for {args.expect}, but {root} has others: add DOMAINS={','.join(slugs)}"
+        )
 
     if (not args.natural and common.NATURAL not in domains) or not (args.held_out or {*common.HELD_OUT} <= {*classes}):
         raise UserError(
@@ -586,7 +633,10 @@ def read_domains(args: argparse.Namespace) -> Source:
     # A class may be asked for as the dataset spells it.
     by_key = {name_key(label): name for label, name in names.items()} | {name_key(name): name for name in classes}
     asked = args.held_out.strip(", ").split(",") if args.held_out else common.HELD_OUT
-    chosen = {by_key.get(name_key(name.strip())) or common.resolve(name, classes, "class") for name in asked}
+    chosen = {
+        names.get(name.strip()) or by_key.get(name_key(name.strip())) or common.resolve(name, classes, "class")
+        for name in asked
+    }
     held_out = [name for name in classes if name in chosen]
     if held_out == classes:
         raise UserError("every class is held out: leave some out of --held-out")
@@ -1148,6 +1198,7 @@ def parse_args() -> argparse.Namespace:
     domains.add_argument(
         "--table", type=Path, help="in place of folders: path, domain, class, and any split or caption"
     )
+    domains.add_argument("--expect", metavar="A,B", help="stop unless it has these domains, spelled as in run names")
     domains.add_argument("--unlisted", choices=["split", "skip"], help="what to do with domains that have no lists")
     domains.add_argument(
         "--class-names", type=Path, metavar="FILE", help="lines of a class as it is spelled, and its name"

@@ -678,10 +678,14 @@ def slug(name: str) -> str:
 def name_key(name: str) -> str:
     """What two spellings of a name share, whatever their case, spacing, punctuation and Unicode form."""
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
-    # A number's sign and point are no punctuation: -15 and 1.5 are not 15.
-    folded = re.sub(r"(?<=\d)\.(?=\d)", "\N{DOT OPERATOR}", re.sub(r"^-(?=\d)", "\N{MINUS SIGN}", folded))
+    folded = re.sub(r"^(\d+)\.0+$", r"\1", folded)  # as pandas may write a label
     kept = [c for c in folded if c.isalnum() or not (c.isascii() or unicodedata.category(c)[0] in "PZC")]
     return "".join(kept) or folded
+
+
+def domain_key(name: str) -> str:
+    """Domains are often numbered by a signed quantity, and rot+15 is not rot-15."""
+    return " ".join([name_key(name), *re.findall(r"-?\d+(?:\.\d+)?", name)])
 
 
 def domain_slugs(names: Sequence[str]) -> dict[str, str]:
@@ -700,7 +704,7 @@ def resolve(text: str, known: Sequence[str], kind: str) -> str:
     exact = [name for name in known if name == text]
     in_run_names = [name for name in known if slugs[name] == text]
     alike = [name for name in known if name_key(name) == name_key(text)]
-    for matches in (exact, alike, in_run_names):
+    for matches in (exact, in_run_names, alike):
         if len(matches) == 1:
             return matches[0]
     raise UserError(f"unknown {kind} {text!r}; choose from: {', '.join(known)}")
@@ -1506,7 +1510,8 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
             )
         if not like and (others := [t for t in tags if preprocess(t) != usual]):
             warn(
-                f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, pass --like TAG, or in training --init TAG"
+                f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, pass --like TAG, "
+                "or in training --init TAG"
             )
         return model
     try:

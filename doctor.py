@@ -166,7 +166,9 @@ class Doctor:
         step = common.load_tensors(killed / "last.pt")["step"]
         for folder in (killed, whole):
             call(train, *shared, folder)
-        resumed, expected = (np.array([e["loss"] for e in common.load_tensors(folder / "last.pt")["log"]]) for folder in (killed, whole))
+        resumed, expected = (
+            np.array([e["loss"] for e in common.load_tensors(folder / "last.pt")["log"]]) for folder in (killed, whole)
+        )
         gap = float(np.abs(resumed / expected - 1).max())
         found = f"killed after step {step} of {len(expected)}; the losses are within {gap:.2%} of an unbroken run's"
         if not gap <= (0 if self.device.type == "cpu" else RESUME_TOLERANCE):

@@ -1148,7 +1148,9 @@ def compare_recipe(study: Study, name: str, setup: str, domains: Sequence[str]) 
         elif measure == AREA and not design.over_folds and outcome in ("higher", "lower"):
             outcome += " on these test images"  # its interval covers the seeds alone
         value = baseline_value(terms, design, measure)
-        yield Comparison(name, setup, measure, value, estimate, outcome, design, headline.domains, headline.runs, caveats)
+        yield Comparison(
+            name, setup, measure, value, estimate, outcome, design, headline.domains, headline.runs, caveats
+        )
 
 
 def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:

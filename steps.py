@@ -68,8 +68,10 @@ class Request:
     def __init__(self, goals: list[str], given: dict[str, str]) -> None:
         self.study = Study(given, goals)
         self.recorded = read_json(self.study.work / "plan.json")
-        if goals == ["report"] and "FOLDS" not in given and (self.recorded.get("folds") or 1) > 1:
-            self.study = Study(given | {"FOLDS": str(self.recorded["folds"])}, goals)
+        if goals == ["report"]:  # these two choose among the runs, so they stay as they were last given
+            last = {"FOLDS": str(self.recorded["folds"])} if (self.recorded.get("folds") or 1) > 1 else {}
+            last |= {name: value for name, value in self.recorded.get("variables", {}).items() if name == "BUDGET"}
+            self.study = Study(last | given, goals)
         self.work, self.goals = self.study.work, goals
         self.make: dict[str, list[str]] = collections.defaultdict(list)
         self.todo = collections.Counter[str]()  # steps that will run, by kind
@@ -149,6 +151,8 @@ class Request:
             command += f" {flag}={always_quoted(s[variable])}" if s[variable] else ""
         files = [Path(s[variable]) for variable in ("TABLE", "CLASS_NAMES") if Path(s[variable]).is_file()]
         self.add_manifest("domains", command, "".join(f" {zlib.crc32(path.read_bytes())}" for path in files))
+        if s.spellings:  # the runs are planned on a mere glance at the dataset
+            self.make[f"flags.{self.manifest('domains')}"].append(f"--expect={','.join(s.domains)}")
         needed = {source.manifest: source for run in self.runs for source in study.sources(run, s)}
         for run in self.planned_runs:  # a manifest may be a goal itself
             needed |= {d.manifest: d for d in study.sources(run, s) if str(self.manifest(d.manifest)) in self.goals}

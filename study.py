@@ -274,10 +274,14 @@ def slug(name: str) -> str:
 def name_key(name: str) -> str:
     """What two spellings of a name share, whatever their case, spacing, punctuation and Unicode form."""
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
-    # A number's sign and point are no punctuation: -15 and 1.5 are not 15.
-    folded = re.sub(r"(?<=\d)\.(?=\d)", "\N{DOT OPERATOR}", re.sub(r"^-(?=\d)", "\N{MINUS SIGN}", folded))
+    folded = re.sub(r"^(\d+)\.0+$", r"\1", folded)  # as pandas may write a label
     kept = [c for c in folded if c.isalnum() or not (c.isascii() or unicodedata.category(c)[0] in "PZC")]
     return "".join(kept) or folded
+
+
+def domain_key(name: str) -> str:
+    """Domains are often numbered by a signed quantity, and rot+15 is not rot-15."""
+    return " ".join([name_key(name), *re.findall(r"-?\d+(?:\.\d+)?", name)])
 
 
 def domain_slugs(names: Sequence[str]) -> dict[str, str]:
@@ -322,7 +326,10 @@ def table_domains(path: Path) -> list[str]:
             name.strip().lower() for name in next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])
         ]
         if "domain" in header:
-            rows = csv.reader(lines[1:], delimiter=delimiter)
+            try:
+                rows = list(csv.reader(lines[1:], delimiter=delimiter, skipinitialspace=True, strict=True))
+            except csv.Error:  # a caption has a lone quote, which is text
+                rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines[1:]]
             return [row[header.index("domain")].strip() for row in rows if len(row) > header.index("domain")]
     raise StudyError(f"{path} needs a header that names path, domain and class")
 
@@ -345,7 +352,7 @@ def domain_names(root: Path, layout: str = "", table: str = "", unlisted: str = 
         found = [path.name.removesuffix("_train.txt") for path in root.glob("[!.]*_train.txt")]
         if not found or unlisted == "split":
             found += folder_domains(root, layout or "{domain}/{class}")
-    one_each = {name_key(name): name for name in sorted(set(found) - {""}, reverse=True)}
+    one_each = {domain_key(name): name for name in sorted(set(found) - {""}, reverse=True)}
     return sorted(one_each.values())
 
 
@@ -534,12 +541,12 @@ class Run(NamedTuple):
 
 def match(typed: str, known: list[str], names: dict[str, str] | None = None) -> list[str]:
     """Names are separated by commas, or by spaces where that names known domains. `names` spells each in full."""
-    spellings = {name_key(names[own] if names else own): own for own in known}
+    spellings = {domain_key(names[own] if names else own): own for own in known}
     for parts in (typed.split(","), typed.replace(",", " ").split()):
         found = []
         for part in filter(None, map(str.strip, parts)):
             spelled = part if names else slug(part)
-            found.append(spelled if spelled in known else spellings.get(name_key(part), ""))
+            found.append(spelled if spelled in known else spellings.get(domain_key(part), ""))
         if all(found):
             return found
     return []
@@ -918,7 +925,7 @@ def millions(count: float) -> str:
 
 
 def plan(runs: list[Run], study: Study) -> None:
-    if impossible := {run.name for run in runs if study.gap(run).exists()}:
+    if impossible := {run.name for run in runs if study.gap(run).exists() and study["BUDGET"] != "fit"}:
         print(f"Left out: {len(impossible)} runs whose mixtures cannot be made. BUDGET=fit may make them possible.")
         runs = [run for run in runs if run.name not in impossible]
     root = Path(study["DOMAINS_ROOT"])

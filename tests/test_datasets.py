@@ -60,10 +60,60 @@ def test_spellings_of_a_class_are_held_out_together(other, tmp_path, capsys):
 
 
 def test_alike_classes_in_one_domain_are_refused_until_they_are_named(tmp_path):
-    tree(tmp_path, *(f"{domain}/{name}" for domain in ("photo", "sketch") for name in ("C", "C++", "1.5", "15", "-15")))
+    tree(tmp_path, *(f"{domain}/{name}" for domain in ("photo", "sketch") for name in ("C", "C++", "Go")))
     assert "'C' and 'C++'" in refused(1, *command(tmp_path, "C"))
     data = built(tmp_path, "C++", "--class-names", write(tmp_path / "n.csv", "C,plain C\nC++,C plus plus\n"))
-    assert len(data.classes) == 5 and data.info["held_out"] == ["C plus plus"]
+    assert len(data.classes) == 3 and data.info["held_out"] == ["C plus plus"]
+
+
+def test_numbered_domains_stay_apart_and_are_found_by_their_run_names(tmp_path):
+    domains = ["1.5", "15", "rot+15", "rot-15"]
+    tree(tmp_path, *(f"{domain}/{name}" for domain in domains for name in ("dog", "mug")))
+    for domain in domains:
+        planned = study.Study({"STUDY": "custom", "DOMAINS_ROOT": str(tmp_path / "data"), "NATURAL": domain})
+        data = built(tmp_path, "dog", f"--natural={planned.natural}", "--expect", ",".join(planned.domains))
+        assert (data.natural, data.domains) == (domain, domains)
+    assert "add DOMAINS=15,1_5,rot-15,rot_15" in refused(1, *command(tmp_path, "dog", "--expect", "15,annotations"))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("3.5 inch disk", "3_5_inch_disk"), ("1", "1.0")])
+def test_numbers_in_a_class_are_no_way_out(ours, theirs, tmp_path):
+    tree(tmp_path, f"photo/{ours}", "photo/10", f"sketch/{theirs}", "sketch/10")
+    assert len(built(tmp_path, ours).classes) == 2 and not [p for p in trained_on(tmp_path) if f"h/{theirs}/" in p]
+
+
+@pytest.mark.parametrize("inner", [("n01443537", "n01514859"), ("Carassius", "Gallus")])
+def test_an_extra_level_is_found_under_other_names_too(inner, tmp_path):
+    tree(tmp_path, "photo/goldfish", "photo/hen", *(f"sketch/images/{name}" for name in inner))
+    assert "--layout '{domain}/**/{class}'" in refused(1, *command(tmp_path, "goldfish"))
+
+
+def test_class_names_that_are_numbered_otherwise_are_refused(tmp_path):
+    tree(tmp_path, *(f"{domain}/{i}" for domain in ("photo", "sketch") for i in range(3)))
+    names = write(tmp_path / "n.csv", "1,cat\n2,dog\n3,fox\n")
+    assert "no name for 0, and one for 3" in refused(1, *command(tmp_path, "dog", "--class-names", names))
+
+
+def test_a_layout_that_hides_a_split_says_so(tmp_path, capsys):
+    tree(tmp_path, *(f"{d}/{s}/{c}" for d in ("photo", "sketch") for s in ("train", "test") for c in ("dog", "mug")))
+    built(tmp_path, "dog", "--layout", "{domain}/*/{class}")
+    assert "put {split} in the layout" in capsys.readouterr().err
+
+
+def test_an_unlisted_domain_is_found_below_a_common_folder(tmp_path):
+    tree(tmp_path, *(f"images/{domain}/{name}" for domain in ("art", "photo") for name in ("mug", "dog")))
+    for i, split in enumerate(("train", "test")):
+        write(tmp_path / f"data/photo_{split}.txt", f"images/photo/mug/{i}.jpg 0\nimages/photo/dog/{i}.jpg 1\n")
+    assert "none for art" in refused(1, *command(tmp_path, "dog", "--layout", "images/{domain}/{class}"))
+
+
+def test_a_typed_table_with_a_lone_quote_and_a_domain_for_validation(tmp_path):
+    tree(tmp_path, "x")
+    lines = ['x/0.jpg, photo, "dog", train, "big, red"', 'x/1.jpg,photo,mug,test,"good boy', "x/2.jpg,art,dog,val,"]
+    table = write(tmp_path / "t.csv", "\n".join(["path, domain, class, split, caption", *lines]))
+    data = built(tmp_path, "dog", "--table", table)
+    assert data.domains == study.domain_names(tmp_path, table=str(table)) == ["art", "photo"]
+    assert data.classes == ["dog", "mug"] and [data[row]["caption"] for row in (1, 2)] == ["big, red", '"good boy']
 
 
 def test_missing_and_tiny_cells_are_named_before_training(tmp_path, capsys):
@@ -322,11 +372,20 @@ def test_parquets_own_splits_and_label_order_are_kept(world, tmp_path):
 
 def test_img2datasets_parquet_becomes_a_base_set(tmp_path):
     rows = [{"caption": "NA", "key": "0", "jpg": IMAGE}, {"caption": "a dead link", "key": "1", "jpg": None}]
+    rows = [row | {"split": "train"} for row in rows] + [rows[0] | {"split": "validation"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "00000.parquet")
     stage(0, "parquet", "--source", tmp_path, "--out", tmp_path / "cc3m")
     stage(1, "base", "--name", "b", "--source", tmp_path / "cc3m", "--work", tmp_path)
     (row,) = rows_of(tmp_path, "base-b")
     assert row["caption"] == "NA" and common.read_sample(tmp_path / "cc3m", row) == IMAGE
+
+
+def test_several_captions_a_row_are_refused(tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([{"image": IMAGE, "caption": ["a", "b"]}]), tmp_path / "a.parquet"
+    )
+    with pytest.raises(SystemExit, match="several values a row"):
+        stage(0, "parquet", "--source", tmp_path, "--out", tmp_path / "out")
 
 
 def test_a_label_in_parquet_cannot_leave_the_folder(tmp_path):

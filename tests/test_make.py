@@ -329,9 +329,11 @@ def test_impossible_setups_are_reported_and_a_budget_that_fits_makes_them(make, 
     assert "impossible: 12 short" in inspected and "anchor in cartoon (2 training, 1 test)" in inspected
 
     code, output, ran = make("quick", *study)
-    assert (code, ran.count(3)) == (0, 1) and "12 fewer than the budget of 84" in output, output
+    assert (code, ran.count(3)) == (0, 1), output
     assert "No run can be made of cartoon+photo_test-sketch" in page()
-    assert make("quick", *study)[::2] == (0, []) and "cartoon+photo_test-sketch" not in make("jobs", *study)[1]
+    code, output, ran = make("quick", *study)
+    assert (code, ran) == (0, []) and "12 fewer than the budget of 84" in output
+    assert "--domains cartoon,photo --test-domain sketch" not in make("jobs", *study)[1]
 
     code, output, ran = make("quick", *study, "BUDGET=fit")
     assert (code, ran.count(3)) == (0, 2), output
@@ -340,6 +342,7 @@ def test_impossible_setups_are_reported_and_a_budget_that_fits_makes_them(make, 
     assert [(run.name.endswith("_fit_seed0"), run.config["data"]["rows"]) for run in runs] == [(True, 72)] * 2
     assert "Shrunk by BUDGET=fit" in page() and "No run can be made" not in page()
     assert make("quick", *study, "BUDGET=fit")[::2] == (0, [])
+    assert make("report", *study)[0] == 0 and "Shrunk by BUDGET=fit" in page() and "No run can be made" not in page()
 
 
 def test_a_table_and_its_names_go_through_make(make, small, world):
@@ -377,13 +380,13 @@ def test_the_lite_study_on_a_miniature_domainnet(make, tmp_path, monkeypatch):
     assert "The setups: RN-lite" in Path("work/lite/report/index.html").read_text()
 
 
-def test_starting_weights_that_are_written_again_stop_the_study(make, small, finished):
+def test_starting_weights_that_are_written_again_stop_the_study(make, small, finished, capsys):
     shutil.copy(finished / "model.pt", "start.pt")
     write(Path("r.toml"), 'new = ""\nwarm = "--init start.pt"\n')
     study = ["compare", *small, "RECIPES=r.toml", "SEEDS=0"]
     assert make(*study)[0] == 0
-    code, output, ran = make(*study)
-    assert (code, ran) == (0, [6]) and re.search("difference of warm.*may have seen the held-out cells", output)
+    capsys.readouterr()
+    assert make(*study)[::2] == (0, [6]) and re.search("difference of warm.*may have seen", capsys.readouterr().out)
     shutil.copy(finished / "epochs/0.pt", "start.pt")
     code, output, _ = make(*study)
     assert code and "data (init): was" in output

@@ -120,15 +120,13 @@ def test_a_faulty_list_is_named_with_its_line(line, cause, tmp_path):
     assert f"real_test.txt, line 2: {cause}" in refused(1, *command)
 
 
-def test_missing_lists_never_change_the_test_set_in_silence(tmp_path, monkeypatch, capsys):
+def test_missing_lists_never_change_the_test_set_in_silence(tmp_path, monkeypatch):
     command = write_lists(tmp_path)
     write(tmp_path / "clipart/zebra/1.jpg", picture(0))
-    stage(1, *command)
-    assert "no lists or no images: clipart" in capsys.readouterr().err
+    assert "none for clipart" in refused(1, *command)
     for path in tmp_path.glob("*.txt"):
         path.unlink()
     monkeypatch.setattr(common, "HELD_OUT", ["zebra"])
-    shutil.rmtree(tmp_path / "work")
     assert "lacks DomainNet's lists" in refused(1, "domains", "--root", tmp_path, "--work", tmp_path / "work")
 
 

@@ -356,7 +356,13 @@ def test_names_stay_text_everywhere(tmp_path):
     assert "'=1+1" in [row["class"] for row in table(tmp_path, "per-class")]
     assert all(text in latex for text in (r"50\% a", r"\textless{}b", r"\$\textbackslash{}x\$", r"\{\}\&\#"))
     assert 'src="data:' in page and 'src="figures' not in page
-    assert {p.stem for p in tmp_path.glob("report/figures/*.pdf")} == {"samples", "main", "robustness", "per-class"}
+    assert {p.stem for p in tmp_path.glob("report/figures/*.pdf")} == {
+        "samples",
+        "main",
+        "robustness",
+        "per-class",
+        "losses",
+    }
 
     for folder in ("tree", "cache"):
         shutil.rmtree(tmp_path / folder)

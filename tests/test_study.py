@@ -27,6 +27,20 @@ def test_constants():
     assert study.slug("Real World/é$") == common.slug("Real World/é$")
 
 
+def test_names():
+    names = ["Real World", "real_world", "写真", "素描", "Cafe\u0301", "rot-1.5", "1.0", "🐱", "?!", "a\u00a0b"]
+    for rule in ("name_key", "domain_key"):
+        assert list(map(getattr(study, rule), names)) == list(map(getattr(common, rule), names))
+    assert all(study.domain_slugs(some) == common.domain_slugs(some) for some in (names, names[:3]))
+
+
+def test_flags_that_a_recipes_name_leaves_out():
+    args = STAGES[3].parse_args(["--base", "none"])
+    identity = {"work", "data_root", "out", "domains", "fold", *study.NAME_PARTS}
+    assert set(study.NOT_SETTINGS) == set(map(common.flag_of, vars(args).keys() - STAGES[3].SETTINGS.keys() - identity))
+    assert all(str(getattr(args, flag[2:])) == value for flag, value in study.PLAIN_DEFAULTS.items())
+
+
 def test_setups():
     every = {"a", "b", "c"}
     for ours, theirs in zip(study.SETUPS.items(), results.ADDED_DOMAINS.items(), strict=True):
