@@ -693,7 +693,7 @@ def before_training(study: Study, page: Page) -> None:
             rows.append(row)
     caption = (
         f"Balanced top-1 (%); chance is {study.chance:.1f}. With only an image tower pretrained, the score before "
-        "training is near chance whatever that tower knows, as the text tower is new."
+        "training is luck, whatever that tower knows, as the text tower is new."
     )
     page.table("before-training", rows, caption)
 
