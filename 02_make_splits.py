@@ -319,11 +319,8 @@ def write_mixture(mixture: Mixture, sources: dict[Manifest, np.ndarray], data: D
     common.say(summary(mixture.name, rows, data))
     taught = [domain for domain in mixture.domains if domain != mixture.test_domain]
     write_audit(mixture.name, dict(sources), mixture.test_domain, data, taught)
-    asked = dataclasses.asdict(mixture)
-    if mixture.budget == "paper":  # a fork's own common.py may not know this option, and must still read the file
-        del asked["budget"]
     split = {
-        "mixture": asked,
+        "mixture": dataclasses.asdict(mixture),
         "manifests": {manifest.name: manifest.info["digest"] for manifest in sources},
         "rows": {name: numbers.tolist() for name, numbers in rows.items()},
     }

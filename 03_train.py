@@ -119,7 +119,7 @@ def open_data(args: argparse.Namespace, data: Domains, mixture: Mixture) -> dict
     split = common.read_json(path, remedy)
     for name, rows in split["rows"].items():
         manifest = data if name == "domains" else Manifest(args.work, name, args.data_root)
-        if split["manifests"][name] != manifest.info["digest"] or Mixture(**split["mixture"]) != mixture:
+        if split["manifests"][name] != manifest.info["digest"] or common.make_mixture(**split["mixture"]) != mixture:
             raise UserError(f"{path} was made from other data than {manifest.folder}: {remedy}")
         sources[manifest] = np.array(rows, np.int64)
 
@@ -720,9 +720,9 @@ def describe_run(args: argparse.Namespace, mixture: Mixture, sources: dict[Manif
 def refuse_changes(saved: Json, config: Json, folder: Path) -> None:
     changes = []
     for part in ("args", "mixture", "model_config", "data"):
-        before = implied().get(part, {}) | saved[part]
-        for key in before | config[part]:
-            old, new = before.get(key), config[part].get(key)
+        before, now = (implied().get(part, {}) | own[part] for own in (saved, config))
+        for key in before | now:
+            old, new = before.get(key), now.get(key)
             if old != new:
                 name = common.flag_of(key) if part == "args" else f"{part} ({key})"
                 changes.append(f"{name}: was {old}, now {new}")

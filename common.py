@@ -532,10 +532,21 @@ class Mixture:
     captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned ones name no domain")
     imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap it in for random rows")
     keep_classes: int | None = option(None, "keep{}", type=int, help="with it: seen classes that the test domain keeps")
+    budget = "paper"  # see FitMixture
+
+
+@dataclasses.dataclass
+class FitMixture(Mixture):
+    """One that --budget fit changes. No other has this field, as forks compare all fields with their stored splits."""
+
     budget: str = option("paper", "{}", choices=["paper", "fit"], help="fit: shrink it until leave-out can be made")
 
 
-MIXTURE_OPTIONS = [field for field in dataclasses.fields(Mixture) if field.metadata]
+MIXTURE_OPTIONS = [field for field in dataclasses.fields(FitMixture) if field.metadata]
+
+
+def make_mixture(budget: str = "paper", **fields: Any) -> Mixture:
+    return Mixture(**fields) if budget == "paper" else FitMixture(budget=budget, **fields)
 
 
 def flag_of(name: str) -> str:
@@ -555,8 +566,10 @@ def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
     everything = args.domains.strip() == "all"
     domains = data.domains if everything else resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
     options: Json = {field.name: getattr(args, field.name, field.default) for field in MIXTURE_OPTIONS}
-    mixture = Mixture("", domains, **options)
-    test = mixture.test_domain = resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
+    test = options["test_domain"] = resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
+    if options["budget"] == "fit" and not (test and data.budgets(test).is_short):  # it would change nothing
+        options["budget"] = "paper"
+    mixture = make_mixture(name="", domains=domains, **options)
     if test == data.natural:
         raise UserError(f"{test} is the natural domain: choose another --test-domain")
     if not 0 <= args.allow <= 1:
@@ -567,8 +580,6 @@ def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
         raise UserError(f"--keep-classes must be at least 0, not {args.keep_classes}")
     if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
         raise UserError("--keep-classes needs --imagenet-sketch, a --test-domain among the --domains, and no --allow")
-    if mixture.budget == "fit" and not (test and data.budgets(test).is_short):  # it would change nothing
-        mixture.budget = "paper"
     mixture.name = mixture_name(mixture, data)
     return mixture
 

@@ -19,7 +19,7 @@ from PIL import ImageOps
 
 import common
 import results
-from common import Domains, Json, Mixture
+from common import Domains, Json
 
 splits, report = map(importlib.import_module, ("02_make_splits", "06_report"))
 
@@ -63,7 +63,7 @@ def names(data: Domains, page: Any) -> None:
 def size_of(setup: str, domain: str, budget: str, data: Domains) -> int | str:
     chosen = results.ADDED_DOMAINS[setup](set(data.domains), domain) | {data.natural}
     test_domain = None if setup == results.NATURAL_ONLY else domain
-    mixture = Mixture("", [d for d in data.domains if d in chosen], test_domain, budget=budget)
+    mixture = common.make_mixture(budget, name="", domains=sorted(chosen), test_domain=test_domain)
     try:
         return int(sum(splits.cell_sizes(mixture, data).values()))
     except splits.TooSmall:
