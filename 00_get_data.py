@@ -9,9 +9,7 @@ ImageNet, ImageNet-Sketch, CC3M and CC12M cannot be fetched by a script: see doc
 """
 
 import argparse
-import collections
 import contextlib
-import csv
 import functools
 import hashlib
 import http.client
@@ -21,7 +19,6 @@ import multiprocessing
 import re
 import shutil
 import tarfile
-import urllib.error
 import urllib.request
 import zipfile
 from collections.abc import Iterator
@@ -43,67 +40,54 @@ DOMAINNET = "http://csr.bu.edu/ftp/visda/2019/multi-source/"
 AUTHORS = "https://raw.githubusercontent.com/lmb-freiburg/understanding-clip-ood/3a71f3277b368faf9217af3c78a19b2c415ddf9d/data/"
 CAPTIONS = "https://github.com/mlfoundations/imagenet-captions/raw/5cf98361f5e67661fd5b2c6ee219567484440da9/"
 
-# dataset -> (URL, what it is called once in place, checksum). DomainNet's are from Mila's dataset registry.
+# dataset -> URL -> checksum. DomainNet's are from Mila's dataset registry.
 # Two files have no published checksum; their URLs name a commit.
 DOWNLOADS = {
-    "domainnet": [
-        (DOMAINNET + "domainnet/txt/clipart_test.txt", "clipart_test.txt", "md5:f5ddbcfd657a3acf9d0f7da10db22565"),
-        (DOMAINNET + "domainnet/txt/clipart_train.txt", "clipart_train.txt", "md5:b4349693a7f9c05c53955725c47ed6cb"),
-        (DOMAINNET + "domainnet/txt/infograph_test.txt", "infograph_test.txt", "md5:779626b50869edffe8ea6941c3755c71"),
-        (
-            DOMAINNET + "domainnet/txt/infograph_train.txt",
-            "infograph_train.txt",
-            "md5:379b50054f4ac2018dca4f89421b92d9",
-        ),
-        (DOMAINNET + "domainnet/txt/painting_test.txt", "painting_test.txt", "md5:232b35dc53f26d414686ae579e38d9b5"),
-        (DOMAINNET + "domainnet/txt/painting_train.txt", "painting_train.txt", "md5:7db0e7ca73ad9982f6e1f7f3ef372c0a"),
-        (DOMAINNET + "domainnet/txt/quickdraw_test.txt", "quickdraw_test.txt", "md5:c1a828fdfe216fb109f1c0083a252c6f"),
-        (
-            DOMAINNET + "domainnet/txt/quickdraw_train.txt",
-            "quickdraw_train.txt",
-            "md5:b732ced3939ac8efdd8c0a889dca56cc",
-        ),
-        (DOMAINNET + "domainnet/txt/real_test.txt", "real_test.txt", "md5:6098816791c3ebed543c71ffa11b9054"),
-        (DOMAINNET + "domainnet/txt/real_train.txt", "real_train.txt", "md5:8ebf02c2075fadd564705f0dc7cd6291"),
-        (DOMAINNET + "domainnet/txt/sketch_test.txt", "sketch_test.txt", "md5:d8a222e4672cfd585298aa14d02ea441"),
-        (DOMAINNET + "domainnet/txt/sketch_train.txt", "sketch_train.txt", "md5:1233bd18aa9a8a200bf4cecf1c34ef3e"),
-        (DOMAINNET + "groundtruth/clipart.zip", "clipart", "md5:cd0d8f2d77a4e181449b78ed62bccf1e"),
-        (DOMAINNET + "infograph.zip", "infograph", "md5:720380b86f9e6ab4805bb38b6bd135f8"),
-        (DOMAINNET + "groundtruth/painting.zip", "painting", "md5:1ae32cdb4f98fe7ab5eb0a351768abfd"),
-        (DOMAINNET + "quickdraw.zip", "quickdraw", "md5:bdc1b6f09f277da1a263389efe0c7a66"),
-        (DOMAINNET + "real.zip", "real", "md5:dcc47055e8935767784b7162e7c7cca6"),
-        (DOMAINNET + "sketch.zip", "sketch", "md5:658d8009644040ff7ce30bb2e820850f"),
-    ],
-    "imagenet-captions": [
-        (CAPTIONS + "imagenet_captions.zip", "imagenet_captions.json", ""),
-        (AUTHORS + "imagenet_captions_train_val_split.json", "imagenet_captions_train_val_split.json", ""),
-        (
-            AUTHORS + "in_to_dn_mapping.json",
-            "in_to_dn_mapping.json",
-            "sha256:fa763625324989fb16751bffc606635ddd2d29091de38d26dc30a8fcee77304c",
-        ),
-    ],
+    "domainnet": {
+        f"{DOMAINNET}domainnet/txt/clipart_test.txt": "md5:f5ddbcfd657a3acf9d0f7da10db22565",
+        f"{DOMAINNET}domainnet/txt/clipart_train.txt": "md5:b4349693a7f9c05c53955725c47ed6cb",
+        f"{DOMAINNET}domainnet/txt/infograph_test.txt": "md5:779626b50869edffe8ea6941c3755c71",
+        f"{DOMAINNET}domainnet/txt/infograph_train.txt": "md5:379b50054f4ac2018dca4f89421b92d9",
+        f"{DOMAINNET}domainnet/txt/painting_test.txt": "md5:232b35dc53f26d414686ae579e38d9b5",
+        f"{DOMAINNET}domainnet/txt/painting_train.txt": "md5:7db0e7ca73ad9982f6e1f7f3ef372c0a",
+        f"{DOMAINNET}domainnet/txt/quickdraw_test.txt": "md5:c1a828fdfe216fb109f1c0083a252c6f",
+        f"{DOMAINNET}domainnet/txt/quickdraw_train.txt": "md5:b732ced3939ac8efdd8c0a889dca56cc",
+        f"{DOMAINNET}domainnet/txt/real_test.txt": "md5:6098816791c3ebed543c71ffa11b9054",
+        f"{DOMAINNET}domainnet/txt/real_train.txt": "md5:8ebf02c2075fadd564705f0dc7cd6291",
+        f"{DOMAINNET}domainnet/txt/sketch_test.txt": "md5:d8a222e4672cfd585298aa14d02ea441",
+        f"{DOMAINNET}domainnet/txt/sketch_train.txt": "md5:1233bd18aa9a8a200bf4cecf1c34ef3e",
+        f"{DOMAINNET}groundtruth/clipart.zip": "md5:cd0d8f2d77a4e181449b78ed62bccf1e",
+        f"{DOMAINNET}infograph.zip": "md5:720380b86f9e6ab4805bb38b6bd135f8",
+        f"{DOMAINNET}groundtruth/painting.zip": "md5:1ae32cdb4f98fe7ab5eb0a351768abfd",
+        f"{DOMAINNET}quickdraw.zip": "md5:bdc1b6f09f277da1a263389efe0c7a66",
+        f"{DOMAINNET}real.zip": "md5:dcc47055e8935767784b7162e7c7cca6",
+        f"{DOMAINNET}sketch.zip": "md5:658d8009644040ff7ce30bb2e820850f",
+    },
+    "imagenet-captions": {
+        f"{CAPTIONS}imagenet_captions.zip": "",
+        f"{AUTHORS}imagenet_captions_train_val_split.json": "",
+        f"{AUTHORS}in_to_dn_mapping.json": "sha256:fa763625324989fb16751bffc606635ddd2d29091de38d26dc30a8fcee77304c",
+    },
 }
 
 
 def download(url: str, target: Path, checksum: str) -> None:
     """Continue any earlier attempt, and give the file its name only once it is whole and checked."""
     partial = target.with_name(f".{target.name}.download")
-    have = partial.stat().st_size if partial.exists() else 0
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
-    try:
-        with urllib.request.urlopen(request, timeout=60) as response:
-            have = have if response.status == 206 else 0
-            total = have + response.length if response.length is not None else None
-            bar = common.progress(None, target.name, total=total, initial=have, unit="B", unit_scale=True, delay=0)
-            with bar, open(partial, "ab" if have else "wb") as file:
-                while block := response.read(1 << 20):
-                    bar.update(file.write(block))
-        if total not in (None, partial.stat().st_size):
-            raise OSError("the connection closed early")
-    except (OSError, http.client.HTTPException) as error:
-        if not (isinstance(error, urllib.error.HTTPError) and error.code == 416):  # 416: we have it all
-            raise UserError(f"cannot download {url}: {error}. Rerun to continue, or pass --mirror") from error
+    with open(partial, "ab") as file:
+        request = urllib.request.Request(url, headers={"Range": f"bytes={file.tell()}-"})
+        try:
+            with urllib.request.urlopen(request, timeout=60) as response:
+                if response.status != 206:  # the server starts from the beginning
+                    file.truncate(0)
+                with common.progress(None, target.name, total=response.length, unit="B", unit_scale=True) as bar:
+                    while block := response.read(1 << 20):
+                        bar.update(file.write(block))
+                if response.length:  # what is still to come
+                    raise OSError("the connection closed early")
+        except (OSError, http.client.HTTPException) as error:
+            if getattr(error, "code", None) != 416:  # we have it all
+                raise UserError(f"cannot download {url}: {error}. Rerun to continue, or pass --mirror") from error
     if checksum:
         algorithm, expected = checksum.split(":")
         with open(partial, "rb") as whole:
@@ -114,56 +98,45 @@ def download(url: str, target: Path, checksum: str) -> None:
     partial.rename(target)
 
 
+@contextlib.contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """An empty folder to work in. What is complete is renamed to `target`, so whatever has that name is whole."""
+    if target.exists() and any(target.iterdir()):
+        raise UserError(f"{target} is not empty, and nothing is overwritten: choose another --out")
+    scratch = target.with_name(f".{target.name}.writing")
+    with common.lock(target.with_name(f".{target.name}.lock")):
+        shutil.rmtree(scratch, ignore_errors=True)  # what a kill left
+        try:
+            scratch.mkdir()
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
 def unpack(archive: Path, target: Path) -> None:
-    """Unpack beside `target` and move it into place, so a folder that exists is complete."""
-    scratch = target.with_name(f".{target.name}.unpacking")
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        with zipfile.ZipFile(archive) as zipped:
-            names = zipped.namelist()
-            if outside := [name for name in names if name.startswith("/") or ".." in Path(name).parts]:
-                raise UserError(f"{archive} would write outside its folder; delete it:{common.listing(outside)}")
-            for name in common.progress(names, f"unpacking {archive.name}"):
-                zipped.extract(name, scratch)
-        found = min(scratch.rglob(target.name), key=lambda path: len(path.parts), default=None)
-        if found is None:
-            raise UserError(f"{archive} does not hold {target.name}: delete it and rerun")
-        found.rename(target)
-    except zipfile.BadZipFile as error:
-        raise UserError(f"{archive} is damaged ({error}): delete it and rerun") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    common.say(f"unpacking {archive}")
+    with scratch_beside(target) as scratch:
+        try:
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(scratch)  # which keeps every member inside that folder
+            next(scratch.rglob(target.name)).rename(target)
+        except (zipfile.BadZipFile, StopIteration):
+            raise UserError(f"{archive} is damaged, or does not hold {target.name}: delete it and rerun") from None
+    archive.unlink()
 
 
 def fetch(dataset: str, out: Path, mirror: str | None) -> None:
     with common.lock(out / dataset / ".lock"):
-        for url, name, checksum in DOWNLOADS[dataset]:
-            target, file = out / dataset / name, out / dataset / url.rsplit("/", 1)[1]
+        for url, checksum in DOWNLOADS[dataset].items():
+            file = out / dataset / url.rpartition("/")[2]
+            # A zip holds a folder of its own name, or else ImageNet-Captions' one file.
+            target = file.with_name(file.name.replace("captions.zip", "captions.json").removesuffix(".zip"))
             if target.exists():
                 continue
             if not file.exists():
                 download(f"{mirror.rstrip('/')}/{file.name}" if mirror else url, file, checksum)
             if file != target:
                 unpack(file, target)
-                file.unlink()
-    common.say(f"{out / dataset} is complete")
-
-
-@contextlib.contextmanager
-def whole_folder(out: Path) -> Iterator[Path]:
-    """A folder to write in, which becomes `out` once it is complete."""
-    if out.exists() and any(out.iterdir()):
-        raise UserError(f"{out} is not empty, and nothing is overwritten: choose another --out")
-    out = out.resolve()
-    scratch = out.with_name(f".{out.name}.writing")
-    with common.lock(out.with_name(f".{out.name}.lock")):
-        shutil.rmtree(scratch, ignore_errors=True)
-        try:
-            scratch.mkdir()
-            yield scratch
-            scratch.rename(out)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -179,29 +152,21 @@ SMALL_SIDE = 64
 def small_copy(root: Path, out: Path, path: str) -> None:
     """The central square, under the same name."""
     try:
-        image = common.decode_image(common.read_sample(root, {"path": path}))
+        image = common.decode_image((root / path).read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {root / path}: {error}. Delete its domain's folder, and rerun") from None
-    file = io.BytesIO()
-    small = ImageOps.fit(image, (SMALL_SIDE, SMALL_SIDE), Image.Resampling.BICUBIC)
-    small.save(file, "PNG" if path.endswith(".png") else "JPEG", quality=95, subsampling=0)
-    write_file(out / path, file.getvalue())
+    (out / path).parent.mkdir(parents=True, exist_ok=True)
+    ImageOps.fit(image, (SMALL_SIDE, SMALL_SIDE)).save(out / path, quality=95, subsampling=0)
 
 
-def scale_down_domainnet(out: Path, mirror: str | None) -> None:
-    root, small = out / "domainnet", out / "domainnet64"
-    if not small.exists():
-        fetch("domainnet", out, mirror)
-        with whole_folder(small) as scratch, multiprocessing.Pool(common.cores()) as pool:
-            paths = []
-            for source in sorted(root.glob("[!.]*.txt")):
-                shutil.copyfile(source, scratch / source.name)
-                if source.name.endswith(("_train.txt", "_test.txt")):
-                    paths += [line.rsplit(maxsplit=1)[0] for line in source.read_text().splitlines() if line.strip()]
-            copied = pool.imap_unordered(functools.partial(small_copy, root, scratch), paths, 256)
-            for _ in common.progress(copied, "scaling down", total=len(paths), unit=" images"):
-                pass
-    common.say(f"{small} is complete")
+def scale_down(root: Path, out: Path) -> None:
+    with scratch_beside(out) as scratch, multiprocessing.Pool(common.cores()) as pool:
+        for source in common.progress(sorted(root.glob("[!.]*.txt")), "scaling down", unit=" lists"):
+            shutil.copy(source, scratch)
+            if source.name.endswith(("_train.txt", "_test.txt")):
+                paths = re.findall(r"(.+) \d+", source.read_text())
+                pool.map(functools.partial(small_copy, root, scratch), paths)
+        scratch.rename(out)
 
 
 # ---- Parquet -----------------------------------------------------------------------------------------------------
@@ -213,78 +178,59 @@ PARQUET_COLUMNS = {  # what the hub's datasets and img2dataset call each; the fi
     "split": ("split",),
     "caption": ("caption", "txt", "text"),
 }
-SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?![a-z])")
+DROP = "Leave out such rows, or such files with --source"
 
 
 def parquet_records(path: Path) -> Iterator[Json]:
-    """Each row's PARQUET_COLUMNS, with the image as bytes, its file's `name` if it has one, and labels as names."""
+    """Each row's PARQUET_COLUMNS, with the image as bytes, its file's `name`, labels as names, and their `number`."""
     import pyarrow.parquet  # an extra
 
     try:
         file = pyarrow.parquet.ParquetFile(path)
-        present = {name.lower(): name for name in file.schema_arrow.names}
-        columns = {}
+        schema = file.schema_arrow
+        present, columns = {name.lower(): name for name in schema.names}, {}
         for role, spellings in PARQUET_COLUMNS.items():
             if found := [present[name] for name in spellings if name in present]:
                 columns[role] = found[0]
         if "image" not in columns or not ("caption" in columns or {"domain", "class"} <= columns.keys()):
             raise UserError(
                 f"{path} needs an image column, with a domain and a label or with a caption; it has "
-                f"{', '.join(present.values())}. A list of URLs goes through img2dataset first: see docs/datasets.md"
+                f"{', '.join(schema.names)}. A list of URLs goes through img2dataset first: see docs/datasets.md"
             )
-        for role, column in columns.items():
-            if role != "image" and pyarrow.types.is_nested(file.schema_arrow.field(column).type):
-                raise UserError(f"{path}: {column} holds several values a row, where one is needed")
         # The hub stores a label as a number, and its names beside the schema.
-        about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        features = about.get("info", {}).get("features", {})
-        names = {role: features.get(column, {}).get("names") for role, column in columns.items()}
-        for batch in file.iter_batches(64, columns=list(columns.values())):
-            for row in batch.to_pylist():
-                yield as_record({role: row[column] for role, column in columns.items()}, names)
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        rows = (row for batch in file.iter_batches(64, columns=list(columns.values())) for row in batch.to_pylist())
+        for i, row in enumerate(rows):
+            record = {"where": f"{path}, row {i}", "number": row.get(columns.get("class"))}
+            for role, column in columns.items():
+                value: Any = row[column]
+                names = features.get(column, {}).get("names")
+                if role == "image" and isinstance(value, dict):
+                    record["name"] = Path(value.get("path") or "").name
+                    value = value.get("bytes")
+                elif isinstance(value, list | dict):
+                    raise UserError(f"{path}: {column} holds several values a row, where one is needed")
+                elif (role == "class" and value == -1) or (names and value not in range(len(names))):
+                    raise UserError(f"{record['where']}: its {column} is {value}, which means that it has none. {DROP}")
+                record[role] = names[value] if names else value
+            yield record
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole parquet file: {error}") from None
 
 
-def as_record(row: Json, names: Json) -> Json:
-    record = dict(row)
-    if isinstance(row["image"], dict):
-        record["image"], record["name"] = row["image"].get("bytes"), Path(row["image"].get("path") or "").name
-    for role in ("domain", "class", "split"):
-        if names.get(role) and row[role] is not None:
-            record[role] = names[role][row[role]] if 0 <= row[role] < len(names[role]) else None
-    record["order"] = row["class"] if isinstance(row.get("class"), int) else -1
-    return record
+def split_of(text: object) -> str | None:
+    """train, val or test, by the last such word."""
+    splits = [common.SPLITS[word] for word in re.findall("[a-z]+", str(text).lower()) if word in common.SPLITS]
+    return splits[-1] if splits else None
 
 
 def suffix_of(data: bytes) -> str:
     """Stage 01 names whatever is no image."""
     with contextlib.suppress(Exception):
-        return {"JPEG": ".jpg", "MPO": ".jpg"}.get(kind := str(Image.open(io.BytesIO(data)).format), f".{kind.lower()}")
+        kind = str(Image.open(io.BytesIO(data)).format)
+        if kind not in ("JPEG", "MPO"):
+            return f".{kind.lower()}"
     return ".jpg"
-
-
-def unpack_pairs(files: list[Path], source: Path, out: Path) -> None:
-    """Image-text pairs, as a tar for each file. Its name is kept, so that stage 01 knows the validation shards."""
-    without_image, not_for_training, kept = 0, 0, 0
-    for path in common.progress(files, "unpacking", unit=" files"):
-        name = "-".join(path.relative_to(source).with_suffix(".tar").parts)
-        with tarfile.open(out / name, "w") as tar:
-            for i, record in enumerate(parquet_records(path)):
-                if not isinstance(record["image"], bytes):  # img2dataset keeps a row for a dead link
-                    without_image += 1
-                    continue
-                if set(SPLIT_WORD.findall(str(record.get("split")).lower())) - {"train"}:
-                    not_for_training += 1
-                    continue
-                kept += 1
-                add_member(tar, f"{i:09}{suffix_of(record['image'])}", record["image"])
-                add_member(tar, f"{i:09}.txt", str(record.get("caption") or "").encode())
-    left_out = f"{without_image:,} rows that hold no image's bytes, and {not_for_training:,} of validation or test"
-    if not kept:
-        raise UserError(f"{source} has only {left_out}")
-    if without_image or not_for_training:
-        common.warn(f"left out {left_out}")
 
 
 def add_member(tar: tarfile.TarFile, name: str, data: bytes) -> None:
@@ -293,64 +239,76 @@ def add_member(tar: tarfile.TarFile, name: str, data: bytes) -> None:
     tar.addfile(member, io.BytesIO(data))
 
 
-def as_folder(name: Any) -> str:
+def unpack_pairs(files: dict[Path, str], out: Path) -> None:
+    """Image-text pairs, as a tar for each file. Its name is kept, so that stage 01 knows the validation shards."""
+    left_out = 0
+    for path, name in common.progress(files.items(), "unpacking", unit=" files"):
+        with tarfile.open(out / f"{name}.tar", "w") as tar:
+            for i, record in enumerate(parquet_records(path)):
+                # img2dataset keeps a row for a dead link.
+                if isinstance(record["image"], bytes) and split_of(record.get("split")) in ("train", None):
+                    add_member(tar, f"{i:09}{suffix_of(record['image'])}", record["image"])
+                    add_member(tar, f"{i:09}.txt", str(record["caption"] or "").encode())
+                else:
+                    left_out += 1
+    common.say(f"left out {left_out:,} rows that hold no image's bytes, or are for validation or test")
+
+
+def as_folder(name: object) -> str:
     """A name must not leave its folder, or be hidden."""
     return re.sub(r"[/\\\x00-\x1f]|^\.", "_", str(name).strip())
 
 
-def unpack_domains(files: list[Path], source: Path, out: Path) -> None:
-    """As <domain>/<class>/<image>, with DomainNet's lists if the files have training and test splits."""
-    listed: dict[str | None, list[tuple[str, str, str]]] = collections.defaultdict(list)  # by split
-    order: dict[str, int] = {}
-    for path in common.progress(files, "unpacking", unit=" files"):
-        for i, record in enumerate(parquet_records(path)):
-            if not isinstance(record["image"], bytes) or {record.get("domain"), record.get("class")} & {None, ""}:
-                raise UserError(f"{path}, row {i}: the image's bytes, the domain or the label is missing")
-            words = SPLIT_WORD.findall(str(record.get("split", path.relative_to(source))).lower())
-            if "split" in record and not words:
-                raise UserError(f"{path}, row {i}: the split is train, val or test, not {record['split']!r}")
+def unpack_domains(files: dict[Path, str], out: Path) -> None:
+    """As <domain>/<class>/<image>, with lists like DomainNet's if there is more than one split."""
+    images: list[tuple[str, str | None, str, str]] = []
+    order = {}
+    for path, file_name in common.progress(files.items(), "unpacking", unit=" files"):
+        for record in parquet_records(path):
+            for role in ("image", "domain", "class"):
+                if record[role] in (None, "") or (role == "image" and not isinstance(record[role], bytes)):
+                    raise UserError(f"{record['where']}: its {role} is null, or is not in the file. {DROP}")
+            split = split_of(record.get("split", file_name))
+            if "split" in record and not split:
+                raise UserError(f"{record['where']}: the split is train, val or test, not {record['split']!r}")
             domain, label, suffix = as_folder(record["domain"]), as_folder(record["class"]), suffix_of(record["image"])
-            name = Path(as_folder(record.get("name") or sum(map(len, listed.values()))))
-            if name.suffix.lower() not in (suffix, ".jpg", ".jpeg", ".png"):
-                name = Path(f"{name}{suffix}")
+            name = as_folder(record.get("name") or len(images))
+            if not name.lower().endswith((suffix, ".jpg", ".jpeg", ".png")):
+                name += suffix
             if (out / domain / label / name).exists():
-                name = Path(f"{sum(map(len, listed.values()))}_{name}")
+                name = f"{len(images)}_{name}"
             write_file(out / domain / label / name, record["image"])
-            listed[words[-1] if words else None].append((domain, label, str(name)))
-            order[label] = record["order"]
-    if len(listed) > 1:
-        write_lists(listed, sorted(order, key=lambda label: (order[label], label)), out)
+            images.append((domain, split, label, name))
+            order[label] = (record["number"] if isinstance(record["number"], int) else -1, label)
 
-
-def write_lists(listed: dict[str | None, list[tuple[str, str, str]]], labels: list[str], out: Path) -> None:
-    if None in listed or "train" not in listed:
+    splits = {split for _, split, _, _ in images}
+    if len(splits) == 1:
+        return
+    if None in splits:
         raise UserError("only some of the files are named as train, val or test: name the ones to use with --source")
-    numbers = {label: i for i, label in enumerate(labels)}
-    for domain in sorted({domain for own in listed.values() for domain, _, _ in own}):
-        lines = {}
-        for split in ("train", "val", "test"):
-            images = listed.get(split, ())
-            lines[split] = [
-                f"{domain}/{label}/{name} {numbers[label]}\n" for own, label, name in images if own == domain
-            ]
-        if lines["val"] and lines["test"]:
-            common.warn(f"{len(lines['val']):,} validation images of {domain} are in no list, as it has a test set")
-        (out / f"{domain}_train.txt").write_text("".join(lines["train"]), "utf-8")
-        (out / f"{domain}_test.txt").write_text("".join(lines["test"] or lines["val"]), "utf-8")
+    numbers = {label: i for i, (_, label) in enumerate(sorted(order.values()))}
+    lists: dict[str, list[str]] = {f"{domain}_{split}.txt": [] for domain, *_ in images for split in splits}
+    for domain, split, label, name in images:
+        lists[f"{domain}_{split}.txt"].append(f"{domain}/{label}/{name} {numbers[label]}\n")
+    for name, lines in lists.items():
+        write_file(out / name, "".join(lines).encode())
 
 
 def unpack_parquet(source: Path, out: Path) -> None:
     common.require_package("pyarrow")
-    files = [source] if source.is_file() else sorted(source.rglob("[!.]*.parquet"))
+    files = {source: source.stem}  # each with a name that tells it from the others
+    if not source.is_file():
+        paths = sorted(source.rglob("[!.]*.parquet"))
+        files = {path: "-".join(path.relative_to(source).with_suffix("").parts) for path in paths}
     first = next((record for path in files for record in parquet_records(path)), None)
     if not first:
         raise UserError(f"{source} is neither a parquet file with rows nor a folder of them")
-    has_domains = {"domain", "class"} <= first.keys()
-    if has_domains and "caption" in first:
-        common.warn("the captions are not unpacked: stage 01 makes them from the domains and the classes")
-    with whole_folder(out) as scratch:
-        (unpack_domains if has_domains else unpack_pairs)(files, source if source.is_dir() else source.parent, scratch)
-    common.say(f"unpacked into {out}, for 01_build_captions.py {'domains --root' if has_domains else 'base --source'}")
+    with scratch_beside(out) as scratch:
+        if {"domain", "class"} <= first.keys():
+            unpack_domains(files, scratch)
+        else:
+            unpack_pairs(files, scratch)
+        scratch.rename(out)
 
 
 # ---- The demo world: pictures ------------------------------------------------------------------------------------
@@ -476,31 +434,26 @@ def imagenet_files(rng: np.random.Generator) -> Files:
 
 def conceptual_files(rng: np.random.Generator) -> Files:
     """CC3M as open_clip's TSV, CC12M as WebDataset tars."""
-    table = io.StringIO()
-    writer = csv.writer(table, delimiter="\t", lineterminator="\n")
-    writer.writerow(["filepath", "title"])
+    table = "filepath\ttitle\n"
     for i, (_, caption, image) in enumerate(photos(rng, TRAIN_IMAGES)):
-        writer.writerow([f"images/{i:05}.jpg", caption])
+        table += f"images/{i:05}.jpg\t{caption}\n"
         yield f"cc3m/images/{i:05}.jpg", image
-    yield "cc3m/train.tsv", table.getvalue().encode()
+    yield "cc3m/train.tsv", table.encode()
     for shard in range(2):
         file = io.BytesIO()
         with tarfile.open(fileobj=file, mode="w") as tar:
             for i, (_, caption, image) in enumerate(photos(rng, 30)):
-                for suffix, data in (("jpg", image), ("txt", caption.encode())):
-                    add_member(tar, f"{shard:05}{i:04}.{suffix}", data)
+                add_member(tar, f"{shard:05}{i:04}.jpg", image)
+                add_member(tar, f"{shard:05}{i:04}.txt", caption.encode())
         yield f"cc12m/{shard:05}.tar", file.getvalue()
 
 
 def draw_demo(out: Path) -> None:
-    if (out / "domainnet" / "NOTICE.txt").exists():
-        common.say(f"{out} is complete")
-        return
-    with whole_folder(out) as scratch:
+    with scratch_beside(out) as scratch:
         for seed, files in enumerate((domainnet_files, imagenet_files, conceptual_files)):
             for name, data in common.progress(files(np.random.default_rng(seed)), "drawing", unit=" files"):
                 write_file(scratch / name, data)
-    common.say(f"drew the demo world in {out}")
+        scratch.rename(out)
 
 
 def parse_args() -> argparse.Namespace:
@@ -516,19 +469,22 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_args()
-    if "demo" in args.datasets and len(args.datasets) > 1:
-        raise UserError("the demo world needs a folder of its own: ask for it alone")
-    if ("parquet" in args.datasets or args.source) and not (args.datasets == ["parquet"] and args.source):
-        raise UserError("parquet is asked for alone, with --source")
+    out = args.out.resolve()
+    if len(args.datasets) > 1 and {"demo", "parquet"} & set(args.datasets):
+        raise UserError("demo and parquet each need a folder of their own: ask for one alone")
+    if ("parquet" in args.datasets) != bool(args.source):
+        raise UserError("parquet needs --source, which nothing else takes")
     for dataset in args.datasets:
-        if dataset == "demo":
-            draw_demo(args.out)
+        if dataset in DOWNLOADS:
+            fetch(dataset, out, args.mirror)
         elif dataset == "parquet":
-            unpack_parquet(args.source, args.out)
-        elif dataset == "domainnet64":
-            scale_down_domainnet(args.out, args.mirror)
-        else:
-            fetch(dataset, args.out, args.mirror)
+            unpack_parquet(args.source, out)
+        elif dataset == "demo" and not (out / "domainnet" / "NOTICE.txt").exists():
+            draw_demo(out)
+        elif dataset == "domainnet64" and not (out / dataset).exists():
+            fetch("domainnet", out, args.mirror)
+            scale_down(out / "domainnet", out / dataset)
+        common.say(f"{dataset} is complete, in {args.out}")
 
 
 if __name__ == "__main__":

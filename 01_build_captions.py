@@ -10,20 +10,18 @@
     python 01_build_captions.py imagenet-sketch --source /datasets/imagenet-sketch --mapping in_to_dn_mapping.json
     python 01_build_captions.py cache domains base-cc3m
 
-Reads the datasets and never changes them. Writes WORK/manifests/NAME/, or WORK/cache/.
+Reads the datasets and never changes them. Writes WORK/manifests/NAME/ and WORK/cache/.
+A manifest is made again only if its sources have changed, and is never changed under the runs that were made from it.
 """
 
 import argparse
-import collections
 import csv
 import dataclasses
-import filecmp
 import functools
 import hashlib
 import io
 import itertools
 import json
-import multiprocessing
 import os
 import random
 import re
@@ -31,9 +29,11 @@ import shutil
 import struct
 import tarfile
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing import Pool
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -41,7 +41,7 @@ from scipy.fft import dctn
 from timm.data import ImageNetInfo
 
 import common
-from common import Json, UserError, file_state, name_key
+from common import SPLITS, Json, UserError, file_state, listing
 
 TEMPLATES = (
     "{article}{term} of a {name}",
@@ -60,44 +60,49 @@ DOMAIN_TERMS = {
     "real": ("photo", "snapshot"),
     "sketch": ("sketch", "drawing"),
 }
-SKETCH_TEMPLATES = ["{}", "a {}", "the {}"] + [
-    form.replace("A", article).replace("N", noun)
-    for article, noun in (("a", "drawing"), ("a", "sketch"), ("an", "image"))
-    for form in ("{} N", "N of a {}", "N of the {}", "a {} N", "A N of a {}", "A N of the {}")
-]
+SKETCH_TEMPLATES = (
+    "{}", "a {}", "the {}",
+    "{} drawing", "drawing of a {}", "drawing of the {}", "a {} drawing", "a drawing of a {}", "a drawing of the {}",
+    "{} sketch", "sketch of a {}", "sketch of the {}", "a {} sketch", "a sketch of a {}", "a sketch of the {}",
+    "{} image", "image of a {}", "image of the {}", "a {} image", "an image of a {}", "an image of the {}",
+)  # fmt: skip
 CAPTION_SEED = 42
-TRAIN_SHARE = 0.7  # of each cell of a dataset without lists
+TRAIN_SHARE = 0.7  # of each cell of a dataset that has no split of its own
 FEW_TEST_IMAGES = 5  # a held-out cell with fewer is named
 
 LAYOUT = "{domain}/{class}"
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "crossval"), "val")
-TABLE_COLUMNS = {  # what a dataset's table may call each; the first that it has counts
+TABLE_COLUMNS: Json = {  # what a dataset's table may call each; the first that it has counts
     "path": ("path", "filepath", "file_path", "image_path", "filename", "file_name", "file", "image"),
     "domain": ("domain",),
     "class": ("class_name", "class", "label", "category", "y"),
     "split": ("split",),
     "caption": ("caption",),
 }
+BASE_COLUMNS: Json = {"filepath": ["filepath"], "title": ["title"]}  # open_clip's
 # Of a sample with several images, the first of these is taken: masks and depth maps are saved without loss.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".avif", ".webp", ".png", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
-VALIDATION = re.compile(r"(^|[^a-z])(val|valid|validation|test)([^a-z]|$)", re.IGNORECASE)
-URL = re.compile(r"\s*https?://")
+SPLIT_WORD = re.compile(f"(?i)(?<![a-z])({'|'.join(SPLITS)})(?![a-z])")
+WNID = r"n\d{8}"
+URL_ADVICE = "A list of URLs goes through img2dataset first: docs/datasets.md has the command"
+PARQUET_ADVICE = "Parquet is unpacked first, with `00_get_data.py parquet --source PATH --out DIR`"
+
 MAX_CAPTION_BYTES = 100_000
 CHUNK = 4096  # images checked between saves of progress
 DECODED_BYTES = 8e9  # the most that is kept decoded, as it takes as much disk
 CACHE_SIDE = 256
 INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("label", "<i4"), ("domain", "<i2"), ("train", "?")])
+MANIFEST_FILES = {"rows.jsonl", "index.npy", "fingerprints.bin", "files.npy", "notes.json", "dropped.json"}
+
+name_key = functools.cache(common.name_key)  # it is asked of every image's folders
 
 
-@dataclasses.dataclass
-class Source:
+class Source(NamedTuple):
     """Rows have a `path` under `root`. One that has a `fault` names it, and cannot be kept."""
 
     root: Path
     rows: Iterable[Json]
-    info: Json = dataclasses.field(default_factory=dict)
-    notes: list[str] = dataclasses.field(default_factory=list)  # what the user should know of its names
+    info: Json = {}  # for manifest.json
+    notes: list[str] = []  # what the user should know before training on it
 
 
 # ---- Folders and text files --------------------------------------------------------------------------------------
@@ -111,146 +116,154 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def subfolders(folder: Path) -> list[str]:
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder; docs/datasets.md shows the expected layout")
-    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not is_junk(entry.name))
-
-
 def files_under(root: Path, folder: str = "") -> Iterator[str]:
-    """Paths relative to `root`, in sorted order."""
+    """Paths relative to `root`, in sorted order. A work folder that lies in a dataset is no part of it."""
     for entry in sorted(os.scandir(root / folder), key=lambda entry: entry.name):
-        if not is_junk(entry.name):
-            path = os.path.join(folder, entry.name)
-            yield from files_under(root, path) if entry.is_dir() else [path]
-
-
-def text_of(data: bytes, where: str) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{where}: not UTF-8 ({error.reason}); save it as UTF-8") from None
+        if is_junk(entry.name):
+            continue
+        path = os.path.join(folder, entry.name)
+        if not entry.is_dir():
+            yield path
+        elif not any(Path(entry).glob("manifests/*/*.npy")):
+            yield from files_under(root, path)
 
 
 def load_json(path: Path) -> Any:
     try:
-        return json.loads(text_of(path.read_bytes(), str(path)))
+        return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
-def url_list(path: Path) -> UserError:
-    return UserError(
-        f"{path} lists URLs, not images. Download them with img2dataset (docs/datasets.md has the command), "
-        "then pass its output folder as --source"
-    )
+def some(items: Sequence[str], most: int = 5) -> str:
+    """For a message of one line."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
-def packed(path: Path) -> UserError:
-    return UserError(
-        f"{path} is parquet: unpack it with `00_get_data.py parquet --source PATH --out DIR`. If it holds only URLs, "
-        "download them with img2dataset (docs/datasets.md has the command)"
-    )
+# ---- Tables. This section needs only UserError, Json and Pillow's Image ------------------------------------------
+
+Lines = Iterator[tuple[str, str]]  # where each is, for messages, and its text
 
 
-def read_header(
-    line: str, where: str, path: Path, columns: dict[str, Sequence[str]], needed: int
-) -> tuple[str, int, Json]:
-    """A table's delimiter, its number of columns, and where each of `columns` is. It must have the first `needed`."""
-    if "\r" in line.strip():
-        raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
-    for delimiter in "\t,;":
-        header = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-        places = {}
-        for column, spellings in columns.items():
-            name = next((name for name in spellings if name in header), None)
-            if header.count(name or "?") > 1:
-                raise UserError(f"{where}: the header names {name} twice")
-            if name:
-                places[column] = header.index(name)
-        if places.keys() >= set(list(columns)[:needed]):
-            return delimiter, len(header), places
-    if re.search(r"https?://|\burl\b", line, re.IGNORECASE):
-        raise url_list(path)
-    raise UserError(
-        f"{where}: the header must name {' and '.join(list(columns)[:needed])}, "
-        f"separated by a tab, a comma or a semicolon; found {line.strip()[:80]!r}"
-    )
-
-
-def read_records(
-    path: Path, columns: dict[str, Sequence[str]], needed: int, images: Path
-) -> Iterator[tuple[str, Json]]:
-    """(where, column -> text) for each row of a table with a header. The first of `columns` names an image."""
+def read_lines(path: Path) -> Lines:
     with open(path, "rb") as file:
-        places: Json = {}
-        line_number = 0
-        for raw in file:
-            line_number += 1
-            where = f"{path}, line {line_number}"
-            line = text_of(raw, where)
-            if not line.strip(' \t\r\n,;"'):
-                continue
-            if not places:
-                delimiter, width, places = read_header(line, where, path, columns, needed)
-                continue
-            fields, more_lines = split_row(
-                line, file, delimiter, next(iter(places.values())), images, where, "domain" in places
-            )
-            line_number += more_lines
-            if len(fields) <= max(places.values()) or any(fields[width:]):
-                raise UserError(
-                    f"{where}: {len(fields)} fields where the header has {width}. "
-                    f"A field that holds {delimiter!r} or a line break must be in double quotes"
-                )
-            yield where, {column: fields[place] for column, place in places.items()}
+        for number, line in enumerate(file, 1):
+            where = f"{path}, line {number}"
+            try:
+                yield where, line.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                raise UserError(f"{where}: not UTF-8; save it as UTF-8") from None
 
 
-def read_table(path: Path, columns: tuple[str, str], images: Path | None = None) -> Iterator[tuple[str, str, str]]:
-    """(where, first column, second column) for each row."""
-    for where, record in read_records(path, {name: [name] for name in columns}, 2, images or path.parent):
-        yield where, record[columns[0]].strip(), record[columns[1]]
+def find_columns(header: Iterable[str], columns: dict[str, Sequence[str]], where: str) -> dict[str, int]:
+    """Where each column is, by the first of its spellings that the header has."""
+    names, places = [name.strip(' "\r\n').lower() for name in header], {}
+    for column, spellings in columns.items():
+        if found := [name for name in spellings if name in names]:
+            if names.count(found[0]) > 1:
+                raise UserError(f"{where}: the header names {found[0]} twice")
+            places[column] = names.index(found[0])
+    return places
 
 
-def split_row(
-    line: str, file: IO[bytes], delimiter: str, path_column: int, images: Path, where: str, trim: bool = False
-) -> tuple[list[str], int]:
-    """A row's fields, and how many more lines it took.
+def split_row(line: str, following: Lines, dialect: Json, key: int) -> list[str]:
+    """A row's fields. Quotes are CSV quoting if they close properly before the next row, and otherwise text.
 
-    Quotes are CSV quoting if they close properly before the next row. Otherwise they are text. With `trim`, spaces
-    may come before an opening quote.
+    The next row is known by its column `key`, which names an image, or stands between tabs.
     """
-    if '"' in line:
+    delimiter = dialect["delimiter"]
 
-        def lines() -> Iterator[str]:
-            yield line
-            for raw in file:
-                following = text_of(raw, f"after {where}")
-                fields = following.split(delimiter)
-                name = fields[path_column].strip().strip('"') if len(fields) > max(1, path_column) else ""
-                if is_image(name) or os.path.isfile(images / name) or os.path.isfile(name):
-                    return
-                yield following
+    def own_lines() -> Iterator[str]:
+        yield line
+        for _, text in following:
+            fields = text.split(delimiter)
+            name = fields[key].strip(' "\r\n') if len(fields) > max(1, key) else ""
+            if name and (delimiter == "\t" or Path(name).suffix.lower() in Image.registered_extensions()):
+                return
+            yield text
 
-        mark, reader = file.tell(), csv.reader(lines(), delimiter=delimiter, skipinitialspace=trim, strict=True)
-        try:
-            return next(reader), reader.line_num - 1
-        except csv.Error:
-            file.seek(mark)
-    return line.rstrip("\r\n").split(delimiter), 0
+    return next(csv.reader(own_lines(), strict=True, **dialect))
+
+
+def read_table(path: Path, columns: dict[str, Sequence[str]], needed: int) -> Iterator[tuple[str, Json]]:
+    """(where, column -> text) for each row of a CSV, TSV or JSON Lines file.
+
+    `columns` gives each one's spellings, in lower case. The first `needed` must be there. Whatever stands above the
+    header, such as a title or Excel's `sep=;`, is passed over.
+    """
+    lines, required = read_lines(path), list(columns)[:needed]
+    if path.suffix.lower() == ".jsonl":
+        for where, line in lines:
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+                values = ["" if value is None else str(value) for value in record.values()]
+            except (ValueError, AttributeError):
+                raise UserError(f"{where}: not a JSON object") from None
+            places = find_columns(record, columns, where)
+            if not places.keys() >= set(required):
+                raise UserError(f"{where}: each line must have {' and '.join(required)}")
+            yield where, {column: values[place] for column, place in places.items()}
+        return
+
+    # Lines are taken one by one, so that the rows follow on from the header.
+    tries = ((where, line, delimiter) for where, line in itertools.islice(lines, 20) for delimiter in "\t,;")
+    for where, line, delimiter in tries:
+        if "\r" in line.strip():
+            raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
+        dialect: Json = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}  # as people type
+        header = next(csv.reader([line[: csv.field_size_limit()]], **dialect))
+        places = find_columns(header, columns, where)
+        if places.keys() >= set(required):
+            break
+    else:
+        raise UserError(
+            f"{path}: the header must name {' and '.join(required)}, separated by tabs, commas or semicolons"
+        )
+
+    while entry := next(lines, None):
+        where, line = entry
+        fields = line.rstrip("\r\n").split(delimiter)
+        if '"' in line:
+            lines, unread = itertools.tee(lines)  # to come back to, if the quotes turn out to be text
+            try:
+                fields = split_row(line, lines, dialect, places[required[0]])
+            except csv.Error:
+                lines = unread
+            del unread  # or it would keep every line from here on
+        if fields == header or not "".join(fields).strip():
+            continue
+        if len(fields) <= max(places.values()) or any(fields[len(header) :]):
+            raise UserError(
+                f"{where}: {len(fields)} fields where the header has {len(header)}. "
+                f"A field that holds {delimiter!r} or a line break must be in double quotes"
+            )
+        yield where, {column: fields[place] for column, place in places.items()}
 
 
 # ---- The multi-domain dataset: finding its images ----------------------------------------------------------------
-# Each reader gives rows of a `path`, a `domain`, a `label` as the dataset spells it, and perhaps a `split`.
+
+
+@dataclasses.dataclass
+class Item:
+    """An image, with its domain and its class as the dataset spells them."""
+
+    path: str
+    domain: str
+    label: str
+    split: str | None = None  # train, val or test
+    where: str = ""  # the line that names it, in a list or a table
+    number: int | None = None  # its class's, in a list
+    caption: str = ""
 
 
 def compile_layout(layout: str) -> re.Pattern[str]:
     """It matches the start of an image's path, so a class may have folders of its own."""
     parts = layout.replace("{train,test}", "{split}").strip("/").split("/")
-    forms = {"{domain}": "(?P<domain>[^/]+)/", "{class}": "(?P<label>[^/]+)/", "*": "[^/]+/", "**": "(?:[^/]+/)*"}
-    forms["{split}"] = f"(?P<split>(?i:{'|'.join(SPLITS)}))/"
-    unknown = [part for part in parts if part not in forms and re.search(r"[{}*]", part)]
-    if unknown or parts.count("{domain}") != 1 or parts.count("{class}") != 1 or parts.count("{split}") > 1:
+    forms = {"{domain}": "(?P<domain>[^/]+)/", "{class}": "(?P<label>[^/]+)/", "**": "(?:[^/]+/)*"}
+    forms["{split}"] = forms["*"] = "[^/]+/"  # a split is known by its folder's name, wherever that stands
+    if parts.count("{domain}") != 1 or parts.count("{class}") != 1:
         raise UserError(
             f"--layout {layout!r} must have {{domain}} and {{class}} once each. Its other folders are {{split}}, "
             "a name, * for any one, or ** for any number"
@@ -258,324 +271,353 @@ def compile_layout(layout: str) -> re.Pattern[str]:
     return re.compile("".join(forms.get(part, re.escape(part) + "/") for part in parts))
 
 
-def suggest_layout(paths: Iterable[str], classes: set[str], natural: str) -> str:
-    """A layout under which the folders with these keys are classes."""
-    nestings = set()  # the folders above each class
-    for folders in {tuple(path.split("/")[:-1]) for path in paths}:
-        depths = [i for i, folder in enumerate(folders) if i and name_key(folder) in classes]
-        if depths:
-            nestings.add(folders[: depths[-1]])
-    if len({len(nesting) for nesting in nestings}) != 1:
-        return "{domain}/**/{class}"
-    levels = [set(level) for level in zip(*nestings, strict=True)]
-    at = next((i for i, level in enumerate(levels) if name_key(natural) in map(name_key, level)), 0)
-    parts = []
-    for i, level in enumerate(levels):
-        if i == at:
-            parts.append("{domain}")
-        elif len(level) == 1:
-            parts.append(level.pop())
-        else:
-            parts.append("{split}" if {name.lower() for name in level} <= SPLITS.keys() else "*")
-    return "/".join([*parts, "{class}"])
+def folder_split(path: str, domain: str, label: str) -> str | None:
+    """The split that one of an image's folders is named for."""
+    folders = [folder.lower() for folder in path.split("/") if folder not in (domain, label)]
+    return next(filter(None, map(SPLITS.get, folders)), None)
 
 
-def on_disk(root: Path, path: str) -> str:
-    """A list or a table may come from another system than the files: Windows has its slash, and macOS its accents."""
-    if path.isascii() and "\\" not in path:
-        return path
-    forward = path.replace("\\", "/")
-    spellings = (path, forward, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD")))
-    return next((spelling for spelling in spellings if os.path.exists(root / spelling)), path)
+def items_in_folders(paths: list[str], pattern: re.Pattern[str]) -> list[Item]:
+    """The images that fit the layout."""
+    items = []
+    for path in filter(is_image, paths):
+        if place := pattern.match(path):
+            found = path, place["domain"], place["label"]
+            items.append(Item(*found, folder_split(*found)))
+    return items
 
 
-def rows_from_lists(root: Path, domains: list[str], layout: str = LAYOUT) -> tuple[list[Json], list[str]]:
-    """Rows in list order, and the class folders in label order."""
-    rows: list[Json] = []
-    labels: dict[str, int] = {}
-    listed: set[str] = set()
-    faults, pattern = [], compile_layout(layout)
-    for domain, split in itertools.product(domains, ("train", "test")):
-        path = root / f"{domain}_{split}.txt"
-        if not path.is_file():
-            raise UserError(f"{path} is missing: every domain needs a train list and a test list")
-        for number, line in enumerate(text_of(path.read_bytes(), str(path)).split("\n"), 1):
-            if not line.strip():
-                continue
-            entry = re.fullmatch(r'\s*"?(?:\./)?(.*?[^\s,"])"?[\s,]+(\d+)[\s,]*', line)
-            image = on_disk(root, entry[1]) if entry else ""
-            place = pattern.match(image)
-            if not (entry and place and name_key(place["domain"]) == name_key(domain)):
-                fault = f"expected '{layout.replace('{domain}', domain)}/<file> <label>', found {line.strip()[:80]!r}"
-            elif labels.setdefault(place["label"], int(entry[2])) != int(entry[2]):
-                fault = f"{place['label']} has label {entry[2]} here and {labels[place['label']]} earlier"
-                fault += ". If it is not a class, pass --layout" * (image[place.end() :].count("/") > 0)
-            elif image in listed:
-                fault = f"{image} is listed twice"
-            else:
-                listed.add(image)
-                rows.append({"path": image, "domain": domain, "split": split, "label": place["label"]})
-                continue
-            faults.append(f"{path}, line {number}: {fault}")
-    uses = collections.Counter(label for _, label in {(name_key(name), label) for name, label in labels.items()})
-    faults += [f"{root}: {name} shares label {label}" for name, label in labels.items() if uses[label] > 1]
+def file_finder(root: Path, paths: list[str]) -> Callable[[str], str]:
+    """From a path in a list or a table, to that file's under `root`.
+
+    It may have been written on another machine: with backslashes, another Unicode form, or more or fewer folders in
+    front. One that fits no file, or several, is left to be reported as missing.
+    """
+
+    def plain(path: str) -> str:
+        return "/" + unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./")
+
+    by_name = defaultdict(list)
+    for path in paths:
+        by_name[os.path.basename(plain(path))].append(path)
+
+    def find(written: str) -> str:
+        if os.path.exists(os.path.join(root, written)):
+            return os.path.relpath(os.path.join(root, written), root)
+        tail = plain(written)
+        fits = [p for p in by_name[os.path.basename(tail)] if plain(p).endswith(tail) or tail.endswith(plain(p))]
+        return fits[0] if len(fits) == 1 else written
+
+    return find
+
+
+def find_lists(root: Path, paths: list[str], folders_are_split: bool) -> dict[str, str]:
+    """Each file that lists the images of a split -> that split.
+
+    Lists at the top, named as DomainNet's are, come first; then folders that are named for splits; then any other
+    lists, which may be of a subset.
+    """
+    lists = [path for path in paths if re.fullmatch(rf"[^/]+_({'|'.join(SPLITS)})\.txt", path)]
+    if not (lists or folders_are_split):
+        for path in paths:
+            if path.lower().endswith((".csv", ".tsv")) or (path.endswith(".txt") and SPLIT_WORD.search(path)):
+                # It is known by its first words, even in UTF-16, as captions and logs have such names too.
+                with open(root / path, errors="ignore") as file:
+                    words = re.findall(r"[\w.]+", file.read(2000).replace("\0", "").lower())
+                if any(map(is_image, words)) and (SPLIT_WORD.search(path) or "split" in words):
+                    lists.append(path)
+
+    splits, families = {}, defaultdict(list)
+    for path in lists:
+        families[SPLIT_WORD.sub("", path)].append(path)  # those whose names differ only in the split
+        # PACS's "test" list is the whole domain, for methods that never train on it. Its crossval list is the test set.
+        if (words := SPLIT_WORD.findall(path)) and not path.endswith("_test_kfold.txt"):
+            splits[path] = SPLITS[words[-1].lower()]
+    for family in families.values():
+        found = set(map(splits.get, family))
+        if "train" not in found or not found & {"val", "test"}:
+            raise UserError(
+                f"{root} has {some(family)}, but a split needs a train list, and a test or validation list. "
+                "Add what is missing; or pass a table as --table; or move these out of the dataset's folder"
+            )
+    return splits
+
+
+def items_in_lists(args: argparse.Namespace, paths: list[str], lists: dict[str, str]) -> list[Item]:
+    items, faults, find = [], [], file_finder(args.root, paths)
+    pattern = compile_layout(args.layout or LAYOUT)
+    for name, split in lists.items():
+        for where, line in read_lines(args.root / name):
+            entry = re.fullmatch(r'\s*"?(.*?[^\s,;"])"?[\s,;]+(\d+)[\s,;]*', line)
+            if entry and (place := pattern.match(path := find(entry[1]))):
+                # A list that is named for its domain gives the spelling.
+                own = name.rpartition("_")[0]
+                domain = own if name_key(own) == name_key(place["domain"]) else place["domain"]
+                items.append(Item(path, domain, place["label"], split, where, int(entry[2])))
+            elif line.strip():
+                faults.append(f"{where}: expected '{args.layout or LAYOUT}/<file> <label>', found {line[:80]!r}")
     if faults:
-        raise UserError(f"the lists have faults:{common.listing(faults)}")
-    return rows, sorted(labels, key=labels.__getitem__)
-
-
-def rows_from_tree(root: Path, domains: list[str], layout: str = LAYOUT) -> tuple[list[Json], list[str]]:
-    """Of these top folders. Also the classes, in order."""
-    rows: list[Json] = []
-    ignored, outside, pattern = [], [], compile_layout(layout)
-    for path in itertools.chain.from_iterable(files_under(root, folder) for folder in domains):
-        place = pattern.match(path)
-        if place and is_image(path):
-            split = SPLITS.get(place.groupdict().get("split", "").lower())
-            rows.append({"path": path, "domain": place["domain"], "split": split, "label": place["label"]})
-        elif place:
-            ignored.append(path)
-        elif is_image(path):
-            outside.append(path)
-    if ignored:
-        common.warn(f"ignored {len(ignored)} files that are not named as images: {some(ignored)}")
-
-    unused = {SPLITS.get(part.lower()) for row in rows if not row["split"] for part in row["path"].split("/")[:-1]}
-    if "train" in unused and unused & {"test", "val"}:
-        common.warn("the folders named train and test are split anew, 70/30: to keep them, put {split} in the layout")
-
-    # A folder that gives no row at all, though it has the classes, is a domain that the layout misses.
-    read, classes = {row["path"].split("/")[0] for row in rows}, {name_key(row["label"]) for row in rows}
-    missed = [p for p in outside if p.split("/")[0] not in read and classes & {*map(name_key, p.split("/")[1:-1])}]
-    if missed or (outside and not rows):
         raise UserError(
-            f"the layout {layout} does not fit {some(missed or outside)}. '{{domain}}/**/{{class}}' takes each "
-            "image's own folder as its class: pass a --layout (LAYOUT= with Make) that fits"
+            "the split lists do not fit. Mend them, so that their paths start at --root; or pass --layout or --table; "
+            f"or move them out of {args.root}, to split its folders 70/30:{listing(faults, 5)}"
         )
-    if outside:
-        common.warn(f"ignored {len(outside)} images that do not lie in {layout}/: {some(outside)}")
-    return split_rows(rows), sorted({row["label"] for row in rows})
+    return items
 
 
-def rows_from_table(root: Path, table: Path) -> tuple[list[Json], list[str]]:
-    rows, faults, listed = [], [], set()
-    for where, record in read_records(table, dict(TABLE_COLUMNS), 3, root):
-        record = {column: text if column == "caption" else text.strip() for column, text in record.items()}
-        path = os.path.relpath(os.path.join(root, on_disk(root, record["path"])), root)
-        split = SPLITS.get(record.get("split", "").lower())
-        if empty := [column for column in ("path", "domain", "class") if not record[column]]:
-            faults.append(f"{where}: the {empty[0]} is empty")
-        elif record["domain"].lower() == "domain":
-            faults.append(f"{where}: the header is repeated")
+def items_in_table(args: argparse.Namespace, paths: list[str]) -> list[Item]:
+    items, faults, find = [], [], file_finder(args.root, paths)
+    for where, record in read_table(args.table, TABLE_COLUMNS, 3):
+        path, domain, label = record["path"].strip(), record["domain"].strip(), record["class"].strip()
+        split = SPLITS.get(record.get("split", "").strip().lower())
+        if not (path and domain and label) or label == "-1":
+            faults.append(f"{where}: the path, domain or class is missing; found {path!r}, {domain!r} and {label!r}")
         elif "split" in record and not split:
             faults.append(f"{where}: the split is train, val or test, not {record['split']!r}")
-        elif path in listed:
-            faults.append(f"{where}: {path} is listed twice")
-        listed.add(path)
-        row = {"path": path, "domain": record["domain"], "split": split, "label": record["class"]}
-        rows.append(row | ({"caption": record["caption"]} if record.get("caption", "").strip() else {}))
+        found = find(path), domain, label
+        items.append(Item(*found, split or folder_split(*found), where, caption=record.get("caption", "")))
     if faults:
-        raise UserError(f"the table has faults:{common.listing(faults)}")
-    return split_rows(rows), sorted({row["label"] for row in rows})
+        raise UserError(f"the table has faults:{listing(faults)}")
+    return items
 
 
-def split_rows(rows: list[Json]) -> list[Json]:
+def without_spares(items: list[Item], notes: list[str]) -> list[Item]:
+    """Each image once. In a domain that is split, whatever lies in no split may repeat those that do."""
+    splits = defaultdict(set)
+    for item in items:
+        splits[item.domain].add(item.split)
+    kept: dict[str, Item] = {}
+    spare, faults = [], []
+    for item in items:
+        own = splits[item.domain]
+        if (item.split is None and len(own) > 1) or (item.split == "val" and "test" in own):
+            spare.append(item.path)
+        elif kept.setdefault(item.path, item) is not item:
+            faults.append(f"{item.where}: {item.path} is listed twice, first in {kept[item.path].where}")
+    if faults:
+        raise UserError(f"an image belongs to one split. Remove the lines, or the lists, too many:{listing(faults, 5)}")
+    if spare:
+        notes.append(f"left out {len(spare):,} images that are in neither the training nor the test set: {some(spare)}")
+    return list(kept.values())
+
+
+def shuffle_and_split(items: list[Item]) -> list[Item]:
     """Shuffle each cell by a hash of its file names, and split it unless the dataset does.
 
     The names are taken from the class's folder on. So the result is the same on every machine, and in any layout.
     """
 
-    def shuffled(row: Json) -> tuple[bytes, str]:
-        *folders, name = row["path"].split("/")
-        below = folders[folders.index(row["label"], 1) + 1 :] if row["label"] in folders[1:] else []
-        return hashlib.sha256(os.fsencode("/".join([row["domain"], row["label"], *below, name]))).digest(), row["path"]
+    def shuffled(item: Item) -> tuple[bytes, str]:
+        *folders, name = item.path.split("/")
+        below = folders[folders.index(item.label, 1) + 1 :] if item.label in folders[1:] else []
+        return hashlib.sha256(os.fsencode("/".join([item.domain, item.label, *below, name]))).digest(), item.path
 
-    tested = {row["domain"] for row in rows if row["split"] == "test"}
-    kept = [row for row in rows if not (row["split"] == "val" and row["domain"] in tested)]
-    if len(kept) < len(rows):
-        common.warn(f"left out {len(rows) - len(kept):,} validation images, as their domains have a test set")
-    rows = kept
-    cells = collections.defaultdict(list)
-    for row in rows:
-        cells[row["domain"], row["label"]].append(row)
+    # A folder named train, or one that holds everything, sets no images apart.
+    splits = {item.split for item in items}
+    is_split = len(splits) > 1 and splits != {"train", None}
+    cells = defaultdict(list)
+    for item in sorted(items, key=shuffled):
+        cells[item.domain, item.label].append(item)
     ordered = []
     for _, cell in sorted(cells.items()):
-        for i, row in enumerate(sorted(cell, key=shuffled)):
-            is_train = row["split"] == "train" if row["split"] else i < round(TRAIN_SHARE * len(cell))
-            ordered.append(row | {"split": "train" if is_train else "test"})
-    return sorted(ordered, key=lambda row: (row["domain"], row["split"] == "test"))
+        for i, item in enumerate(cell):
+            if not (is_split and item.split):
+                item.split = "train" if i < round(TRAIN_SHARE * len(cell)) else "test"
+        ordered += cell
+    return ordered
 
 
-def holds_a_class(folder: Path, classes: set[str]) -> bool:
-    return any(name_key(path.name) in classes for path in itertools.chain(folder.glob("*/"), folder.glob("*/*/")))
-
-
-def find_rows(args: argparse.Namespace) -> tuple[list[Json], list[str], bool]:
-    """The rows, the classes' spellings in label order, and whether lists or a table define them."""
-    root = args.root
-    folders = [folder for folder in subfolders(root) if (root / folder).resolve() != args.work.resolve()]
+def find_items(args: argparse.Namespace, notes: list[str]) -> list[Item]:
+    """By a table, by lists, or by the folders alone."""
+    root, paths = args.root, list(files_under(args.root))
     if args.table:
         if args.layout:
             raise UserError("--table says where each image belongs, so it takes no --layout")
-        return *rows_from_table(root, args.table), True
-    lists = [re.fullmatch(r"([^.].*)_(train|test)\.txt", path.name) for path in root.iterdir()]
-    listed, layout = sorted({match[1] for match in lists if match}), args.layout or LAYOUT
-    if not listed:
-        return *rows_from_tree(root, folders, layout), False
+        return shuffle_and_split(without_spares(items_in_table(args, paths), notes))
 
-    rows, labels = rows_from_lists(root, listed, layout)
-    read, classes = {row["path"].split("/")[0] for row in rows}, set(map(name_key, labels))
-    if layout.startswith("{domain}"):  # only the folders that could be domains are read, as the listed ones are large
-        folders = [folder for folder in folders if folder not in read and holds_a_class(root / folder, classes)]
-    others = [
-        row for row in rows_from_tree(root, folders, layout)[0] if name_key(row["domain"]) not in map(name_key, listed)
-    ]
-    unlisted = sorted({row["domain"] for row in others})
-    if unlisted and not args.unlisted:
+    layout = args.layout or LAYOUT
+    in_folders = items_in_folders(paths, compile_layout(layout))
+    lists = find_lists(root, paths, any(item.split in ("val", "test") for item in in_folders))
+    items = items_in_lists(args, paths, lists) if lists else in_folders
+    classes = {name_key(item.label) for item in items}
+
+    def has_class(path: str) -> bool:
+        return any(name_key(folder) in classes for folder in path.split("/")[1:-1])
+
+    if lists:
+        common.say(f"the split is from {some(list(lists))}")
+        listed = {name_key(item.domain) for item in items}
+        unlisted = {item.domain for item in in_folders if name_key(item.domain) not in listed and has_class(item.path)}
+        if unlisted and not args.unlisted:
+            raise UserError(
+                f"{root} has split lists, but none for {some(sorted(unlisted))}. Pass --unlisted split to split those "
+                "70/30 by a hash of their names, or --unlisted skip to leave them out (UNLISTED= with Make)"
+            )
+        others = [item for item in in_folders if item.domain in unlisted and args.unlisted == "split"]
+        return without_spares(items, notes) + shuffle_and_split(without_spares(others, notes))
+
+    # A folder that gives no image at all, though it has the classes, is a domain that the layout misses.
+    taken = {item.path for item in items}
+    read = {path.split("/")[0] for path in taken}
+    ignored = [path for path in paths if "/" in path and path not in taken]
+    if missed := [p for p in ignored if is_image(p) and p.split("/")[0] not in read and (has_class(p) or not items)]:
         raise UserError(
-            f"there are lists for {', '.join(listed)}, but none for {', '.join(unlisted)}. Pass --unlisted split to "
-            "split those 70/30 by a hash of their names, or --unlisted skip to leave them out (UNLISTED= with Make)"
+            f"the layout {layout} does not fit {some(missed)}. '{{domain}}/**/{{class}}' takes each image's own "
+            "folder as its class: pass a --layout (LAYOUT= with Make) that fits"
         )
-    if args.unlisted == "split":
-        rows = sorted(rows + others, key=lambda row: row["domain"])
-        labels = list(dict.fromkeys(labels + sorted({row["label"] for row in others})))
-    return rows, labels, True
+    common.say(f"{root} has no split lists: what its folders do not split is split 70/30, by a hash of the names")
+    if ignored:
+        notes.append(f"ignored {len(ignored):,} files that are not images in {layout}/: {some(ignored)}")
+    return shuffle_and_split(without_spares(items, notes))
+
+
+def suggest_layout(folders: Iterable[str], is_class: Callable[[str], bool], natural: str) -> str:
+    """A layout under which the folders that pass `is_class` are classes."""
+    nestings = set()  # the folders above each class
+    for folder in folders:
+        parts = folder.split("/")
+        if depths := [i for i, part in enumerate(parts) if i and is_class(part)]:
+            nestings.add(tuple(parts[: depths[-1]]))
+    if len(set(map(len, nestings))) != 1:
+        return "{domain}/**/{class}"
+    layout = ""
+    for level in map(set, zip(*nestings, strict=True)):
+        if name_key(natural) in map(name_key, level):
+            layout += "{domain}/"
+        elif len(level) == 1:
+            layout += f"{level.pop()}/"
+        else:
+            layout += "{split}/" if any(name.lower() in SPLITS for name in level) else "*/"
+    return layout + "{class}" if "{domain}" in layout and layout != "{domain}/" else "{domain}/**/{class}"
+
+
+def refuse_extra_level(items: list[Item], name_of: Callable[[str], str], args: argparse.Namespace) -> None:
+    """An image in a folder that is named for another class than its own would slip past the class split."""
+    key_of = functools.cache(lambda folder: name_key(name_of(folder)))
+    places = {os.path.dirname(item.path): item for item in items}
+    held_out = {key_of(name.strip()) for name in (args.held_out or "").split(",")}
+    domains_of = defaultdict(set)
+    for item in places.values():
+        domains_of[key_of(item.label)].add(item.domain)
+    connected = {domain for domains in domains_of.values() if len(domains) > 1 for domain in domains}
+    # Whoever gives a layout has seen the folders, so then only the held-out classes are looked for.
+    classes = held_out if args.layout else held_out | set(domains_of)
+
+    for folder, item in places.items():
+        inner = {key_of(part) for part in folder.split("/")[1:] if part.lower() not in SPLITS} - {key_of(item.label)}
+        # Under other names than the classes', an extra level shows as a domain that shares no class.
+        if inner & classes or (inner and item.domain not in connected and not args.layout):
+            layout = suggest_layout(places, lambda part: key_of(part) in held_out, args.natural or common.NATURAL)
+            raise UserError(
+                f"the images in {folder}/ would be of the class {item.label!r}. If there is an extra level of folders, "
+                f"pass --layout '{layout}' (LAYOUT= with Make). If there is none, say so with --layout '{LAYOUT}', "
+                "and rename any such folder that is named for a held-out class"
+            )
 
 
 # ---- The multi-domain dataset: names and captions ----------------------------------------------------------------
 
 
-def some(items: Sequence[str], most: int = 5) -> str:
-    """For a warning, which Make shows only the first line of."""
-    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+def order_labels(items: list[Item]) -> list[str]:
+    """The classes' spellings: by their numbers in the lists, and then by name."""
+    numbers: dict[str, int] = {}
+    owners: dict[int, str] = {}
+    for item in items:
+        if item.number is not None:
+            number, owner = numbers.setdefault(item.label, item.number), owners.setdefault(item.number, item.label)
+            if number != item.number or name_key(owner) != name_key(item.label):
+                raise UserError(
+                    f"{item.where}: {item.label} has label {item.number}, but elsewhere {item.label} has {number} and "
+                    f"{owner} has {item.number}. Mend the lists; or, if that folder is no class, pass --layout"
+                )
+    return sorted(numbers, key=numbers.__getitem__) + sorted({item.label for item in items} - set(numbers))
 
 
 def read_class_names(path: Path) -> dict[str, str]:
-    """A JSON object, or lines of a class as the dataset spells it and then its name."""
+    """A JSON object, or lines of a class as the dataset spells it and then its name. These need no header."""
     if path.suffix.lower() == ".json":
         names = load_json(path)
-        if not (isinstance(names, dict) and all(isinstance(name, str) and name.strip() for name in names.values())):
+        if not (isinstance(names, dict) and all(isinstance(name, str) for name in names.values())):
             raise UserError(f"{path} must map each class, as the dataset spells it, to its name")
         return names
-    lines = [line for line in text_of(path.read_bytes(), str(path)).splitlines() if line.strip(" \t,;")]
-    if all(re.match(r"n\d{8} ", line) for line in lines):  # ImageNet's own list, which gives synonyms
-        return {line[:9]: line[10:].split(",")[0].strip() for line in lines}
-    delimiter = next((mark for mark in "\t;," if all(mark in line for line in lines)), " ")
+    lines = {where: line.strip() for where, line in read_lines(path) if line.strip(" \t,;\r\n")}
+    delimiter = next((mark for mark in "\t;," if all(mark in line for line in lines.values())), " ")
     names = {}
-    for line, row in zip(lines, csv.reader(lines, delimiter=delimiter, skipinitialspace=True), strict=False):
-        fields = [field.strip() for field in row if field.strip()]
-        if delimiter == " " and len(fields) > 2:
-            fields = [fields[0], " ".join(fields[1:])]
-        if len(fields) != 2 or "{" in line or names.setdefault(fields[0], fields[1]) != fields[1]:
-            raise UserError(
-                f"{path}: each line is a class and its one name, separated by a tab, a comma or a semicolon; "
-                f"found {line[:80]!r}"
-            )
+    for where, line in lines.items():
+        # ImageNet's own lists give synonyms after the name, or a number before it.
+        if synset := re.match(rf"({WNID})\s+(?:\d+\s+)?(\w[^,]*)", line):
+            fields = list(synset.groups())
+        elif delimiter == " ":
+            fields = line.split(maxsplit=1)
+        else:
+            fields = next(csv.reader(line.splitlines(), delimiter=delimiter, skipinitialspace=True))
+        fields = [field.strip(' "') for field in fields if field.strip()]
+        if len(fields) != 2 or "{" in line or names.setdefault(*fields) != fields[1]:
+            raise UserError(f"{where}: expected a class and its one name, as in '028.camel,camel'; found {line[:80]!r}")
     return names
 
 
 def class_namer(given: dict[str, str]) -> Callable[[str], str]:
     """From a class as the dataset spells it, to its name."""
     by_key = {name_key(label): name for label, name in given.items()}
+    imagenet = dict(zip(imagenet_labels(), common.imagenet_classes(), strict=True))
 
     def name_of(label: str) -> str:
-        from_imagenet = common.imagenet_classes()[imagenet_labels()[label]] if label in imagenet_labels() else None
-        return (given.get(label) or by_key.get(name_key(label)) or from_imagenet or label).replace("_", " ")
+        name = given.get(label) or by_key.get(name_key(label)) or imagenet.get(label, label)
+        return name.replace("_", " ")
 
     return name_of
 
 
-def check_class_names(given: dict[str, str], labels: list[str], path: Path) -> None:
-    named, present = set(map(name_key, given)), set(map(name_key, labels))
-    if not named & present:
-        raise UserError(f"{path} names none of the classes, which are {some(labels)}: they go in its first column")
-    unnamed, unused = (sorted(filter(str.isdigit, keys)) for keys in (present - named, named - present))
-    if unnamed and unused:
-        raise UserError(f"{path} has no name for {some(unnamed)}, and one for {some(unused)}: is it numbered alike?")
-
-
-def name_classes(rows: list[Json], labels: list[str], given: dict[str, str], notes: list[str]) -> dict[str, str]:
+def name_classes(items: list[Item], given: dict[str, str], notes: list[str]) -> dict[str, str]:
     """Each spelling -> its class's name. Spellings of one name are one class, so that none escapes being held out."""
-    names = dict(zip(labels, map(class_namer(given), labels), strict=True))
-    domains_of = collections.defaultdict(set)
-    for row in rows:
-        domains_of[row["label"]].add(name_key(row["domain"]))
-    alike = collections.defaultdict(list)
+    labels, name_of = order_labels(items), class_namer(given)
+    named, present = set(map(name_key, given)), set(map(name_key, labels))
+    # Numbered from 1 where the dataset starts at 0, every class would get its neighbour's name.
+    shifted = any(map(str.isdigit, present - named)) and any(map(str.isdigit, named - present))
+    if given and (shifted or not named & present):
+        raise UserError(
+            f"--class-names has no name for {some(sorted(present - named))}, and one for "
+            f"{some(sorted(named - present))}: its first column must spell and number the classes as the dataset does"
+        )
+
+    names = {label: name_of(label) for label in labels}
+    domains_of, alike = defaultdict(set), defaultdict(list)
+    for item in items:
+        domains_of[item.label].add(name_key(item.domain))
     for label in labels:
         alike[name_key(names[label])].append(label)
-    for spellings in (spellings for spellings in alike.values() if len(spellings) > 1):
-        # Side by side in one domain they may be meant to differ, as C and C++ do. Only the user can say.
-        side_by_side = any(domains_of[a] & domains_of[b] for a, b in itertools.combinations(spellings, 2))
-        if side_by_side and not all(label in given for label in spellings):
-            raise UserError(
-                f"one domain has classes that cannot be told apart by name: {quoted(spellings)}. "
-                "Rename them, or give them one name or different words with --class-names"
-            )
-        name = names[max(spellings, key=lambda label: len(domains_of[label]))]
-        names |= dict.fromkeys(spellings, name)
-        notes.append(f"{quoted(spellings)} are taken as one class, {name!r}")
+    for spellings in alike.values():
+        for a, b in itertools.combinations(spellings, 2):
+            # Side by side in one domain they may be meant to differ, as C and C++ do. Only the user can say.
+            unclear = domains_of[a] & domains_of[b] and not (a in given and b in given)
+            # Two WordNet ids are never one class, though ImageNet calls both a bird and a machine "crane".
+            if unclear or re.fullmatch(f"{WNID} {WNID}", f"{a} {b}"):
+                raise UserError(
+                    f"the classes {a!a} and {b!a} cannot be told apart by name, as both are {names[a]!r}. "
+                    "Rename them, or say what each is called in --class-names"
+                )
+        if len(spellings) > 1:
+            name = names[max(spellings, key=lambda label: len(domains_of[label]))]
+            names |= dict.fromkeys(spellings, name)
+            notes.append(f"{' and '.join(map(ascii, spellings))} are taken as one class, {name!r}")
 
-    not_words = [name for name in dict.fromkeys(names.values()) if re.search(r"\d\d|^[\W\d]*$", name)]
-    if not_words:
+    if not_words := sorted({name for name in names.values() if re.search(r"\d\d|^[\W\d]*$", name)}):
         notes.append(f"captions and prompts will have names that are not words: {some(not_words)}. See --class-names")
     return names
 
 
-def quoted(spellings: list[str]) -> str:
-    """Two Unicode forms of a name look the same, so those are escaped."""
-    same_look = len({unicodedata.normalize("NFC", name) for name in spellings}) < len(spellings)
-    return " and ".join(map(ascii if same_look else repr, spellings))
+def name_domains(items: list[Item], notes: list[str]) -> dict[str, str]:
+    """Each spelling -> its domain's first."""
+    first: dict[str, str] = {}
+    names = {}
+    for spelling in sorted({item.domain for item in items}):
+        names[spelling] = first.setdefault(common.domain_key(spelling), spelling)
+        if names[spelling] != spelling:
+            notes.append(f"{names[spelling]!a} and {spelling!a} are taken as one domain")
+    return names
 
 
-def name_domains(rows: list[Json], notes: list[str]) -> list[str]:
-    """Give each domain one spelling, in place."""
-    alike = collections.defaultdict(list)
-    for spelling in sorted({row["domain"] for row in rows}):
-        alike[common.domain_key(spelling)].append(spelling)
-    names: dict[str, str] = {}
-    for spellings in alike.values():
-        names |= dict.fromkeys(spellings, spellings[0])
-        if len(spellings) > 1:
-            notes.append(f"{quoted(spellings)} are taken as one domain")
-    for row in rows:
-        row["domain"] = names[row["domain"]]
-    return sorted(set(names.values()))
-
-
-def refuse_extra_level(rows: list[Json], name_of: Callable[[str], str], args: argparse.Namespace) -> None:
-    """An image in a folder that is named for another class than its own would slip past the class split."""
-    key_of = functools.cache(lambda folder: name_key(name_of(folder)))
-    places = dict.fromkeys((os.path.dirname(row["path"]), row["domain"], row["label"]) for row in rows)
-    held_out = {key_of(name.strip()) for name in (args.held_out or "").split(",")}
-    # Whoever gives a layout has seen the folders, so then only the held-out classes are looked for.
-    classes = held_out if args.layout else held_out | {key_of(label) for _, _, label in places}
-
-    def refuse(fault: str, inner: str) -> None:
-        folders = {name_key(part) for path, _, _ in places for part in path.split("/") if key_of(part) in held_out}
-        layout = suggest_layout((row["path"] for row in rows), folders | {name_key(inner)}, args.natural or "")
-        raise UserError(
-            f"{fault}. If there is an extra level of folders, pass --layout '{layout}' (LAYOUT= with Make). If there "
-            f"is none, say so with --layout '{LAYOUT}', and rename any such folder that is named for a held-out class"
-        )
-
-    domains_of = collections.defaultdict(set)
-    for folder, domain, label in places:
-        domains_of[key_of(label)].add(domain)
-        for part in folder.split("/")[1:]:
-            if key_of(part) in classes and key_of(part) != key_of(label) and part.lower() not in SPLITS:
-                refuse(
-                    f"{folder}/ is named for the class {part!r}, but its images would be of the class {label!r}", part
-                )
-    connected = set().union(*(domains for domains in domains_of.values() if len(domains) > 1))
-    for folder, domain, _ in places:
-        if domain not in connected and folder.count("/") > 1 and not args.layout:
-            refuse(
-                f"{domain} shares no class with another domain, and has folders such as {folder}/",
-                folder.split("/")[-1],
-            )
-
-
-def domain_terms(domains: list[str], given: Sequence[str]) -> dict[str, tuple[str, ...]]:
+def domain_terms(domains: list[str], given: list[str]) -> dict[str, tuple[str, ...]]:
     """The words by which captions name each domain."""
     terms: dict[str, tuple[str, ...]] = {}
     for domain in domains:
@@ -600,91 +642,85 @@ def draw_caption(rng: random.Random, name: str, terms: tuple[str, ...]) -> str:
 
 
 def read_domains(args: argparse.Namespace) -> Source:
-    root, notes = args.root, list[str]()
-    rows, labels, listed = find_rows(args)
+    notes: list[str] = []
+    # Captions are drawn in this order: domain by domain, and the training images first.
+    items = sorted(find_items(args, notes), key=lambda item: (item.domain, item.split != "train"))
     given = read_class_names(args.class_names) if args.class_names else {}
-    if args.class_names:
-        check_class_names(given, labels, args.class_names)
     if not args.table:
-        refuse_extra_level(rows, class_namer(given), args)
-    names = name_classes(rows, labels, given, notes)
-    domains, classes = name_domains(rows, notes), list(dict.fromkeys(names.values()))
-    if not rows and any(root.rglob("*.parquet")):
-        raise packed(root)
+        refuse_extra_level(items, class_namer(given), args)
+    class_of, domain_of = name_classes(items, given, notes), name_domains(items, notes)
+    classes, domains = list(dict.fromkeys(class_of.values())), sorted(set(domain_of.values()))
     if len(domains) < 2:
-        raise UserError(f"{root} must hold <domain>/<class>/<image> for two domains or more; found {domains}")
-    slugs = sorted(common.domain_slugs(domains).values())
-    if args.expect and sorted(args.expect.split(",")) != slugs:
         raise UserError(
-            f"the study was planned for {args.expect}, but {root} has others: add DOMAINS={','.join(slugs)}"
+            f"{args.root} must hold <domain>/<class>/<image> for two domains or more; found {domains}. {PARQUET_ADVICE}"
         )
 
-    if (not args.natural and common.NATURAL not in domains) or not (args.held_out or {*common.HELD_OUT} <= {*classes}):
+    if not (args.natural or common.NATURAL in domains) or not (args.held_out or {*common.HELD_OUT} <= {*classes}):
         raise UserError(
-            f"{root} is not DomainNet, so name its natural domain (--natural, one of {', '.join(domains)}) "
+            f"{args.root} is not DomainNet, so name its natural domain (--natural, one of {', '.join(domains)}) "
             f"and the classes to hold out (--held-out, some of {', '.join(classes)})"
         )
-    if not (listed or args.held_out):
+    if not (args.held_out or any(item.where for item in items)):
         raise UserError(
-            f"{root} lacks DomainNet's lists (real_train.txt ...), which define its test set: put them there, as "
+            f"{args.root} lacks DomainNet's lists (real_train.txt ...), which define its test set: put them there, as "
             "00_get_data.py does. To split the folders 70/30 instead, name the classes with --held-out"
         )
     natural = common.resolve(args.natural or common.NATURAL, domains, "domain")
-    # A class may be asked for as the dataset spells it.
-    by_key = {name_key(label): name for label, name in names.items()} | {name_key(name): name for name in classes}
+    # A class may be asked for by its name, or as the dataset spells it.
+    by_key = {name_key(label): name for label, name in class_of.items()} | {name_key(name): name for name in classes}
     asked = args.held_out.strip(", ").split(",") if args.held_out else common.HELD_OUT
     chosen = {
-        names.get(name.strip()) or by_key.get(name_key(name.strip())) or common.resolve(name, classes, "class")
+        class_of.get(name.strip()) or by_key.get(name_key(name)) or common.resolve(name, classes, "class")
         for name in asked
     }
-    held_out = [name for name in classes if name in chosen]
-    if held_out == classes:
+    if len(chosen) == len(classes):
         raise UserError("every class is held out: leave some out of --held-out")
 
-    terms, numbers = domain_terms(domains, args.terms), {name: label for label, name in enumerate(classes)}
+    terms, labels = domain_terms(domains, args.terms), {name: label for label, name in enumerate(classes)}
     standard, aligned = random.Random(CAPTION_SEED), random.Random(CAPTION_SEED)
-    for row in rows:
-        name = names[row["label"]]
-        row["label"] = numbers[name]
-        drawn = draw_caption(standard, name, GENERIC_TERMS + terms[row["domain"]])
-        row["caption"] = row.get("caption", drawn)
-        row["aligned"] = draw_caption(aligned, name, GENERIC_TERMS)
-    notice = root / "NOTICE.txt"  # shown at the top of the report
-    info = {"domains": domains, "classes": classes, "natural": natural, "held_out": held_out}
-    info["notice"] = text_of(notice.read_bytes(), str(notice)).strip() if notice.is_file() else ""
-    return Source(root, rows, info, notes)
+    rows = []
+    for item in items:
+        name, domain = class_of[item.label], domain_of[item.domain]
+        drawn = draw_caption(standard, name, GENERIC_TERMS + terms[domain])
+        rows.append(
+            {
+                "path": item.path,
+                "domain": domain,
+                "split": "train" if item.split == "train" else "test",
+                "label": labels[name],
+                "caption": item.caption if item.caption.strip() else drawn,
+                "aligned": draw_caption(aligned, name, GENERIC_TERMS),
+            }
+        )
+    notice = args.root / "NOTICE.txt"  # shown at the top of the report
+    info = {
+        "domains": domains,
+        "classes": classes,
+        "natural": natural,
+        "held_out": [name for name in classes if name in chosen],
+        "notice": notice.read_text("utf-8-sig", "replace").strip() if notice.is_file() else "",
+    }
+    return Source(args.root, rows, info, notes)
 
 
-def cell_notes(data: common.Domains) -> list[str]:
-    """Cells that are too small to mean what the study takes them to."""
-    counts = np.zeros((len(data.domains), len(data.classes), 2), int)  # test, train
-    np.add.at(counts, (data.domain, data.label, data.train.astype(int)), 1)
-    small, partial = [], []
-    for label, name in enumerate(data.classes):
-        for domain, (test, train) in zip(data.domains, counts[:, label], strict=True):
-            if data.held_out[label] and (not train or (test < FEW_TEST_IMAGES and domain != data.natural)):
+def describe_domains(data: common.Domains) -> list[str]:
+    """Show what was understood. Returns notes on the cells that are too small to mean what the study takes them to."""
+    small, lacking = [], []
+    for i, (domain, cells) in enumerate(zip(data.domains, data.counts, strict=True)):
+        captions = [data[row]["caption"] for row in common.evenly(np.flatnonzero(data.domain == i), 3)]
+        test, train = cells.sum(0)
+        common.say(f"{domain}: {train:,} training and {test:,} test images, captioned as {captions}")
+        for name, held_out, (test, train) in zip(data.classes, data.held_out, cells, strict=True):
+            if held_out and (not train or (test < FEW_TEST_IMAGES and domain != data.natural)):
                 small.append(f"{name} in {domain} ({train} training, {test} test)")
-        if lacking := [domain for domain, cell in zip(data.domains, counts[:, label], strict=True) if not cell.any()]:
-            partial.append(f"{name} (not in {' or '.join(lacking)})")
+            if not train + test:
+                lacking.append(f"{name} (not in {domain})")
     notes = []
     if small:
         notes.append(f"held-out classes with few images or none: {some(small, 30)}")
-    if partial:
-        notes.append(f"classes that only some domains have, perhaps under another name: {some(partial, 30)}")
+    if lacking:
+        notes.append(f"classes that only some domains have, perhaps under another name: {some(lacking, 30)}")
     return notes
-
-
-def describe_domains(data: common.Domains, notes: list[str]) -> None:
-    """What a user should see before training on it. `make inspect` shows the notes again."""
-    for i, domain in enumerate(data.domains):
-        rows = np.flatnonzero(data.domain == i)
-        captions = "; ".join(repr(data[row]["caption"]) for row in common.evenly(rows, 3))
-        train = int(data.train[rows].sum())
-        common.say(f"{domain}: {train:,} training and {len(rows) - train:,} test images, captioned as {captions}")
-    notes = notes + cell_notes(data)
-    for note in notes:
-        common.warn(note)
-    common.write_json(data.folder / "notes.json", {"notes": notes})
 
 
 # ---- ImageNet ----------------------------------------------------------------------------------------------------
@@ -710,23 +746,22 @@ def read_mapping(path: Path) -> dict[str, str]:
 
 
 def wnid_rows(root: Path) -> list[Json]:
-    return [
-        {"path": path, "label": imagenet_label(wnid, root)}
-        for wnid in subfolders(root)
-        for path in filter(is_image, files_under(root, wnid))
-    ]
+    paths = filter(is_image, files_under(root))
+    return [{"path": path, "label": imagenet_label(path.split("/")[0], root)} for path in paths if "/" in path]
 
 
 def read_imagenet_captions(args: argparse.Namespace) -> Source:
-    if not args.images:
-        raise UserError("ImageNet-Captions holds no images: name ImageNet's train folder with --images")
-    split = args.split or args.source.with_name("imagenet_captions_train_val_split.json")
-    mapping = args.mapping or args.source.with_name("in_to_dn_mapping.json")
+    everything = args.split == Path("none")
+    if not args.images or not (everything or args.split.exists()):
+        raise UserError(
+            f"ImageNet-Captions needs ImageNet's train folder as --images, and the authors' split in {args.split}, "
+            "which `00_get_data.py imagenet-captions` fetches. To use every record, pass --split none"
+        )
     rows = []
     try:
-        train = set(load_json(split)["train"]) if args.split or split.exists() else None
+        train = set() if everything else set(load_json(args.split)["train"])
         for record in load_json(args.source):
-            if train is None or record["filename"] in train:
+            if everything or record["filename"] in train:
                 parts = (record["title"], " ".join(record["tags"] or []), record["description"])
                 caption = " ".join("; ".join(filter(None, parts)).split())
                 label = imagenet_label(record["wnid"], args.source)
@@ -736,32 +771,26 @@ def read_imagenet_captions(args: argparse.Namespace) -> Source:
             f"{args.source} must be a list of {{filename, wnid, title, tags, description}}, "
             f"and its split an object with a train list ({error!r})"
         ) from None
-    if train is None:
-        common.warn(f"{split} does not exist, so every record is used; the paper trains on its train part only")
-    info = {"labels": len(imagenet_labels())}
-    return Source(
-        args.images, rows, info | {"maps_to": read_mapping(mapping) if args.mapping or mapping.exists() else None}
-    )
+    mapping = read_mapping(args.mapping) if args.mapping else None
+    return Source(args.images, rows, {"labels": len(imagenet_labels()), "maps_to": mapping})
 
 
 def read_imagenet_val(args: argparse.Namespace) -> Source:
     root = args.source
-    rows, flat = wnid_rows(root), sorted(name for name in os.listdir(root) if is_image(name) and not is_junk(name))
-    if rows and not flat:
+    rows, files = wnid_rows(root), {Path(path).stem: path for path in files_under(root) if is_image(path)}
+    if all("/" in path for path in files.values()):
         return Source(root, rows)
-    places = [args.solution] if args.solution else [f / "LOC_val_solution.csv" for f in (root, *root.resolve().parents)]
-    solution = next((path for path in places if path.is_file()), None)
-    if solution is None:
+    if not args.solution:
         raise UserError(
-            f"{root} has {len(flat):,} images outside <wnid> folders, and {len(rows):,} in them. Sort them all, or "
-            "pass LOC_val_solution.csv as --solution"
+            f"{root} has {len(files) - len(rows):,} images outside <wnid> folders, and {len(rows):,} in them. "
+            "Sort them all, or pass LOC_val_solution.csv as --solution"
         )
-    files, rows = {Path(name).stem: name for name in files_under(root) if is_image(name)}, []
-    for where, name, boxes in read_table(solution, ("imageid", "predictionstring")):
-        label = imagenet_label(boxes.strip().partition(" ")[0], where)
-        rows.append({"path": files.pop(name, f"{name}.JPEG"), "label": label})
+    rows = []
+    for where, record in read_table(args.solution, {"ImageId": ["imageid"], "boxes": ["predictionstring"]}, 2):
+        name, wnid = record["ImageId"].strip(), record["boxes"].strip().partition(" ")[0]
+        rows.append({"path": files.pop(name, f"{name}.JPEG"), "label": imagenet_label(wnid, where)})
     if files:
-        raise UserError(f"{solution} has no label for {len(files):,} images:{common.listing([*files.values()])}")
+        raise UserError(f"{args.solution} has no label for {len(files):,} images:{listing([*files.values()])}")
     return Source(root, sorted(rows, key=lambda row: (row["label"], row["path"])))
 
 
@@ -774,164 +803,176 @@ def read_imagenet_sketch(args: argparse.Namespace) -> Source:
     return Source(args.source, [row for row in rows if str(row["label"]) not in mapping], {"maps_to": mapping})
 
 
-# ---- Base sets ---------------------------------------------------------------------------------------------------
+# ---- Base sets. Their rows are never all in memory ---------------------------------------------------------------
 
 
-def read_tsv(path: Path, images: Path | None) -> Source:
-    """Relative paths start at --images, or at the table's folder, or at the current one."""
-    table = functools.partial(read_table, path, ("filepath", "title"), images)
-    first = next(table(), ("", "", ""))[1]
-    if URL.match(first):
-        raise url_list(path)
-    here = not (path.parent / first).exists() and Path(first).exists()
-    start = os.path.abspath(images or (Path() if here else path.parent))
+def base_table(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Each image's absolute path, and its caption.
+
+    Relative paths start at --images, or at the table's folder, or at the current one.
+    """
+    start = args.images
+    for where, record in read_table(args.source, BASE_COLUMNS, 2):
+        name = record["filepath"].strip()
+        if not name or "://" in name:
+            raise UserError(f"{where}: the filepath is {name!r}. {URL_ADVICE}")
+        if not start:
+            here = os.path.exists(name) and not (args.source.parent / name).exists()
+            start = Path() if here else args.source.parent
+        yield os.path.abspath(os.path.join(start, name)), record["title"]
+
+
+def read_base_table(args: argparse.Namespace) -> Source:
     root = ""  # the deepest folder that holds every image, so that the set can move
-    for where, name, _ in table():
-        if not name:
-            raise UserError(f"{where}: the filepath is empty")
-        folder = os.path.dirname(os.path.normpath(os.path.join(start, name)))
-        root = root if root and folder.startswith(root + os.sep) else os.path.commonpath([root or folder, folder])
-    rows = (
-        {"path": os.path.normpath(os.path.join(start, name))[len(root) :].lstrip(os.sep), "caption": caption}
-        for _, name, caption in table()
-    )
+    for path, _ in base_table(args):
+        if not (root and path.startswith(root + os.sep)):
+            root = os.path.commonpath([root or os.path.dirname(path), path])
+    rows = ({"path": path[len(root) :].lstrip(os.sep), "caption": caption} for path, caption in base_table(args))
     return Source(Path(root), rows)
 
 
-def pair_up(names: Iterable[str]) -> Iterator[tuple[str | None, str | None]]:
-    """(image, caption file) for each key; either may be missing. KEY.png beside KEY.jpg is passed over."""
-    samples: dict[str, list[str | None]] = collections.defaultdict(lambda: [None, None])
+def pair_up(names: Iterable[str], locate: Callable[[str], Json], opened: Callable[[str], Any]) -> list[Json]:
+    """A row for each KEY.jpg and KEY.txt of a shard. `locate` says where a name's bytes are."""
+    samples: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         key, suffix = os.path.splitext(name)
-        if suffix.lower() == ".txt":
-            samples[key][1] = name
-        elif is_image(name):
-            samples[key][0] = min(name, samples[key][0] or name, key=suffix_rank)
-    for key, (image, text) in samples.items():
-        owner = os.path.splitext(key)[0]  # of KEY.mask.png
-        if text or not all(samples.get(owner, [None])):
-            yield image, text
-
-
-def suffix_rank(name: str) -> int:
-    return [name.lower().endswith(suffix) for suffix in IMAGE_SUFFIXES].index(True)
-
-
-def passed_over(names: Iterable[str], pairs: list[tuple[str | None, str | None]]) -> list[str]:
-    return sorted(set(filter(is_image, names)) - {image for image, _ in pairs})
-
-
-def captioned(row: Json, has_image: bool, text: IO[bytes] | None) -> Json:
-    if not has_image or text is None:
-        return row | {"fault": "no .txt caption beside it" if has_image else "no image beside it"}
-    with text:
-        data = text.read(MAX_CAPTION_BYTES + 1)
-    try:
-        return row | {"caption": data.decode("utf-8-sig").rstrip("\r\n"), "caption_bytes": len(data)}
-    except UnicodeDecodeError:
-        return row | {"fault": f"its caption is not UTF-8, or is over {MAX_CAPTION_BYTES:,} bytes"}
-
-
-def index_tar(root: Path, path: str) -> list[Json]:
-    """Where each image lies in an uncompressed tar. A cut-off tar gives its whole samples and one fault."""
-    members: dict[str, tarfile.TarInfo] = {}
-    rows, size = list[Json](), (root / path).stat().st_size
-    try:
-        with tarfile.open(root / path, "r:") as tar:
+        if suffix.lower() in (".txt", *IMAGE_SUFFIXES):
+            samples[key][suffix.lower()] = name
+    rows = []
+    for key, files in samples.items():
+        image, text = next((files[suffix] for suffix in IMAGE_SUFFIXES if suffix in files), ""), files.get(".txt")
+        row = locate(image or files[".txt"])
+        if image and text:
             try:
-                for member in tar:
-                    whole = member.isfile() and member.offset_data + member.size <= size
-                    wanted = whole and not any(map(is_junk, Path(member.name).parts))
-                    if wanted and members.setdefault(member.name, member) is not member:
-                        rows.append({"path": path, "member": member.name, "fault": "in the tar twice"})
-                with open(root / path, "rb") as file:  # tarfile takes a bad header for the end
-                    file.seek(tar.offset)
-                    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                        raise tarfile.ReadError("no end marker")
-            except tarfile.ReadError as error:
-                rows.append({"path": path, "fault": f"the tar is cut off or damaged ({error})"})
-            pairs = list(pair_up(members))
-            rows += [{"path": path, "member": name, "passed_over": True} for name in passed_over(members, pairs)]
-            for image, text in pairs:
-                member = members[image or str(text)]
-                row = {"path": path, "member": member.name, "offset": member.offset_data, "size": member.size}
-                rows.append(captioned(row, bool(image), tar.extractfile(members[text]) if text else None))
-    except tarfile.ReadError as error:
-        return [{"path": path, "fault": f"not an uncompressed tar ({error})"}]
-    return rows
-
-
-def index_folder(root: Path, path: str) -> list[Json]:
-    names = list(files_under(root, path))
-    pairs = list(pair_up(names))
-    rows = [{"path": name, "passed_over": True} for name in passed_over(names, pairs)]
-    for image, text in pairs:
-        rows.append(
-            captioned({"path": image or text}, bool(image), (root / text).open("rb") if image and text else None)
-        )
-    return rows
-
-
-def without_extra_images(rows: Iterable[Json]) -> Iterator[Json]:
-    count, first = 0, ""
-    for row in rows:
-        if "passed_over" in row:
-            count, first = count + 1, first or common.describe(Path(), row)
+                with opened(text) as file:
+                    row["caption"] = file.read(2 * MAX_CAPTION_BYTES).decode("utf-8-sig").rstrip("\r\n")
+            except UnicodeDecodeError:
+                row["fault"] = "its caption is not UTF-8"
+        elif image and ".txt" in samples.get(os.path.splitext(key)[0], ()):
+            continue  # KEY.mask.png
         else:
-            yield row
-    if count:
-        common.warn(f"passed over {count:,} images, such as {first}, as their samples have another: masks, perhaps")
-
-
-def find_shards(root: Path, folder: str = "", depth: int = 2) -> Iterator[str]:
-    """Tars, and img2dataset's numbered folders."""
-    for entry in sorted(os.scandir(root / folder), key=lambda entry: entry.name):
-        path = os.path.join(folder, entry.name)
-        if is_junk(entry.name):
-            continue
-        if entry.name.isdigit() if entry.is_dir() else entry.name.lower().endswith(".tar"):
-            yield path
-        elif entry.is_dir() and depth > 1:
-            yield from find_shards(root, path, depth - 1)
+            row["fault"] = "no .txt caption beside it" if image else "no image beside it"
+        rows.append(row)
+    return rows
 
 
 def index_shard(root: Path, path: str) -> list[Json]:
-    return index_folder(root, path) if (root / path).is_dir() else index_tar(root, path)
+    """The rows of a folder or an uncompressed tar. A cut-off tar gives its whole samples and one fault."""
+    if (root / path).is_dir():
+        return pair_up(files_under(root, path), lambda name: {"path": name}, lambda name: open(root / name, "rb"))  # noqa: SIM115
+
+    members: dict[str, tarfile.TarInfo] = {}
+    faults, size = [], (root / path).stat().st_size
+
+    def locate(name: str) -> Json:
+        return {"path": path, "member": name, "offset": members[name].offset_data, "size": members[name].size}
+
+    with open(root / path, "rb") as file:
+        try:
+            tar = tarfile.TarFile(fileobj=file)
+            for member in tar:
+                whole = member.isfile() and member.offset_data + member.size <= size
+                wanted = whole and not any(map(is_junk, Path(member.name).parts))
+                if wanted and members.setdefault(member.name, member) is not member:
+                    faults.append(locate(member.name) | {"fault": "in the tar twice"})
+            file.seek(tar.offset)  # tarfile takes a bad header for the end
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("no end marker")
+        except tarfile.ReadError as error:
+            faults.append({"path": path, "fault": f"the tar is cut off, damaged or compressed ({error})"})
+        return faults + pair_up(members, locate, lambda name: tar.extractfile(members[name]))
 
 
-def read_shards(root: Path, shards: list[str], workers: int) -> Iterator[Json]:
-    with multiprocessing.Pool(workers) as pool:
-        for group in common.chunks(shards, workers):  # a few at a time, or finished shards would pile up in memory
-            yield from itertools.chain.from_iterable(pool.map(functools.partial(index_shard, root), group))
+def for_training(path: Path) -> bool:
+    """By a shard's or a table's path below the base set's folder."""
+    words = {SPLITS[word.lower()] for word in SPLIT_WORD.findall(str(path))}
+    return words <= {"train"} and not any(map(is_junk, path.parts))
 
 
-def read_base(args: argparse.Namespace) -> Source:
-    source = args.source
+def find_shards(root: Path, folder: Path = Path()) -> Iterator[str]:
+    """Training tars, and img2dataset's numbered folders, up to one folder down."""
+    for name in sorted(os.listdir(root / folder)):
+        path = folder / name
+        if not for_training(path):
+            continue
+        if name.isdigit() if (root / path).is_dir() else name.lower().endswith(".tar"):
+            yield str(path)
+        elif (root / path).is_dir() and not folder.name:
+            yield from find_shards(root, path)
+
+
+def read_shards(args: argparse.Namespace) -> Source:
+    root, shards = args.source.parent, [args.source.name]
+    if args.source.is_dir():
+        root, shards = args.source, list(find_shards(args.source))
+
+    def rows() -> Iterator[Json]:
+        with Pool(args.workers) as pool:
+            for group in common.chunks(shards, args.workers):  # or finished shards would pile up in memory
+                for shard in pool.map(functools.partial(index_shard, root), group):
+                    yield from shard
+
+    return Source(root, rows())
+
+
+# ---- What a manifest is made from --------------------------------------------------------------------------------
+
+
+def find_sources(args: argparse.Namespace) -> Callable[[argparse.Namespace], Source]:
+    """Fill in the files that lie in their usual places, and return the reader that fits."""
+    source = args.root if args.command == "domains" else args.source
     if not source.exists():
-        raise UserError(f"{source} does not exist: check --source (docs/datasets.md shows the layouts)")
+        raise UserError(f"{source} does not exist; docs/datasets.md shows the expected layouts")
+    if args.command == "domains":
+        return read_domains
+    if args.command == "imagenet-sketch":
+        return read_imagenet_sketch
+    if args.command == "imagenet-val":
+        places = [folder / "LOC_val_solution.csv" for folder in (source, *source.resolve().parents)]
+        args.solution = args.solution or next(filter(Path.is_file, places), None)
+        return read_imagenet_val
+
     if source.suffix.lower() == ".json":
-        return read_imagenet_captions(args)
-    if source.suffix.lower() == ".parquet":
-        raise packed(source)
-    if source.suffix.lower() == ".tar":
-        return Source(source.parent, without_extra_images(index_tar(source.parent, source.name)))
-    if source.is_file():
-        return read_tsv(source, args.images)
-    found = list(find_shards(source))
-    shards = [path for path in found if not VALIDATION.search(path)]
-    if len(shards) < len(found):
-        common.say(f"left out {len(found) - len(shards)} validation shards")
-    if shards:
-        return Source(source, without_extra_images(read_shards(source, shards, args.workers)))
-    tables = [path for path in sorted(source.glob("[!.]*.[tc]sv")) if not VALIDATION.search(path.name)]
-    if not tables and any(source.rglob("*.parquet")):
-        raise packed(source)
-    if len(tables) != 1:
+        args.split = args.split or source.with_name("imagenet_captions_train_val_split.json")
+        args.mapping = args.mapping or next(source.parent.glob("in_to_dn_mapping.json"), None)
+        return read_imagenet_captions
+    if source.suffix.lower() == ".tar" or (source.is_dir() and any(find_shards(source))):
+        return read_shards
+    tables = [source] if source.is_file() else [p for p in source.glob("*.[tc]sv") if for_training(Path(p.name))]
+    if len(tables) != 1 or source.suffix.lower() == ".parquet":
         raise UserError(
-            f"{source} has no training tars, no img2dataset folders (00000/ ...) and {len(tables)} tables: "
-            "name the folder or the one table with --source"
+            f"--source {source} must be a table, or a folder of training tars, of img2dataset's folders (00000/ ...) "
+            f"or with one table. {PARQUET_ADVICE}"
         )
-    return read_tsv(tables[0], args.images)
+    args.source = tables[0]
+    try:
+        next(base_table(args), None)
+    except UserError as error:  # as CC3M is published, it has no header
+        raise UserError(f"{error}. {URL_ADVICE}") from None
+    return read_base_table
+
+
+def source_files(args: argparse.Namespace, paths: list[Path], read: object) -> Iterator[str | Path]:
+    """Every file that may decide the rows: those that the flags name or hold, and those that a table names."""
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif read is not read_base_table:  # its --images may be one folder of millions
+            yield from (os.path.join(path, name) for name in files_under(path))
+    if read is read_base_table:
+        yield from (path for path, _ in base_table(args))
+    elif read is read_domains and args.table:  # it may name images outside --root
+        yield from (args.root / record["path"].strip() for _, record in read_table(args.table, TABLE_COLUMNS, 3))
+
+
+def digest_sources(args: argparse.Namespace, read: object) -> str:
+    """A digest of this script, the flags that decide the rows, and each source file's place, size and time."""
+    flags = {key: value for key, value in vars(args).items() if key not in ("work", "workers", "decode_share")}
+    paths = {key: value.absolute() for key, value in flags.items() if isinstance(value, Path)}
+    summary = hashlib.sha256(Path(__file__).read_bytes() + repr(sorted((flags | paths).items())).encode())
+    for path in source_files(args, [paths[key] for key in sorted(paths) if key != "data_root"], read):
+        summary.update(os.fsencode(f"{os.path.abspath(path)} {file_state(Path(path))}\n"))
+    return summary.hexdigest()[:16]
 
 
 # ---- Checking images ---------------------------------------------------------------------------------------------
@@ -948,279 +989,271 @@ def look(image: Image.Image) -> np.ndarray:
     return np.asarray(np.round(weighted * 127 / largest) if largest > 1 else 0 * weighted, np.int8)
 
 
-def fingerprint(root: Path, row: Json) -> str:
-    """The image's common.FINGERPRINT in hex, or "!" and why it cannot be read."""
+class Check(NamedTuple):
+    """What opening an image showed."""
+
+    fingerprint: str = ""  # a common.FINGERPRINT, in hex
+    pixels: int = 0
+    fault: str = ""
+
+
+def check_image(root: Path, row: Json) -> Check:
     try:
         image = common.decode_image(common.read_sample(root, row))
     except (OSError, ValueError) as error:
-        return f"!{getattr(error, 'strerror', None) or error}"
-    return (common.pixel_hash(image) + look(image).tobytes()).hex()
+        return Check(fault=f"{getattr(error, 'strerror', None) or error}")
+    return Check((common.pixel_hash(image) + look(image).tobytes()).hex(), image.width * image.height)
 
 
-def check_chunk(root: Path, rows: list[Json], pool: Any, saved: Path) -> list[str]:
-    """Fingerprints of these rows. Full chunks are saved under a name that changes with their files."""
-    states = {path: file_state(root / path) for path in {row["path"] for row in rows}}
-    path = saved / f"{common.digest([rows, states])}.json"
-    if path.exists():
-        return list(common.read_json(path)["results"])
-    results: list[str] = pool.map(functools.partial(fingerprint, root), rows, chunksize=32)
-    if len(rows) == CHUNK:
-        common.write_json(path, {"results": results}, indent=None)
-    return results
-
-
-def checked_rows(source: Source, args: argparse.Namespace, saved: Path) -> Iterator[tuple[Json, bytes]]:
-    """Each row and its fingerprint. A row that cannot be used gains a `fault`."""
+def checked_rows(source: Source, args: argparse.Namespace, saved: Path) -> Iterator[tuple[Json, Check]]:
+    """Each full chunk is saved under a name that changes with its files, so a job that was stopped goes on."""
     rows = iter(source.rows)
-    with multiprocessing.Pool(args.workers) as pool:
+    if args.skip_images:
+        yield from ((row, Check()) for row in rows)
+        return
+    with Pool(args.workers) as pool:
         while chunk := list(itertools.islice(rows, CHUNK)):
-            results = [""] * len(chunk) if args.skip_images else check_chunk(source.root, chunk, pool, saved)
-            for row, result in zip(chunk, results, strict=True):
-                if "caption" in row:
-                    text = row["caption"].encode(errors="replace")  # JSON can hold half a character
-                    row["caption"] = text.decode()
-                    if row.pop("caption_bytes", len(text)) > MAX_CAPTION_BYTES:
-                        row["fault"] = f"its caption is over the limit of {MAX_CAPTION_BYTES:,} bytes"
-                if result.startswith("!"):
-                    row.setdefault("fault", result[1:])
-                yield row, b"" if "fault" in row else bytes.fromhex(result)
+            states = {path: file_state(source.root / path) for path in {row["path"] for row in chunk}}
+            path = saved / f"checks-{common.digest([chunk, states])}.json"
+            if path.exists():
+                checks = [Check(*fields) for fields in common.read_json(path)["checks"]]
+            else:
+                checks = pool.map(functools.partial(check_image, source.root), chunk, chunksize=32)
+                if len(chunk) == CHUNK:
+                    common.write_json(path, {"checks": checks}, indent=None)
+            yield from zip(chunk, checks, strict=True)
 
 
 # ---- Writing -----------------------------------------------------------------------------------------------------
 
 
-@dataclasses.dataclass
-class Written:
-    """What is learnt while a manifest's rows are written."""
-
-    content: Any  # a running hash of the rows and their pixels
-    index: bytearray = dataclasses.field(default_factory=bytearray)  # of INDEX
-    files: bytearray = dataclasses.field(default_factory=bytearray)  # of common.FILE_STATE
-    faults: list[str] = dataclasses.field(default_factory=list)
-    rows: int = 0
-    empty_captions: int = 0
-    first_path: str = ""
+def images_of(rows_file: str | Path, prints_file: str | Path, root: Path) -> Iterator[tuple[str, bytes]]:
+    """Each image of a manifest, and the hash of its pixels."""
+    with open(rows_file, "rb") as lines, open(prints_file, "rb") as prints:
+        for line in lines:
+            yield common.describe(root, json.loads(line)), prints.read(common.FINGERPRINT.itemsize)[:8]
 
 
-def write_rows(source: Source, args: argparse.Namespace, folder: Path, lines: IO[bytes], prints: IO[bytes]) -> Written:
-    root = Path(os.path.abspath(source.root))
-    domains = {domain: i for i, domain in enumerate(source.info.get("domains", []))}
-    total = len(source.rows) if isinstance(source.rows, list) else None
-    written = Written(hashlib.sha256(json.dumps(source.info | {"notice": None}, sort_keys=True).encode()))
-    start, last_path = 0, None
-    rows = checked_rows(source, args, folder / "checked")
-    for row, mark in common.progress(rows, folder.name, total=total, unit=" images"):
-        if "fault" in row:
-            written.faults.append(f"{common.describe(root, row)}: {row['fault']}")
-            continue
-        line = json.dumps(row).encode() + b"\n"
-        domain, train = domains.get(row.get("domain"), -1), row.get("split") != "test"
-        written.index += struct.pack("<qiih?", start, len(line), row.get("label", -1), domain, train)
-        if row["path"] != last_path and not args.skip_images:  # a tar is one file of many rows
-            written.files += struct.pack("<qqq", written.rows, *file_state(root / row["path"]) or (0, 0))
-        start += lines.write(line)
-        prints.write(mark)
-        written.content.update(line + mark[:8])
-        written.rows += 1
-        written.empty_captions += not row.get("caption", "-").strip()
-        written.first_path, last_path = written.first_path or row["path"], row["path"]
-
-    if written.faults and not (args.drop_unreadable and written.rows):
-        remedy = "Mend them, or pass --drop-unreadable" if written.rows else "Check the dataset's path"
-        raise UserError(f"{len(written.faults):,} samples cannot be used. {remedy}:{common.listing(written.faults)}")
-    if not written.rows:
-        raise UserError(f"found no images for {folder.name}; docs/datasets.md shows the expected layout")
-    return written
+def differences(before: Json, now: Json, old: Iterator[Any], new: Iterator[Any]) -> list[str]:
+    """Why a manifest's digest would change, given its two headers and its images_of."""
+    if before["checked"] != now["checked"]:
+        return ["its images were checked, and --skip-images is given" if before["checked"] else "it had --skip-images"]
+    causes = [
+        f"{name} changed from {before.get(key)} to {now.get(key)}"
+        for key, name in (("held_out", "the held-out classes"), ("natural", "the natural domain"))
+        if before.get(key) != now.get(key)
+    ]
+    # An image that both have cancels out as they are read side by side, so only the differences are kept.
+    balance: dict[tuple[str, bytes], int] = {}
+    for pair in itertools.zip_longest(old, new):
+        for image, sign in zip(pair, (-1, 1), strict=True):
+            if image and (total := balance.pop(image, 0) + sign):
+                balance[image] = total
+        if len(balance) > 1_000_000:
+            return [*causes, "most of its images are others, or in another order"]
+    gone = {name for (name, _), total in balance.items() if total < 0}
+    come = {name for (name, _), total in balance.items() if total > 0}
+    for verb, names in (("added", come - gone), ("removed", gone - come), ("overwritten", come & gone)):
+        if names:
+            causes.append(f"images were {verb}: {some(sorted(names))}")
+    return causes or ["the images are the same, but their split, classes, captions or order changed"]
 
 
-def same_data(before: Json, source: Source, content: str, checked: bool, rows: tuple[Path, Path]) -> bool:
-    """Is this the data of the manifest that is there? Pixels count only if they were read both times."""
-    if before["checked"] == checked:
-        return bool(before.get("content", before["digest"]) == content)
-    same_info = all(before.get(key) == value for key, value in source.info.items() if key != "notice")
-    return same_info and rows[0].exists() and filecmp.cmp(*rows, shallow=False)
+def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Namespace) -> Json:
+    """Write the rows, and return the header. `before` is the header of the manifest that is there, if any."""
+    root, work = Path(os.path.abspath(source.root)), Path(os.path.abspath(args.work))
+    domains = source.info.get("domains", [])
+    content = hashlib.sha256(json.dumps(source.info | {"notice": None}, sort_keys=True).encode())
+    index, files = bytearray(), bytearray()  # of INDEX and common.FILE_STATE, as Python's objects would not fit
+    faults, last_path = [], None
+    count = empty_captions = pixels = 0
 
+    with common.atomic(folder / "rows.jsonl") as lines, common.atomic(folder / "fingerprints.bin") as prints:
+        for row, check in common.progress(checked_rows(source, args, folder / "checked"), folder.name, unit=" images"):
+            if "caption" in row:
+                text = row["caption"].encode(errors="replace")  # JSON can hold half a character
+                row["caption"] = text.decode()
+                if len(text) > MAX_CAPTION_BYTES:
+                    row["fault"] = f"its caption is over the limit of {MAX_CAPTION_BYTES:,} bytes"
+            if fault := row.get("fault", check.fault):
+                faults.append(f"{common.describe(root, row)}: {fault}")
+                continue
+            if row["path"] != last_path:  # a tar is one file of many rows
+                state = file_state(root / row["path"])
+                files += struct.pack("<qqq", count, *state or (0, 0))
+                last_path = row["path"]
+                if not count:
+                    first_file_bytes = state and state[0]  # by which a dataset that has moved is found
+            line, fingerprint = json.dumps(row).encode() + b"\n", bytes.fromhex(check.fingerprint)
+            domain, train = domains.index(row["domain"]) if domains else -1, row.get("split") != "test"
+            index += struct.pack("<qiih?", lines.tell(), len(line), row.get("label", -1), domain, train)
+            lines.write(line)
+            prints.write(fingerprint)
+            content.update(line + fingerprint[:8])
+            count += 1
+            pixels += check.pixels
+            empty_captions += not row.get("caption", "-").strip()
 
-def refuse_orphans(name: str, work: Path) -> None:
-    if any(name in common.read_json(path)["data"] for path in work.glob("runs/*/config.json")):
-        raise UserError(
-            f"{work} has runs made with other data or held-out classes than {name} would now have. "
-            "Restore those, or use another --work (WORK= with Make)"
-        )
+        if faults and not (args.drop_unreadable and count):
+            remedy = "Mend them, or pass --drop-unreadable" if count else "Check the dataset's path"
+            raise UserError(f"{len(faults):,} samples cannot be used. {remedy}:{listing(faults)}")
+        if not count:
+            raise UserError(f"found no images for {folder.name}; docs/datasets.md shows the expected layout")
 
-
-def decode_rows(manifest: common.Manifest, rows: range) -> list[np.ndarray]:
-    images = [manifest.read_image(row) for row in rows]
-    for row, image in zip(rows, images, strict=True):
-        if not manifest.is_as_checked(row, image):
-            raise UserError(f"{common.describe(manifest.root, manifest[row])} changed as it was read: run this again")
-    return [np.asarray(image) for image in images]
-
-
-def fits_in_memory(manifest: common.Manifest, share: float) -> bool:
-    """By an estimate from a sample of its images."""
-    room = min(share * common.host_memory(), DECODED_BYTES)
-    if not room:
-        return False
-    sample = common.evenly(range(len(manifest)), 100)
-    sizes = [np.asarray(manifest.read_image(row)).nbytes for row in sample]
-    return sum(sizes) / len(sizes) * len(manifest) <= room
-
-
-def write_decoded(manifest: common.Manifest, args: argparse.Namespace) -> None:
-    """A small dataset is decoded once, for all of a study's runs. The pixels are exactly the files'."""
-    path, wanted = manifest.decoded_file(), fits_in_memory(manifest, args.decode_share)
-    if wanted and path.exists() and path.with_suffix(".npy").exists():
-        return
-    for unused in manifest.work.glob(f"cache/{manifest.name}-{'?' * 16}/decoded-*"):
-        unused.unlink()
-    if not wanted:
-        return
-    places, start = [], 0
-    with common.atomic(path) as file, multiprocessing.Pool(args.workers) as pool:
-        for images in pool.imap(functools.partial(decode_rows, manifest), common.chunks(range(len(manifest)), 64)):
-            for pixels in images:
-                places.append((start, *pixels.shape[:2]))
-                start += file.write(pixels.tobytes())
-        with common.atomic(path.with_suffix(".npy")) as index:
-            np.save(index, np.array(places, common.DECODED))
-
-
-def write_manifest(name: str, source: Source, args: argparse.Namespace) -> None:
-    """manifest.json vouches for the other files: it goes before they change, and comes back after."""
-    folder, root = args.work / "manifests" / name, Path(os.path.abspath(source.root))
-    header, rows_file, prints_file = folder / "manifest.json", folder / "rows.jsonl", folder / "fingerprints.bin"
-    with common.lock(folder / ".lock"):
-        with common.atomic(rows_file) as lines, common.atomic(prints_file) as prints:
-            written = write_rows(source, args, folder, lines, prints)
-            lines.flush()
-            digest = content = written.content.hexdigest()[:16]
-            checked = not args.skip_images
-            before = common.read_json(header) if header.exists() else None
-            if before and same_data(before, source, content, checked, (rows_file, Path(lines.name))):
-                digest = before["digest"]  # runs know their data by it, so an audit that comes later keeps it
-                if before["checked"] and not checked:  # and what was checked stays checked
-                    checked, content = True, before.get("content", digest)
-                    prints.write(prints_file.read_bytes())
-            elif before:
-                if args.protect_runs:
-                    refuse_orphans(name, args.work)
-                common.warn(f"{name} has changed: runs made before can no longer be resumed or pooled with new ones")
-                header.unlink()
-
-        with common.atomic(folder / "index.npy") as file:
-            np.save(file, np.frombuffer(written.index, INDEX))
-        if not args.skip_images:
-            with common.atomic(folder / "files.npy") as file:
-                np.save(file, np.frombuffer(written.files, common.FILE_STATE))
-        common.write_json(folder / "dropped.json", {"dropped": written.faults})
-        work, state = Path(os.path.abspath(args.work)), file_state(root / written.first_path)
-        summary = {
-            "digest": digest,
-            "content": content,
+        digest = content.hexdigest()[:16]
+        header = source.info | {
+            # Runs know their data by the digest. An earlier release could store one that is not the content's.
+            "digest": before["digest"] if before.get("content") == digest else digest,
+            "content": digest,
             "root": str(root.relative_to(work) if root.is_relative_to(work) else root),
-            "first_file_bytes": state[0] if state else None,
-            "rows": written.rows,
-            "checked": checked,
-            "dropped": len(written.faults),
-            "empty_captions": written.empty_captions,
+            "first_file_bytes": first_file_bytes,
+            "rows": count,
+            "pixels": pixels,
+            "checked": not args.skip_images,
+            "dropped": len(faults),
+            "empty_captions": empty_captions,
         }
-        common.write_json(header, summary | source.info)
-        shutil.rmtree(folder / "checked", ignore_errors=True)
-        if not args.skip_images:
-            write_decoded(common.Manifest(args.work, name), args)
-    common.say(
-        f"{name}: {written.rows:,} rows, {written.empty_captions:,} empty captions kept, "
-        f"{len(written.faults):,} dropped -> {folder}"
-    )
+        if before and before["digest"] != header["digest"]:
+            configs = sorted(work.glob("runs/*/config.json"))
+            if runs := [p.parent.name for p in configs if load_json(p)["data"].get(folder.name) == before["digest"]]:
+                lines.flush()
+                prints.flush()
+                old = images_of(folder / "rows.jsonl", folder / "fingerprints.bin", Path())
+                causes = differences(before, header, old, images_of(lines.name, prints.name, Path()))
+                raise UserError(
+                    f"{folder} would change, but runs were made from it ({some(runs, 2)}). Restore the data and the "
+                    f"flags, or study the new ones in another --work (WORK= with Make):{listing(causes)}"
+                )
+            (folder / "manifest.json").unlink()  # it vouches for the other files, so it goes before they change
+
+    save_array(folder / "index.npy", np.frombuffer(index, INDEX))
+    save_array(folder / "files.npy", np.frombuffer(files, common.FILE_STATE))
+    common.write_json(folder / "dropped.json", {"dropped": faults})
+    common.write_json(folder / "manifest.json", header)
+    shutil.rmtree(folder / "checked", ignore_errors=True)
+    common.say(f"{folder}: {count:,} rows, {empty_captions:,} empty captions kept, {len(faults):,} dropped")
+    return header
 
 
-def shrink(manifest: common.Manifest, rows: range) -> list[bytes]:
-    """Images as JPEGs with a short side of CACHE_SIDE. Smaller ones keep their bytes."""
-    results = []
+def save_array(path: Path, array: np.ndarray) -> None:
+    with common.atomic(path) as file:
+        np.save(file, array)
+
+
+def update_manifest(name: str, args: argparse.Namespace) -> None:
+    folder = args.work / "manifests" / name
+    header_file, read = folder / "manifest.json", find_sources(args)
+    made_from = digest_sources(args, read)  # before they are read, so that a change meanwhile shows next time
+    with common.lock(folder / ".lock", wait=True):
+        before = common.read_json(header_file) if header_file.exists() else {}
+        if before.get("made_from") == made_from and set(os.listdir(folder)) >= MANIFEST_FILES:
+            common.say(f"{folder} is up to date")
+            return
+        source = read(args)
+        header = write_manifest(folder, before, source, args)
+        notes = source.notes + (describe_domains(common.Domains(args.work)) if name == "domains" else [])
+        for note in notes:
+            common.warn(note)
+        common.write_json(folder / "notes.json", {"notes": notes})  # `make inspect` shows them again
+        common.write_json(header_file, header | {"made_from": made_from})  # last, so it says that all is there
+
+
+# ---- The image cache ---------------------------------------------------------------------------------------------
+
+
+def cache_entries(manifest: common.Manifest, scaled: bool, rows: range) -> list[tuple[bytes, int, int]]:
+    """Each image's exact pixels, height and width. If `scaled`: a file whose short side is CACHE_SIDE at most, 0, 0."""
+    entries = []
     for row in rows:
-        image, file = manifest.image(row), io.BytesIO()
+        image = manifest.read_image(row)
+        if manifest.info["checked"] and not manifest.is_as_checked(row, image):  # training trusts the cache
+            where = common.describe(manifest.root, manifest[row])
+            raise UserError(f"{where} has changed since it was checked: restore it, or make its manifest again")
         scale = CACHE_SIDE / min(image.size)
-        if scale < 1:
-            size = (round(image.width * scale), round(image.height * scale))
-            image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90, comment=common.CACHE_MARK)
-        results.append(file.getvalue() or common.read_sample(manifest.root, manifest[row]))
-    return results
+        if not scaled:
+            entries.append((image.tobytes(), image.height, image.width))
+        elif scale < 1:
+            file, size = io.BytesIO(), (round(image.width * scale), round(image.height * scale))
+            image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
+            entries.append((file.getvalue(), 0, 0))
+        else:
+            entries.append((common.read_sample(manifest.root, manifest[row]), 0, 0))
+    return entries
 
 
-def write_cache(manifest: common.Manifest, workers: int) -> None:
-    if not all(path.exists() for path in manifest.cache_shards()):
-        manifest.require_unchanged()  # training trusts the cache
-    shards = list(zip(manifest.cache_shards(), common.chunks(range(len(manifest)), common.CACHE_SHARD), strict=True))
-    with common.lock(shards[0][0].with_name(".lock")), multiprocessing.Pool(workers) as pool:
-        for path, rows in common.progress(shards, f"caching {manifest.name}", unit=" files"):
-            if not path.exists():
-                with common.atomic(path) as file:
-                    groups = pool.imap(functools.partial(shrink, manifest), common.chunks(rows, 64))
-                    sizes = [file.write(data) for group in groups for data in group]
-                    with common.atomic(path.with_suffix(".npy")) as offsets:
-                        np.save(offsets, np.cumsum([0, *sizes]))
-    common.say(f"{manifest.name}: cached in {shards[0][0].parent}")
+def write_cache(manifest: common.Manifest, scaled: bool, workers: int) -> None:
+    path = manifest.cache_file(scaled)
+    places_file = path.with_suffix(".npy")
+    with common.lock(manifest.folder / ".lock", wait=True):
+        if path.exists() and places_file.exists():
+            return
+        places = np.zeros(len(manifest), common.PLACE)
+        with Pool(workers) as pool, common.atomic(path) as file:
+            groups = common.chunks(range(len(manifest)), 64)
+            entries = itertools.chain.from_iterable(
+                pool.imap(functools.partial(cache_entries, manifest, scaled), groups)
+            )
+            for row, (data, *size) in enumerate(common.progress(entries, "caching", total=len(manifest))):
+                places[row] = (file.tell(), *size)
+                file.write(data)
+            save_array(places_file, places)
+
+
+def update_decoded(manifest: common.Manifest, args: argparse.Namespace) -> None:
+    """A small dataset is decoded once, for all of a study's runs. Pixels that no manifest has any more are deleted."""
+    fits = 0 < 3 * manifest.info["pixels"] <= min(args.decode_share * common.host_memory(), DECODED_BYTES)
+    for path in args.work.glob(f"cache/{manifest.name}-{'?' * 16}/decoded-*"):
+        if not fits or path.with_suffix(".bin") != manifest.cache_file(False):
+            path.unlink()
+    if fits:
+        write_cache(manifest, False, args.workers)
 
 
 def parse_args() -> argparse.Namespace:
-    shared = common.new_parser(None, add_help=False)
-    common.add_work_args(shared)
-    shared.add_argument("--workers", type=common.number(int, 1), default=common.cores())
-    checks = common.new_parser(None, add_help=False)
-    checks.add_argument("--skip-images", action="store_true", help="open no image; there is then no audit")
-    checks.add_argument("--drop-unreadable", action="store_true", help="drop, and count, broken samples")
-    checks.add_argument(
-        "--decode-share",
-        type=common.number(float, 0, 1),
-        default=0.1,
-        help="keep the decoded images in WORK/cache if they fit this share of memory, and 8 GB (default: 0.1)",
-    )
-    checks.add_argument("--protect-runs", action="store_true", help="refuse to change a manifest that runs depend on")
-
     parser = common.new_parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, about: str, read: Any) -> argparse.ArgumentParser:
-        added = commands.add_parser(
-            name, help=about, parents=[shared, checks] if read else [shared], allow_abbrev=False
-        )
-        added.set_defaults(read=read)
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, allow_abbrev=False)
+        common.add_work_args(added)
+        added.add_argument("--workers", type=common.number(int, 1), default=common.cores())
         return added
 
-    domains = command("domains", "DomainNet, or any <domain>/<class>/<image> tree", read_domains)
-    domains.add_argument("--root", type=Path, required=True)
+    domains = command("domains", "DomainNet, or any images with a domain and a class")
+    domains.add_argument("--root", type=Path, required=True, help="the folder of the images and any split lists")
     domains.add_argument("--natural", help="the natural domain (default: DomainNet's)")
-    domains.add_argument("--held-out", metavar="A,B", help="the held-out classes (default: DomainNet's)")
-    domains.add_argument(
-        "--layout", metavar="PATTERN", help=f"of the folders, with {{split}}, * and ** (default: {LAYOUT})"
-    )
-    domains.add_argument(
-        "--table", type=Path, help="in place of folders: path, domain, class, and any split or caption"
-    )
-    domains.add_argument("--expect", metavar="A,B", help="stop unless it has these domains, spelled as in run names")
+    domains.add_argument("--held-out", help="the held-out classes, as A,B (default: DomainNet's)")
+    domains.add_argument("--layout", help=f"of the folders, with {{split}}, * and ** (default: {LAYOUT})")
+    domains.add_argument("--table", type=Path, help="CSV or JSON Lines: path, domain, class, any split or caption")
     domains.add_argument("--unlisted", choices=["split", "skip"], help="what to do with domains that have no lists")
-    domains.add_argument(
-        "--class-names", type=Path, metavar="FILE", help="lines of a class as it is spelled, and its name"
-    )
-    domains.add_argument(
-        "--terms", action="extend", nargs="+", default=[], metavar="DOMAIN=WORD,WORD", help="for captions"
-    )
-    base = command("base", "natural image-text pairs", read_base)
+    domains.add_argument("--class-names", type=Path, help="lines of a class as it is spelled, and its name")
+    domains.add_argument("--terms", action="extend", nargs="+", default=[], help="for captions: DOMAIN=WORD,WORD")
+
+    base = command("base", "natural image-text pairs: a TSV, a folder of shards, or ImageNet-Captions' JSON")
     base.add_argument("--name", required=True, help="what 03_train.py --base calls it")
-    base.add_argument(
-        "--source", type=Path, required=True, help="a TSV, a folder of shards, or ImageNet-Captions' JSON"
-    )
     base.add_argument("--images", type=Path, help="ImageNet's train folder, or where a TSV's relative paths start")
-    base.add_argument("--split", type=Path, help="ImageNet-Captions' split (default: beside the source)")
+    base.add_argument("--split", type=Path, help="ImageNet-Captions' split, or none (default: beside the source)")
     base.add_argument("--mapping", type=Path, help="in_to_dn_mapping.json (default: beside the source)")
-    val = command("imagenet-val", "ImageNet validation, for 04_eval.py --imagenet", read_imagenet_val)
-    val.add_argument("--source", type=Path, required=True)
+
+    val = command("imagenet-val", "ImageNet validation, for 04_eval.py --imagenet")
     val.add_argument("--solution", type=Path, help="LOC_val_solution.csv (default: in or above the source)")
-    sketch = command("imagenet-sketch", "ImageNet-Sketch, for the overlap experiment", read_imagenet_sketch)
-    sketch.add_argument("--source", type=Path, required=True)
+
+    sketch = command("imagenet-sketch", "ImageNet-Sketch, for the overlap experiment")
     sketch.add_argument("--mapping", type=Path, required=True, help="in_to_dn_mapping.json")
-    cache = command("cache", "scaled-down images, for 03_train.py --image-cache", None)
+
+    for reader in (base, val, sketch):
+        reader.add_argument("--source", type=Path, required=True)
+    for reader in (domains, base, val, sketch):
+        reader.add_argument("--skip-images", action="store_true", help="open no image, so no copy can be found")
+        reader.add_argument("--drop-unreadable", action="store_true", help="drop, and count, broken samples")
+        reader.add_argument(
+            "--decode-share",
+            type=common.number(float, 0, 1),
+            default=0.1,
+            help="keep the decoded images in WORK/cache if they fit this share of memory, and 8 GB (default: 0.1)",
+        )
+
+    cache = command("cache", "scaled-down images, for 03_train.py --image-cache")
     cache.add_argument("manifests", nargs="+", help="folder names under WORK/manifests")
     return parser.parse_args()
 
@@ -1228,16 +1261,18 @@ def parse_args() -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     if args.command == "cache":
-        for manifest in [common.Manifest(args.work, name, args.data_root) for name in args.manifests]:
-            write_cache(manifest, args.workers)
+        for name in args.manifests:
+            manifest = common.Manifest(args.work, name, args.data_root)
+            write_cache(manifest, True, args.workers)
+            common.say(f"{name} is cached in {manifest.cache_file(True)}")
         return
-    if args.command == "base" and (args.name != common.slug(args.name) or args.name in ("", "none")):
-        raise UserError("--name takes letters, digits, - and _, and cannot be 'none'")
-    name = common.BASE_PREFIX + args.name if args.command == "base" else args.command
-    source = args.read(args)
-    write_manifest(name, source, args)
-    if args.command == "domains":
-        describe_domains(common.Domains(args.work), source.notes)
+    name = args.command
+    if name == "base":
+        if args.name != common.slug(args.name) or args.name in ("", "none"):
+            raise UserError("--name takes letters, digits, - and _, and cannot be 'none'")
+        name = common.BASE_PREFIX + args.name
+    update_manifest(name, args)
+    update_decoded(common.Manifest(args.work, name), args)
 
 
 if __name__ == "__main__":

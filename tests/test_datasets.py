@@ -1,10 +1,11 @@
 """Datasets as people hold them: layouts, tables, parquet and names. No held-out image may be trained on."""
 
-import collections
 import csv
 import io
+import itertools
 import json
 import random
+import re
 import shutil
 import sys
 import tarfile
@@ -15,13 +16,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from helpers import STAGES, encoded, picture, read, reference, refused, rows_of, stage, write, write_tar
+from helpers import STAGES, encoded, picture, reference, refused, rows_of, stage, write, write_tar
 from PIL import Image
 
 import common
-import study
 
-build, splits = STAGES[1], STAGES[2]
+build = STAGES[1]
 IMAGE = picture(0)
 
 
@@ -41,11 +41,19 @@ def built(root, held_out, *flags):
     return common.Domains(root / "work")
 
 
-def trained_on(root, test_domain="sketch"):
-    """The paths in CG high."""
-    stage(2, "--domains", "all", "--test-domain", test_domain, "--work", root / "work")
-    (path,) = (path for path in root.glob("work/splits/all_test-*.json") if "audit" not in path.name)
-    return [common.Domains(root / "work")[row]["path"] for row in read(path)["rows"]["domains"]]
+def folders_held_out(data, domain="sketch"):
+    """Where the images lie that a mixture with this test domain withholds."""
+    rows = [row for row in rows_of(data.work, "domains") if row["domain"] == domain and data.held_out[row["label"]]]
+    return {row["path"].rpartition("/")[0] for row in rows}
+
+
+def paths_by_split(data):
+    rows = rows_of(data.work, "domains")
+    return [sorted(row["path"] for row in rows if row["split"] == split) for split in ("train", "test")]
+
+
+def suggested(message):
+    return re.search(r"pass --layout '(.*?)'", message)[1]
 
 
 # ---- Names
@@ -55,7 +63,7 @@ def trained_on(root, test_domain="sketch"):
 def test_spellings_of_a_class_are_held_out_together(other, tmp_path, capsys):
     tree(tmp_path, "photo/backpack", "photo/mug", f"sketch/{other}", "sketch/mug")
     assert built(tmp_path, "backpack").info["classes"] in (["backpack", "mug"], [other.replace("_", " "), "mug"])
-    assert {path.rpartition("/")[0] for path in trained_on(tmp_path)} == {"photo/backpack", "photo/mug", "sketch/mug"}
+    assert folders_held_out(common.Domains(tmp_path / "work")) == {f"sketch/{other}"}
     assert "are taken as one class" in capsys.readouterr().err
 
 
@@ -66,20 +74,19 @@ def test_alike_classes_in_one_domain_are_refused_until_they_are_named(tmp_path):
     assert len(data.classes) == 3 and data.info["held_out"] == ["C plus plus"]
 
 
-def test_numbered_domains_stay_apart_and_are_found_by_their_run_names(tmp_path):
+def test_numbered_domains_stay_apart(tmp_path):
     domains = ["1.5", "15", "rot+15", "rot-15"]
     tree(tmp_path, *(f"{domain}/{name}" for domain in domains for name in ("dog", "mug")))
     for domain in domains:
-        planned = study.Study({"STUDY": "custom", "DOMAINS_ROOT": str(tmp_path / "data"), "NATURAL": domain})
-        data = built(tmp_path, "dog", f"--natural={planned.natural}", "--expect", ",".join(planned.domains))
+        data = built(tmp_path, "dog", f"--natural={domain}")
         assert (data.natural, data.domains) == (domain, domains)
-    assert "add DOMAINS=15,1_5,rot-15,rot_15" in refused(1, *command(tmp_path, "dog", "--expect", "15,annotations"))
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("3.5 inch disk", "3_5_inch_disk"), ("1", "1.0")])
 def test_numbers_in_a_class_are_no_way_out(ours, theirs, tmp_path):
     tree(tmp_path, f"photo/{ours}", "photo/10", f"sketch/{theirs}", "sketch/10")
-    assert len(built(tmp_path, ours).classes) == 2 and not [p for p in trained_on(tmp_path) if f"h/{theirs}/" in p]
+    data = built(tmp_path, ours)
+    assert len(data.classes) == 2 and folders_held_out(data) == {f"sketch/{theirs}"}
 
 
 @pytest.mark.parametrize("inner", [("n01443537", "n01514859"), ("Carassius", "Gallus")])
@@ -94,10 +101,28 @@ def test_class_names_that_are_numbered_otherwise_are_refused(tmp_path):
     assert "no name for 0, and one for 3" in refused(1, *command(tmp_path, "dog", "--class-names", names))
 
 
-def test_a_layout_that_hides_a_split_says_so(tmp_path, capsys):
-    tree(tmp_path, *(f"{d}/{s}/{c}" for d in ("photo", "sketch") for s in ("train", "test") for c in ("dog", "mug")))
-    built(tmp_path, "dog", "--layout", "{domain}/*/{class}")
-    assert "put {split} in the layout" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n02504458\tAfrican elephant, Loxodonta africana\nn02391049\tzebra\n",
+        "n02504458 African elephant, Loxodonta africana\nn02391049 zebra\n",
+        "n02504458 24 African_elephant\r\nn02391049 80 zebra\r\n",
+        "wnid,name\nn02504458,African elephant\nn02391049,zebra\n",
+    ],
+    ids=["timm", "LOC_synset_mapping", "map_clsloc", "csv"],
+)
+def test_wordnet_files_give_one_name_each(text, tmp_path):
+    tree(tmp_path, *(f"{domain}/{wnid}" for domain in ("photo", "sketch") for wnid in ("n02504458", "n02391049")))
+    data = built(tmp_path, "zebra", "--class-names", write(tmp_path / "n.txt", text))
+    assert data.classes == ["zebra", "African elephant"]
+
+
+def test_imagenets_two_cranes_are_never_one_class(tmp_path):
+    wnids = ("n02012849", "n03126707", "n02391049")
+    tree(tmp_path, *(f"{domain}/{wnid}" for domain in ("photo", "sketch") for wnid in wnids))
+    names = write(tmp_path / "n.txt", "n02012849 crane\nn03126707 crane\nn02391049 zebra\n")
+    assert "'n02012849' and 'n03126707'" in refused(1, *command(tmp_path, "zebra", "--class-names", names))
+    assert len(built(tmp_path, "zebra").classes) == 3
 
 
 def test_an_unlisted_domain_is_found_below_a_common_folder(tmp_path):
@@ -112,7 +137,7 @@ def test_a_typed_table_with_a_lone_quote_and_a_domain_for_validation(tmp_path):
     lines = ['x/0.jpg, photo, "dog", train, "big, red"', 'x/1.jpg,photo,mug,test,"good boy', "x/2.jpg,art,dog,val,"]
     table = write(tmp_path / "t.csv", "\n".join(["path, domain, class, split, caption", *lines]))
     data = built(tmp_path, "dog", "--table", table)
-    assert data.domains == study.domain_names(tmp_path, table=str(table)) == ["art", "photo"]
+    assert data.domains == ["art", "photo"]
     assert data.classes == ["dog", "mug"] and [data[row]["caption"] for row in (1, 2)] == ["big, red", '"good boy']
 
 
@@ -150,24 +175,16 @@ def test_terms_replace_a_domains_name_and_captions_are_shown(tmp_path, capsys):
     built(tmp_path, "alarm clock", "--terms", "real_world=snapshot, still")
     captions = " ".join(row["caption"] for row in rows_of(tmp_path / "work", "domains"))
     assert "snapshot" in captions and "still" in captions and "world" not in captions
-    assert "Real World: 42 training and 18 test images, captioned as 'a" in capsys.readouterr().out
+    assert "Real World: 42 training and 18 test images, captioned as ['a" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])
 def test_names_in_any_script(form, tmp_path):
     domains, classes = ["写真", "素描", "スケッチ", "ガラス絵"], ["café", "犬", "कुत्ता", "कत्त"]
     tree(tmp_path, *(unicodedata.normalize(form, f"{domain}/{name}") for domain in domains for name in classes))
-    assert len(built(tmp_path, "café,कुत्ता", "--natural", "写真").info["held_out"]) == 2
-    assert not [path for path in trained_on(tmp_path, "素描") if path.startswith("素描/caf")]
-    variables = {"STUDY": "custom", "DOMAINS_ROOT": str(tmp_path / "data"), "NATURAL": "写真", "SEEDS": "0"}
-    data = common.Domains(tmp_path / "work")
-    runs = study.Study(variables | {"TEST_DOMAINS": "ガラス絵,素描"}).runs(["main"])
-    for run in runs:
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in run.options.items()]
-        assert common.parse_mixture(STAGES[3].parse_args(["--base", "none", *flags]), data).name == run.mixture
-    assert len({run.name for run in runs}) == 7
-    with pytest.raises(study.StudyError, match="TEST_DOMAINS"):
-        study.Study(variables | {"TEST_DOMAINS": "絵画"})
+    data = built(tmp_path, "café,कुत्ता", "--natural", "写真")
+    assert (len(data.domains), len(data.classes)) == (4, 4)
+    assert folders_held_out(data, "素描") == {unicodedata.normalize(form, f"素描/{name}") for name in ("café", "कुत्ता")}
 
 
 def respelled(name, rng):
@@ -177,25 +194,28 @@ def respelled(name, rng):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_however_it_is_nested_and_spelled_no_held_out_image_is_trained_on(seed, tmp_path):
-    rng, withheld = random.Random(seed), set()
+def test_however_it_is_nested_and_spelled_the_held_out_images_are_known(seed, tmp_path):
+    rng, withheld, made = random.Random(seed), set(), set()
     nestings = ["{}/{}", "{}/images/{}", "{}/train/{}", "{}/{}/png", "{}/a/b/{}", "{}/hot dog/{}"]
-    shared = rng.choice(nestings)
+    shared, regular = rng.choice(nestings), True
     for domain in ("photo", "sketch", "art"):
         nesting = shared if rng.random() < 0.8 else rng.choice(nestings)
         for name in ("crème brûlée", "hot dog", "straße sign", "mug"):
-            for _ in range(1 + (rng.random() < 0.04)):
-                folder = nesting.format(domain, respelled(name, rng))
-                tree(tmp_path, folder)
-                withheld |= {folder} if (domain, name) == ("sketch", "crème brûlée") else set()
-    fitting = shared.format("{domain}", "{class}")
-    layout = rng.choice([[], ["--layout", fitting], ["--layout", fitting], ["--layout", "{domain}/**/{class}"]])
+            folders = {nesting.format(domain, respelled(name, rng)) for _ in range(1 + (rng.random() < 0.04))}
+            regular &= nesting == shared and len(folders) == 1
+            made |= folders
+            if (domain, name) == ("sketch", "crème brûlée"):
+                withheld = folders
+    tree(tmp_path, *made)
+    fitting = ["--layout", shared.format("{domain}", "{class}")]
+    layout = rng.choice([[], fitting, fitting, ["--layout", "{domain}/**/{class}"]])
     try:
-        built(tmp_path, respelled("crème brûlée", rng), *layout)
+        data = built(tmp_path, respelled("crème brûlée", rng), *layout)
     except SystemExit as stop:
-        assert str(stop).startswith("error: ") and not (tmp_path / "work/manifests").exists()
+        assert str(stop).startswith("error: ") and not (tmp_path / "work/manifests/domains/manifest.json").exists()
+        assert not (regular and layout == fitting), "this one must be read"
     else:
-        assert withheld.isdisjoint(path.rpartition("/")[0] for path in trained_on(tmp_path))
+        assert folders_held_out(data) == withheld and len(data) == 4 * len(made)
 
 
 # ---- Layouts and lists
@@ -215,9 +235,112 @@ def test_an_extra_level_is_named_with_the_layout_that_fits(photo, sketch, layout
     assert f"--layout '{layout}'" in refused(1, *command(tmp_path, "dog"))
     data = built(tmp_path, "dog", "--layout", layout)
     assert (data.classes, data.domains) == (["dog", "mug"], ["photo", "sketch"])
-    assert study.domain_names(tmp_path / "data", layout) == data.domains
     if "{split}" in layout:
         assert all(("train/" in row["path"]) == (row["split"] == "train") for row in rows_of(data.work, "domains"))
+
+
+@pytest.mark.parametrize("extra", ["full", "all images", "unlabelled"])
+def test_a_folder_beside_the_splits_is_never_counted(extra, tmp_path):
+    """As in VLCS, where `full` repeats the other three."""
+    cells = list(itertools.product(("photo", "sketch"), ("dog", "mug")))
+    numbers = {"train": [0, 1], "crossval": [2], "test": [3], extra: range(4)}
+    for (domain, name), folder in itertools.product(cells, numbers):
+        for i in numbers[folder]:
+            write(tmp_path / f"data/{domain}/{folder}/{name}/{i}.jpg", IMAGE)
+    assert suggested(refused(1, *command(tmp_path, "dog"))) == "{domain}/{split}/{class}"
+    expected = [[f"{d}/{split}/{c}/{i}.jpg" for d, c in cells for i in numbers[split]] for split in ("train", "test")]
+    for layout in ("{domain}/{split}/{class}", "{domain}/*/{class}", "{domain}/**/{class}"):
+        assert paths_by_split(built(tmp_path, "dog", "--layout", layout)) == expected
+
+
+@pytest.mark.parametrize("form", ["below the class", "in a table's paths"])
+def test_train_and_test_folders_are_never_split_anew(form, tmp_path):
+    cells = list(itertools.product(("photo", "sketch"), ("dog", "mug"), ("Train", "test")))
+    tree(tmp_path, *map("/".join, cells))
+    records = [[f"{d}/{c}/{split}/{i}.jpg", d, c] for d, c, split in cells for i in range(4)]
+    table = write(tmp_path / "t.csv", as_table(",", ("path", "domain", "class"), records))
+    data = built(tmp_path, "dog", *(["--table", table] if "table" in form else []))
+    assert paths_by_split(data) == [[path for path, *_ in records if split in path] for split in ("Train", "test")]
+
+
+def test_a_train_folder_beside_the_whole_counts_no_image_twice(tmp_path):
+    tree(tmp_path, *map("/".join, itertools.product(("photo", "sketch"), ("train", "full"), ("dog", "mug"))))
+    data = built(tmp_path, "dog", "--layout", suggested(refused(1, *command(tmp_path, "dog"))))
+    assert list(map(len, paths_by_split(data))) == [12, 4]
+
+
+def write_lists(root, name, numbers, line="{domain}/{folder}/{i}.jpg {label}", images=""):
+    """A tree, and a list for each domain and split. Returns the paths by split."""
+    cells = [
+        (domain, folder, label) for domain in ("photo", "sketch") for label, folder in enumerate(("mug", "dog"), 1)
+    ]
+    tree(root, *(f"{images}{domain}/{folder}" for domain, folder, _ in cells), count=10)
+    lists, paths = {}, {}
+    for (domain, folder, label), split in itertools.product(cells, numbers):
+        for i in numbers[split]:
+            text = line.format(domain=domain, folder=folder, i=i, label=label)
+            lists.setdefault(name.format(domain=domain, split=split), []).append(text + "\n")
+            paths.setdefault(split, []).append(f"{images}{domain}/{folder}/{i}.jpg")
+    for path, lines in lists.items():
+        write(root / "data" / path, "".join(lines))
+    return {split: sorted(own) for split, own in paths.items()}
+
+
+KFOLD = {"train": range(1, 10), "crossval": [0], "test": range(10)}
+HALVES = {"train": range(5), "test": range(5, 10)}
+
+
+@pytest.mark.parametrize("folder", ["", "splits/", "Train val splits and h5py files pre-read/"])
+def test_pacs_kfold_lists_give_train_and_crossval(folder, tmp_path):
+    paths = write_lists(tmp_path, folder + "{domain}_{split}_kfold.txt", KFOLD)
+    data = built(tmp_path, "dog")
+    assert paths_by_split(data) == [paths["train"], paths["crossval"]] and data.classes == ["mug", "dog"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["lists/{domain}_{split}.txt", "{domain}/{split}.txt", "a/b/{split}_{domain}.txt", "{split}.txt", "s/{split}.csv"],
+)
+def test_split_lists_are_read_in_any_subfolder(name, tmp_path):
+    paths = write_lists(tmp_path, name, HALVES)
+    write(tmp_path / "data/logs/train.txt", "epoch 1")
+    assert paths_by_split(built(tmp_path, "dog")) == list(paths.values())
+
+
+def test_lists_beside_an_images_folder_lead_to_its_layout(tmp_path):
+    paths = write_lists(tmp_path, "splits/{domain}_{split}_kfold.txt", KFOLD, images="images/")
+    data = built(tmp_path, "dog", "--layout", suggested(refused(1, *command(tmp_path, "dog"))))
+    assert paths_by_split(data) == [paths["train"], paths["crossval"]]
+
+
+def test_lists_at_the_top_win_over_those_of_a_subset(tmp_path):
+    write_lists(tmp_path, "splits_mini/{domain}_{split}.txt", {"train": [0], "test": [1]})
+    paths = write_lists(tmp_path, "{domain}_{split}.txt", HALVES)
+    assert paths_by_split(built(tmp_path, "dog")) == list(paths.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "line", "named"),
+    [
+        ("s/{domain}_{split}_kfold.txt", {"train": [0], "test": [0, 1]}, None, "s/photo_test_kfold.txt"),
+        ("s/{domain}_{split}.txt", {"train": [0], "test": [0, 1]}, None, "s/photo_test.txt"),
+        ("s/{domain}_{split}.txt", HALVES, "{i}.jpg", "s/photo_test.txt"),
+        ("s/meta.csv", HALVES, "split,{i}.jpg", "s/meta.csv"),
+    ],
+    ids=["no crossval", "test holds train", "no labels", "a table"],
+)
+def test_lists_that_give_no_split_are_refused_by_name(name, numbers, line, named, tmp_path):
+    write_lists(tmp_path, name, numbers, *filter(None, [line]))
+    assert named in refused(1, *command(tmp_path, "dog"))
+    shutil.move(tmp_path / "data/s", tmp_path)
+    assert len(built(tmp_path, "dog")) == 40
+
+
+@pytest.mark.parametrize("prefix", ["/home/someone/PACS/kfold/", "D:\\data\\", ".\\"])
+def test_list_lines_from_another_machine(prefix, tmp_path):
+    line = prefix + prefix[-1].join(["{domain}", "{folder}", "{i}.jpg {label}"])
+    paths = write_lists(tmp_path, "{domain}_{split}.txt", HALVES, line)
+    assert paths_by_split(built(tmp_path, "dog")) == list(paths.values())
 
 
 def test_a_layout_never_drops_a_domain_in_silence(tmp_path):
@@ -234,7 +357,7 @@ def test_domains_without_lists_stop_it_until_they_are_split_or_skipped(tmp_path)
     assert built(tmp_path, "dog", "--unlisted", "skip").domains == ["photo", "sketch"]
     data = built(tmp_path, "dog", "--unlisted", "split")
     assert [len(data.rows(domain, train=True)) for domain in data.domains] == [14, 2, 2]
-    assert study.domain_names(tmp_path / "data", unlisted="split") == data.domains and data.classes == ["mug", "dog"]
+    assert data.classes == ["mug", "dog"]
 
 
 # ---- Tables
@@ -262,14 +385,17 @@ def as_table(delimiter=",", header=("path", "domain", "class", "split", "caption
         as_table(",", ("size, in px", "path", "domain", "class", "split", "caption"), [[1, *row] for row in RECORDS]),
         as_table(records=[["./" + row[0].replace("/", "\\"), *row[1:]] for row in RECORDS]),
         as_table(records=[[unicodedata.normalize("NFD", row[0]), *row[1:]] for row in RECORDS[::-1]]),
+        "sep=;\r\n" + as_table(";"),
+        "Images by domain, 2024,,,\r\n,,,,\r\n" + as_table(),
+        as_table(records=RECORDS[:4]) + as_table(records=RECORDS[4:]),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_table_as_people_save_it(text, tmp_path):
     tree(tmp_path, *{row[0].rpartition("/")[0] for row in RECORDS})
     data = built(tmp_path, "NA", "--table", write(tmp_path / "t.csv", text))
     rows = {row["path"]: row for row in rows_of(data.work, "domains")}
-    assert len(rows) == len(RECORDS) and study.domain_names(tmp_path, table=str(tmp_path / "t.csv")) == data.domains
+    assert len(rows) == len(RECORDS)
     for path, domain, name, split, caption in RECORDS:
         assert (rows[path]["domain"], data.classes[rows[path]["label"]], rows[path]["split"]) == (domain, name, split)
         assert rows[path]["caption"] == caption if caption else name in rows[path]["caption"]
@@ -282,7 +408,7 @@ def test_a_table_as_people_save_it(text, tmp_path):
         (as_table().encode("utf-16"), "not UTF-8"),
         (as_table().replace(",test,", ",2,"), "line 3: the split is train, val or test, not '2'"),
         (as_table(records=RECORDS + RECORDS[:1]), "line 10: photo/café/0.jpg is listed twice"),
-        (as_table().replace(",NA,", ",,"), "the class is empty"),
+        (as_table().replace(",NA,", ",,"), "line 4: the path, domain or class is missing"),
         (as_table().replace("domain", "site"), "must name path and domain and class"),
         ("path,domain,class\na.jpg,photo,hot,dog\n", "4 fields where the header has 3"),
     ],
@@ -291,6 +417,18 @@ def test_a_table_as_people_save_it(text, tmp_path):
 def test_a_faulty_table_is_named_with_its_cause(text, message, tmp_path):
     tree(tmp_path, "photo/café")
     assert message in refused(1, *command(tmp_path, "NA", "--table", write(tmp_path / "t.csv", text)))
+
+
+def test_hugging_faces_metadata_jsonl_is_read_as_a_csv_is(tmp_path):
+    tree(tmp_path, *{row[0].rpartition("/")[0] for row in RECORDS})
+    digest = built(tmp_path, "NA", "--table", write(tmp_path / "t.csv", as_table())).info["digest"]
+    keys = ("file_name", "domain", "label", "split", "caption")
+    lines = [json.dumps({key: value or None for key, value in zip(keys, row, strict=True)}) for row in RECORDS]
+    table = write(tmp_path / "data/metadata.jsonl", "\n".join(lines) + "\n\n")
+    assert built(tmp_path, "NA", "--table", table).info["digest"] == digest
+    for line, cause in (("[1]", "not a JSON object"), ('{"file_name": "a"}', "each line must have path and domain")):
+        write(table, f"{lines[0]}\n{line}")
+        assert f"line 2: {cause}" in refused(1, *command(tmp_path, "NA", "--table", table))
 
 
 def test_a_quoted_comma_in_a_base_sets_header_shifts_no_column(tmp_path):
@@ -322,17 +460,18 @@ def write_hub_parquet(path, files, classes):
 def contents(root, held_out, *flags):
     data = built(root, held_out, *flags)
     rows = [row | {"path": (data.root / row["path"]).read_bytes()} for row in rows_of(data.work, "domains")]
-    mixtures = [common.Mixture("", data.domains, "sketch"), common.Mixture("", ["photo", "sketch"], "sketch")]
-    return data.classes, rows, [splits.cell_sizes(mixture, data) for mixture in mixtures]
+    return data.classes, rows
 
 
-@pytest.mark.parametrize("dataset", ["drawn", "pacs"])
-def test_a_tree_an_extra_level_a_table_and_parquet_give_the_same(dataset, world, tmp_path):
+def test_pacs_keeps_the_digest_that_stored_runs_know(tmp_path):
+    with tarfile.open(reference("data/pacs64.tar.gz")) as tar:
+        tar.extractall(tmp_path, filter="data")
+    (tmp_path / "pacs64").rename(tmp_path / "data")
+    assert built(tmp_path, "elephant,guitar").info["digest"] == "d5c04c3fc155c9dc"
+
+
+def test_a_tree_an_extra_level_a_table_and_parquet_give_the_same(world, tmp_path):
     source, held_out = world / "tree", "star,crown"
-    if dataset == "pacs":
-        with tarfile.open(reference("data/pacs64.tar.gz")) as tar:
-            tar.extractall(tmp_path, filter="data")
-        source, held_out = tmp_path / "pacs64", "elephant,guitar"
     files = list(source.glob("*/*/*.*"))
     random.Random(0).shuffle(files)
     for form in ("tree", "table"):
@@ -368,6 +507,27 @@ def test_parquets_own_splits_and_label_order_are_kept(world, tmp_path):
     assert all(row["path"].endswith("0.jpg") == (row["split"] == "train") for row in rows_of(data.work, "domains"))
     with pytest.raises(SystemExit, match="not empty"):
         stage(0, "parquet", "--source", tmp_path / "hub", "--out", tmp_path / "data")
+
+
+@pytest.mark.parametrize("names", [None, ["dog"]])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"label": -1}, "its label is -1"),
+        ({"label": None}, "its (label is None|class is null)"),
+        ({"image": None}, "its image is null"),
+        ({"image": {"bytes": None, "path": "a.jpg"}}, "its image is null, or is not in the file"),
+        ({"domain": None}, "its domain is null"),
+    ],
+)
+def test_a_parquet_row_that_lacks_something_is_named_with_its_cause(fault, cause, names, tmp_path):
+    row = {"image": {"bytes": IMAGE, "path": "a.jpg"}, "domain": "photo", "label": 0}
+    about = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
+    table = pyarrow.Table.from_pylist([row, row | fault]).replace_schema_metadata(about)
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(SystemExit, match=f"a.parquet, row 1: {cause}"):
+        stage(0, "parquet", "--source", tmp_path, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_img2datasets_parquet_becomes_a_base_set(tmp_path):
@@ -411,12 +571,11 @@ def test_half_sorted_imagenet_is_read_whole_or_refused(tmp_path):
 
 @pytest.mark.parametrize("mask", ["0.png", "0.mask.png"])
 @pytest.mark.parametrize("step", [1, -1])
-def test_a_mask_beside_an_image_is_passed_over(mask, step, tmp_path, capsys):
+def test_a_mask_beside_an_image_is_passed_over(mask, step, tmp_path):
     members = [("0.jpg", IMAGE), (mask, encoded(Image.new("L", (8, 8)))), ("0.txt", b"x")]
     write_tar(tmp_path / "set/0.tar", dict(members[::step]))
     stage(1, "base", "--name", "b", "--source", tmp_path / "set", "--work", tmp_path)
     assert [row["member"] for row in rows_of(tmp_path, "base-b")] == ["0.jpg"]
-    assert f"passed over 1 images, such as 0.tar:{mask}" in capsys.readouterr().err
 
 
 RED = Image.new("RGB", (16, 16), (200, 0, 0))
@@ -461,40 +620,3 @@ def test_torchscript_and_a_tokenizers_package_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(common.UserError, match="pip install transformers"):
         common.tokenizer("ViT-B-16-SigLIP")
-
-
-# ---- Mixtures and the audit
-
-
-def test_a_budget_that_fits_changes_only_the_test_domain_that_needs_it(tmp_path):
-    tree(tmp_path, *(f"{domain}/{name}" for domain in ("photo", "art") for name in ("cat", "dog", "mug")), count=10)
-    tree(tmp_path, "sketch/cat", "sketch/dog", "sketch/mug", count=30)
-    built(tmp_path, "dog")
-    leave_out = ["--domains", "art", "--test-domain", "sketch", "--work", tmp_path / "work"]
-    assert "21 fewer than the budget of 63. --budget fit" in refused(2, *leave_out)
-    lines = ["domains\ttest_domain\tbudget", *(f"{d}\tsketch\tfit" for d in ("art", "sketch", "all"))]
-    table = write(tmp_path / "t.tsv", "\n".join([*lines, "photo\t-\tfit", "all\tart\tfit"]))
-    stage(2, "--table", table, "--work", tmp_path / "work")
-    files = [path for path in tmp_path.glob("work/splits/*.json") if "audit" not in path.name]
-    assert {path.stem: len(read(path)["rows"]["domains"]) for path in files} == {
-        "art+photo_test-sketch_fit": 42,
-        "photo+sketch_test-sketch_fit": 42,
-        "all_test-sketch_fit": 42,
-        "photo": 21,
-        "all_test-art": 35,
-    }
-
-
-def test_the_audit_names_each_placeholder_once_and_misses_no_copy(world, tmp_path):
-    shutil.copytree(world / "tree", tmp_path / "data")
-    for path in random.Random(0).sample(sorted(tmp_path.glob("data/*/*/*")), 120):
-        write(path, IMAGE)
-    stage(1, *(flag for flag in command(tmp_path, "star,crown,moon") if flag != "--skip-images"))
-    data = common.Domains(tmp_path / "work")
-    train, test = np.flatnonzero(data.train), splits.held_out_tests(data)
-    alike = (
-        splits.directions(data.fingerprints[train]) @ splits.directions(data.fingerprints[test]).T >= splits.NEAR_COPY
-    )
-    found = collections.Counter((match["train_row"], match["test_row"]) for match in splits.copies(data, data))
-    assert {a for a, _ in found} == set(train[alike.any(1)]) and {b for _, b in found} == set(test[alike.any(0)])
-    assert found.total() <= alike.any(1).sum() + alike.any(0).sum() < alike.sum() / 5

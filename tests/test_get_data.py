@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 from helpers import STAGES, picture, reference, snapshot, stage, write
+from PIL import Image
 
 get_data = STAGES[0]
 
@@ -24,6 +25,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         data, start = self.server.files[self.path[1:]], int(self.headers.get("Range", "bytes=0-")[6:-1])
         self.server.requests.append((self.path[1:], start))
+        start = start if self.server.ranges else 0
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", len(data) - start)
         self.end_headers()
@@ -36,10 +38,12 @@ def server(monkeypatch, tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.cut, url = [], None, f"http://127.0.0.1:{server.server_port}"
 
+        server.ranges = True
+
         def offer(archive):
             server.files = {"real_train.txt": b"real/axe/1.jpg 0\n", "real.zip": archive}
             sums = {name: f"md5:{hashlib.md5(data).hexdigest()}" for name, data in server.files.items()}
-            listed = [(f"{url}/{name}", name.removesuffix(".zip"), sums[name]) for name in sums]
+            listed = {f"{url}/{name}": checksum for name, checksum in sums.items()}
             monkeypatch.setattr(get_data, "DOWNLOADS", {"domainnet": listed})
 
         server.offer, server.fetch = offer, lambda: stage(0, "domainnet", "--out", tmp_path)
@@ -51,15 +55,16 @@ def server(monkeypatch, tmp_path):
         thread.join()
 
 
-def test_a_cut_download_continues_and_nothing_is_repeated(server, tmp_path):
-    server.cut = 100
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_cut_download_continues_and_nothing_is_repeated(ranges, server, tmp_path):
+    server.cut, server.ranges = 100, ranges
     with pytest.raises(SystemExit, match="closed early"):
         server.fetch()
     server.cut = None
     server.fetch()
     server.fetch()
     assert server.requests == [("real_train.txt", 0), ("real.zip", 0), ("real.zip", 100)]
-    assert {*snapshot(tmp_path / "domainnet")} == {"real_train.txt", "real", "real/axe", "real/axe/1.jpg"}
+    assert {*snapshot(tmp_path / "domainnet")} == {"real_train.txt", "real/axe/1.jpg"}
     assert (tmp_path / "domainnet/real/axe/1.jpg").read_bytes() == picture(0)
 
 
@@ -72,14 +77,35 @@ def test_a_wrong_checksum_is_refused(server, tmp_path):
 
 def test_an_archive_cannot_write_outside_its_folder(server, tmp_path):
     server.offer(zipped({"real/a.jpg": b"", "../escaped": b""}))
-    with pytest.raises(SystemExit, match="outside its folder"):
+    server.fetch()
+    assert {*snapshot(tmp_path)} == {"domainnet/real_train.txt", "domainnet/real/a.jpg"}
+
+
+@pytest.mark.parametrize("archive", [b"<html>", zipped({"other/a.jpg": b""})], ids=["no zip", "another"])
+def test_a_wrong_archive_leaves_no_folder(archive, server, tmp_path):
+    server.offer(archive)
+    with pytest.raises(SystemExit, match="real.zip is damaged, or does not hold real"):
         server.fetch()
-    assert {*snapshot(tmp_path)} == {"domainnet", "domainnet/real_train.txt", "domainnet/real.zip"}
+    assert not (tmp_path / "domainnet/real").exists()
+
+
+def test_imagenet_captions_come_from_a_mirror_and_out_of_their_zip(server, tmp_path, monkeypatch):
+    server.files["imagenet_captions.zip"] = zipped({"imagenet_captions.json": b"[]"})
+    monkeypatch.setitem(get_data.DOWNLOADS, "imagenet-captions", {"elsewhere/imagenet_captions.zip": ""})
+    stage(0, "imagenet-captions", "--out", tmp_path, "--mirror", f"http://127.0.0.1:{server.server_port}/")
+    assert {*snapshot(tmp_path)} == {"imagenet-captions/imagenet_captions.json"}
+
+
+def test_domainnet64_has_the_lists_and_their_images_at_64_px(server, tmp_path):
+    stage(0, "domainnet64", "--out", tmp_path)
+    assert {*snapshot(tmp_path / "domainnet64")} == {"real_train.txt", "real/axe/1.jpg"}
+    with Image.open(tmp_path / "domainnet64/real/axe/1.jpg") as image:
+        assert image.size == (64, 64)
 
 
 def test_domainnets_addresses_and_checksums_are_the_published_ones():
     lines = reference("data/domainnet_downloads.tsv").read_text().splitlines()
-    for url, _, checksum in get_data.DOWNLOADS["domainnet"]:
+    for url, checksum in get_data.DOWNLOADS["domainnet"].items():
         assert any(url in line and checksum.removeprefix("md5:") in line for line in lines), url
     assert len(get_data.DOWNLOADS["domainnet"]) == 18
 
@@ -88,4 +114,4 @@ def test_the_demo_world_never_overwrites_a_dataset(tmp_path):
     write(tmp_path / "domainnet" / "real_train.txt", "mine")
     with pytest.raises(SystemExit, match="not empty"):
         stage(0, "demo", "--out", tmp_path)
-    assert {*snapshot(tmp_path)} == {"domainnet", "domainnet/real_train.txt"}
+    assert {*snapshot(tmp_path)} == {"domainnet/real_train.txt"}

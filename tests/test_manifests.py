@@ -1,7 +1,9 @@
 """01_build_captions.py on datasets as people hold them, and images as people save them."""
 
 import csv
+import functools
 import io
+import itertools
 import json
 import random
 import shutil
@@ -9,14 +11,26 @@ import struct
 import zlib
 
 import numpy as np
-import open_clip
 import pytest
-from helpers import STAGES, domains_args, encoded, picture, read, reference, refused, rows_of, stage, write, write_tar
+from helpers import (
+    STAGES,
+    domains_args,
+    encoded,
+    picture,
+    read,
+    reference,
+    refused,
+    rows_of,
+    snapshot,
+    stage,
+    write,
+    write_tar,
+)
 from PIL import Image
 
 import common
 
-build, train = STAGES[1], STAGES[3]
+build = STAGES[1]
 CAPTIONS = [
     "a\ttab",
     "two\nlines",
@@ -111,13 +125,15 @@ def test_lists_define_the_rows_and_labels(dress, tmp_path):
     [
         ("real/zebra/x.jpg", "expected"),
         ("real/zebra/x.jpg 2", "zebra has label 2"),
+        ("real/mug/x.jpg 0", "zebra has 0"),
         ("real/zebra/train 1.JPG 0", "real/zebra/train 1.JPG is listed twice"),
     ],
 )
 def test_a_faulty_list_is_named_with_its_line(line, cause, tmp_path):
     command = write_lists(tmp_path)
     write(tmp_path / "real_test.txt", f"\n{line}\n")
-    assert f"real_test.txt, line 2: {cause}" in refused(1, *command)
+    message = refused(1, *command)
+    assert "real_test.txt, line 2" in message and cause in message
 
 
 def test_missing_lists_never_change_the_test_set_in_silence(tmp_path, monkeypatch):
@@ -134,26 +150,170 @@ def test_unknown_names_and_folders_are_refused(world, tmp_path):
     command = domains_args(world / "tree", tmp_path)
     assert "unknown class 'dog'" in refused(1, *command, "--held-out", "dog")
     assert "unknown domain 'real'" in refused(1, *command, "--natural", "real")
-    assert "not a folder" in refused(1, *command, "--root", tmp_path / "none")
+    assert "does not exist" in refused(1, *command, "--root", tmp_path / "none")
     assert "is not DomainNet" in refused(1, "domains", "--root", world / "tree", "--work", tmp_path)
 
 
-def test_checking_resumes_and_an_unchanged_manifest_keeps_its_time(world, tmp_path, monkeypatch):
-    tree, command = shutil.copytree(world / "tree", tmp_path / "tree"), domains_args(tmp_path / "tree", tmp_path)
-    command = [*command, "--decode-share", 0]  # count the checking alone
+@pytest.fixture
+def opened(tmp_path_factory, monkeypatch):
+    """How many images were decoded, by any process, since it was last asked."""
+    path, decode = tmp_path_factory.mktemp("opened") / "count", common.decode_image
+
+    def since():
+        count = path.stat().st_size
+        file.truncate(0)
+        return count
+
+    with open(path, "ab", 0) as file:
+        monkeypatch.setattr(common, "decode_image", lambda data: file.write(b".") and decode(data))
+        yield since
+
+
+def test_checking_resumes(world, tmp_path, monkeypatch, opened):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree")
+    command = [*domains_args(tree, tmp_path), "--decode-share", 0]  # count the checking alone
     monkeypatch.setattr(build, "CHUNK", 100)
     last = write(tree / "sketch/umbrella/7.jpg", b"")
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="the file is empty"):
         stage(1, *command)
+    assert opened() == 240
     last.write_bytes(picture(0))
-    decode = common.decode_image
-    with monkeypatch.context() as patch, open(tmp_path / "count", "ab", 0) as count:
-        patch.setattr(common, "decode_image", lambda data: count.write(b".") and decode(data))
-        stage(1, *command)
-    assert (tmp_path / "count").stat().st_size == 40
-    before = (tmp_path / "manifests/domains/manifest.json").stat().st_mtime_ns
     stage(1, *command)
-    assert (tmp_path / "manifests/domains/manifest.json").stat().st_mtime_ns == before
+    assert opened() == 40
+
+
+# ---- What is current
+
+
+def header(work, name="domains"):
+    return read(work / "manifests" / name / "manifest.json")
+
+
+def add_run(work, name="domains"):
+    config = {"format": common.FORMAT, "data": {name: header(work, name)["digest"]}}
+    write(work / "runs/some_run/config.json", json.dumps(config))
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    write(path, path.read_text().replace(old, new))
+
+
+@pytest.fixture
+def small(tmp_path):
+    """The command for a small tree, whose work folder lies inside it."""
+    for i, (domain, name, n) in enumerate(itertools.product(("photo", "sketch"), ("dog", "mug"), range(3))):
+        write(tmp_path / "data" / domain / name / f"{n}.jpg", picture(i))
+    names = ["--natural", "photo", "--held-out", "dog"]
+    return ["domains", "--root", tmp_path / "data", *names, "--workers", 1, "--work", tmp_path / "data/work"]
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_an_unchanged_manifest_opens_no_image_and_says_one_line(share, small, tmp_path, opened, capsys):
+    work = tmp_path / "data/work"
+    stage(1, *small, "--decode-share", share)
+    write(work / "report/figures/a.png", picture(0))
+    times = {path: path.stat().st_mtime_ns for path in work.rglob("*.*")}
+    assert opened() >= 12 and capsys.readouterr().out
+    stage(1, *small, "--decode-share", share, "--workers", 2)
+    assert opened() == 0 and tuple(capsys.readouterr()) == (f"{work}/manifests/domains is up to date\n", "")
+    assert times == {path: path.stat().st_mtime_ns for path in work.rglob("*.*")}
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "rows.jsonl", "index.npy", "files.npy", "notes.json", "*.bin"])
+def test_a_deleted_file_comes_back(name, small, tmp_path):
+    work = tmp_path / "data/work"
+    stage(1, *small)
+    add_run(work)
+    before, paths = snapshot(work), list(work.rglob(name))
+    assert paths
+    paths[0].unlink()
+    stage(1, *small)
+    assert snapshot(work) == before
+
+
+CHANGES = {
+    "images were added: sketch/dog/new.jpg": lambda data: write(data / "sketch/dog/new.jpg", picture(99)) and [],
+    "images were removed: photo/mug/1.jpg": lambda data: (data / "photo/mug/1.jpg").unlink() or [],
+    "images were overwritten: photo/dog/2.jpg": lambda data: write(data / "photo/dog/2.jpg", picture(99)) and [],
+    "the held-out classes changed from ['dog'] to ['mug']": lambda data: ["--held-out", "mug"],
+    "the natural domain changed from photo to sketch": lambda data: ["--natural", "sketch"],
+    "the images are the same, but their split, classes, captions or order changed": lambda data: ["--terms", "photo=x"],
+    "its images were checked, and --skip-images is given": lambda data: ["--skip-images"],
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES)
+def test_a_change_is_refused_under_runs_and_otherwise_rebuilds(cause, small, tmp_path):
+    work = tmp_path / "data/work"
+    stage(1, *small)
+    add_run(work)
+    digest, flags = header(work)["digest"], CHANGES[cause](tmp_path / "data")
+    advice, *causes = refused(1, *small, *flags).split("\n  ")
+    assert causes == [cause] and "some_run" in advice and "Restore" in advice and "WORK=" in advice
+    shutil.rmtree(work / "runs")
+    stage(1, *small, *flags)
+    assert header(work)["digest"] != digest and not list(work.glob(f"cache/*{digest}/*"))
+
+
+def test_an_edited_list_or_class_name_is_noticed(tmp_path):
+    command = [*write_lists(tmp_path / "data"), "--class-names", write(tmp_path / "names.csv", "The_Wall,wall")]
+    stage(1, *command)
+    add_run(tmp_path / "data/work")
+    edit(tmp_path / "names.csv", ",wall", ",fence")
+    assert "captions or order changed" in refused(1, *command)
+    edit(tmp_path / "names.csv", ",fence", ",wall")
+    stage(1, *command)
+    edit(tmp_path / "data/real_train.txt", "zebra/train 1.JPG", "zebra/unlisted.jpg")
+    assert "added: real/zebra/unlisted.jpg\n  images were removed: real/zebra/train 1.JPG" in refused(1, *command)
+
+
+@pytest.mark.parametrize("changed", ["table", "image", "dropped image", "tar"])
+def test_an_edited_base_set_is_noticed(changed, tmp_path):
+    write(tmp_path / "elsewhere/a.jpg", picture(0))
+    source = write(tmp_path / "set/t.tsv", "filepath\ttitle\n../elsewhere/a.jpg\tx\n../elsewhere/b.jpg\tx\n").parent
+    if changed == "tar":
+        write_tar(source / "0.tar", {"0.jpg": picture(0), "0.txt": b"x"})
+    command = ["base", "--name", "b", "--source", source, "--drop-unreadable", "--work", tmp_path / "work"]
+    stage(1, *command)
+    add_run(tmp_path / "work", "base-b")
+    if changed == "table":
+        edit(source / "t.tsv", "\tx", "\tyy")
+    elif changed == "tar":
+        write_tar(source / "1.tar", {"0.jpg": picture(1), "0.txt": b"x"})
+    else:
+        write(tmp_path / "elsewhere" / ("a.jpg" if changed == "image" else "b.jpg"), picture(1))
+    causes = {"table": "captions", "image": "overwritten: a.jpg", "dropped image": "added: b.jpg", "tar": "1.tar:0.jpg"}
+    assert causes[changed] in refused(1, *command)
+
+
+@pytest.mark.parametrize("carry", [shutil.move, functools.partial(shutil.copytree, copy_function=shutil.copy)])
+def test_a_dataset_in_another_place_keeps_its_runs(carry, small, tmp_path):
+    work = tmp_path / "work"
+    stage(1, *small, "--work", work)
+    add_run(work)
+    digest = header(work)["digest"]
+    carry(tmp_path / "data", tmp_path / "there")
+    stage(1, *small, "--root", tmp_path / "there", "--work", work)
+    assert (header(work)["digest"], header(work)["root"]) == (digest, str(tmp_path / "there"))
+
+
+def test_a_stored_digest_that_is_not_the_contents_stays(small, tmp_path):
+    work = tmp_path / "data/work"
+    stage(1, *small)
+    stored = {key: value for key, value in header(work).items() if key not in ("made_from", "pixels")}
+    write(work / "manifests/domains/manifest.json", json.dumps(stored | {"digest": "0" * 16}))
+    add_run(work)
+    stage(1, *small)
+    assert header(work)["digest"] == "0" * 16 and "made_from" in header(work)
+
+
+def test_an_edit_of_the_stage_itself_rebuilds(small, tmp_path, monkeypatch, opened):
+    stage(1, *small)
+    opened()
+    monkeypatch.setattr(build, "__file__", write(tmp_path / "fork.py", "# another text"))
+    stage(1, *small)
+    assert opened() == 12
 
 
 # ---- Base sets
@@ -178,14 +338,8 @@ def test_captions_arrive_intact(form, tmp_path, capsys):
         source = write(source / f"train.{form}", text.getvalue())
     assert [row["caption"] for row in base(source, tmp_path)] == CAPTIONS
     assert "1 empty captions" in capsys.readouterr().out
-
-    manifest = common.Manifest(tmp_path, "base-b")
-    samples = train.Samples(
-        {manifest: range(len(manifest))}, train.parse_args(["--base", "b", "--crop", "0"]), (32, 32)
-    )
-    images, tokens = samples[0, list(range(len(CAPTIONS)))]
-    assert (tokens == open_clip.tokenize(CAPTIONS)).all() and (tokens.max(1).values == 49407).all()
-    assert (images[7].numpy() == np.asarray(Image.open(io.BytesIO(picture(7))))).all()
+    pixels = common.Manifest(tmp_path, "base-b").pixels(7)
+    assert (pixels == np.asarray(Image.open(io.BytesIO(picture(7))))).all()
 
 
 @pytest.mark.parametrize(
@@ -194,6 +348,8 @@ def test_captions_arrive_intact(form, tmp_path, capsys):
         'filepath\ttitle\nim/a b.jpg\t"one\nim/c.JPG\ttwo"\n',
         '\ufeffFilePath\t Title \r\n\r\n./im/a b.jpg\t"one\r\n\t\r\nim/c.JPG\ttwo"',
         'id,title,filepath,\n1,"""one",im/a b.jpg,\n2,two",ROOT/im/c.JPG,\n',
+        'sep=;\r\nfilepath;title\r\nim/a b.jpg;"one\r\nim/c.JPG;two"\r\n',
+        'My "images", 2024\t\n\t\n\tfilepath\ttitle\n0\tim/a b.jpg\t"one\n\tfilepath\ttitle\n1\tim/c.JPG\ttwo"\n',
     ],
 )
 def test_tables_as_people_save_them(table, tmp_path):
@@ -208,14 +364,16 @@ def test_tables_as_people_save_them(table, tmp_path):
     [
         ("a dog\thttp://example.invalid/a.jpg\n", "img2dataset"),
         ("http://example.invalid/a.jpg\ta dog\n", "img2dataset"),
-        ("path\tcaption\na.jpg\tx\n", "t.tsv, line 1: the header must name filepath and title"),
+        ("path\tcaption\na.jpg\tx\n", "t.tsv: the header must name filepath and title"),
         ("filepath,title\na.jpg,x\na.jpg,x, y\n", "t.tsv, line 3: 3 fields"),
         (b"filepath\ttitle\na.jpg\tcaf\xe9\n", "t.tsv, line 2: not UTF-8"),
         ("filepath\ttitle\na.jpg\t" + "x" * 100_001, "over the limit"),
         ("filepath\ttitle\n", "found no images"),
         ("filepath\ttitle\ra.jpg\tx\r", "lone CR"),
+        ("filepath\ttitle\ttitle\na.jpg\tx\ty\n", "names title twice"),
+        ("filepath\ttitle\nhttp://example.invalid/a.jpg\tx\n", "line 2: the filepath is 'http"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_faulty_table_is_named_with_its_cause(table, message, tmp_path):
     write(tmp_path / "a.jpg", picture(0))
@@ -258,9 +416,13 @@ def test_imagenet_captions(tmp_path):
 def test_real_imagenet_records_ids_and_mapping(tmp_path):
     assert list(build.imagenet_labels()) == reference("data/imagenet_wnids.txt").read_text().split()
     assert len(build.read_mapping(reference("data/in_to_dn_mapping.json"))) == 1000 - 550
-    assert (
-        len(base(reference("data/imagenet_captions_sample.json"), tmp_path, "--images", tmp_path, "--skip-images")) == 3
-    )
+    source = reference("data/imagenet_captions_sample.json")
+    assert len(base(source, tmp_path, "--images", tmp_path, "--skip-images", "--split", "none")) == 3
+
+
+def test_imagenet_captions_without_their_split_are_refused(tmp_path):
+    flags = ["--source", write(tmp_path / "c.json", "[]"), "--images", tmp_path, "--work", tmp_path]
+    assert "imagenet_captions_train_val_split.json" in refused(1, "base", "--name", "b", *flags)
 
 
 def test_imagenet_validation_in_both_layouts(tmp_path):
@@ -310,13 +472,12 @@ def rotated():
     ],
     ids=["cmyk", "grey", "16-bit", "palette", "gif", "transparent", "half-transparent", "1x1", "exif"],
 )
-def test_an_image_has_one_rgb_in_training_and_evaluation(data, corner, tmp_path):
+def test_an_image_has_one_rgb_in_its_file_the_cache_and_evaluation(data, corner, tmp_path):
     write(tmp_path / "misnamed.JPEG", data)
     base(write(tmp_path / "t.tsv", "filepath\ttitle\nmisnamed.JPEG\tx"), tmp_path)
     manifest = common.Manifest(tmp_path, "base-b")
-    trained = train.Samples({manifest: range(1)}, train.parse_args(["--base", "b"]), (32, 32))[0, [0]][0]
-    scored = common.EvalImages(manifest, {"size": 32})[[0]]
-    assert tuple(trained[0, 0, 0].tolist()) == tuple(scored[0, 0, 0].tolist()) == corner
+    cached, scored = manifest.cache(scaled=False).pixels(0), common.EvalImages(manifest, {"size": 32})[[0]]
+    assert tuple(cached[0, 0]) == manifest.read_image(0).getpixel((0, 0)) == tuple(scored[0, 0, 0].tolist()) == corner
 
 
 def test_broken_images_are_all_named_and_dropped_only_when_asked(tmp_path):
@@ -341,14 +502,24 @@ def test_broken_images_are_all_named_and_dropped_only_when_asked(tmp_path):
     assert len(base(table, tmp_path, "--skip-images")) == 6
 
 
-def test_the_cache_scales_the_short_side_to_256(tmp_path):
+def test_the_cache_scales_the_short_side_to_256_and_keeps_smaller_images(tmp_path):
     image = Image.open(io.BytesIO(picture(0))).resize((500, 375))
-    write(tmp_path / "a.png", encoded(image))
-    base(write(tmp_path / "t.tsv", "filepath\ttitle\na.png\tx"), tmp_path)
+    files = [write(tmp_path / "a.png", encoded(image)), write(tmp_path / "b.jpg", picture(1))]
+    base(write(tmp_path / "t.tsv", "filepath\ttitle\na.png\tx\nb.jpg\tx"), tmp_path)
     stage(1, "cache", "base-b", "--work", tmp_path)
-    (tmp_path / "a.png").unlink()
+    for path in files:
+        path.unlink()
     manifest = common.Manifest(tmp_path, "base-b")
-    samples = train.Samples({manifest: range(1)}, train.parse_args(["--base", "b", "--image-cache"]), (8, 8))
-    cached, stored = samples.pixels(manifest, 0).permute(1, 2, 0).numpy(), manifest.cache_shards()[0].read_bytes()
-    assert common.CACHE_MARK in stored[:48] and (cached == np.asarray(common.decode_image(stored))).all()
-    assert np.abs(cached.astype(float) - np.asarray(image.resize((341, 256)))).mean() < 2
+    scaled = encoded(image.resize((341, 256), Image.Resampling.BICUBIC), "JPEG", quality=90)
+    assert manifest.cache_file(scaled=True).read_bytes() == scaled + picture(1)
+    for row, data in enumerate((scaled, picture(1))):
+        assert np.array_equal(manifest.cache(scaled=True).pixels(row), common.decode_image(data))
+    assert np.array_equal(manifest.image(0), image)
+
+
+def test_an_image_that_changed_since_its_check_is_not_cached(tmp_path):
+    write(tmp_path / "a.jpg", picture(0))
+    write(tmp_path / "b.jpg", picture(1))
+    base(write(tmp_path / "t.tsv", "filepath\ttitle\na.jpg\tx\nb.jpg\tx"), tmp_path)
+    write(tmp_path / "b.jpg", picture(2))
+    assert "b.jpg has changed" in refused(1, "cache", "base-b", "--work", tmp_path)
