@@ -1,22 +1,27 @@
-"""Choose the rows of each training mixture, and audit them for copies of held-out test images.
+"""Choose the rows of each training mixture, free of copies of the images that it withholds.
 
-    python 02_make_splits.py --domains all --test-domain sketch --base cc3m
+    python 02_make_splits.py --domains all --test-domain sketch
     python 02_make_splits.py --domains all --base cc3m --export-tsv for_open_clip.tsv
     python 02_make_splits.py --table mixtures.tsv --fold 0 1 2
+    python 02_make_splits.py     # no mixture: search the base sets, and audit the runs that there are
 
-Reads WORK/manifests. Writes WORK/splits/NAME.json, which lists row numbers and never the base set, and
-NAME.audit.json. The audit only reports: it never changes a mixture.
+Reads WORK/manifests. Writes WORK/splits/NAME.json, which lists row numbers and never the base set. An
+.audit.json lists the copies in each manifest, and one the copies that each mixture keeps. A mixture that has runs
+keeps their rows.
 """
 
 import argparse
+import collections
+import copy
 import csv
 import dataclasses
 import functools
 import io
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,49 +29,76 @@ import common
 from common import Domains, Json, Manifest, Mixture, UserError
 
 SKETCH_SEED = 42
-NEAR_COPY = 0.97  # cosine between perceptual fingerprints; docs/protocol.md has the measured error rates
 TABLE_COLUMNS = ("domains", *(field.name for field in common.MIXTURE_OPTIONS))
 
 Cell = tuple[str, int]  # domain, label
+Rows = dict[Manifest, np.ndarray]
+
+# ---- Copies ------------------------------------------------------------------------------------------------------
 
 
-class TooSmall(UserError):
-    """A mixture's domains cannot fill its budget."""
+@functools.cache
+def copies_in(manifest: Manifest, data: Domains) -> Json:
+    """All its training rows that copy a held-out image of this fold. A large base set is searched once."""
+    path, made_from = common.copies_file(manifest, data)
+    if common.is_current(path, made_from):
+        return common.read_json(path)
+    closest, copied = common.find_copies(manifest, np.flatnonzero(manifest.index["train"]), data)
+    matches = []
+    for row, original in closest.items():
+        matches.append({"train": common.describe(Path(), manifest[row]), "test": data[original]["path"]})
+    checked = manifest.info["checked"] and data.info["checked"]
+    return {"made_from": made_from, "checked": checked, "rows": list(closest), "copied": copied, "matches": matches}
+
+
+def training_rows(manifest: Manifest, data: Domains, drop_copies: bool) -> np.ndarray:
+    copies = copies_in(manifest, data)["rows"] if drop_copies else []
+    return np.setdiff1d(np.flatnonzero(manifest.index["train"]), copies, assume_unique=True)
+
+
+def write_copies(manifest: Manifest, data: Domains, dropped: bool) -> None:
+    path, found = common.copies_file(manifest, data)[0], copies_in(manifest, data)
+    common.write_json(path, found)
+    if not found["checked"]:
+        common.warn(f"{manifest.name} cannot be searched for copies (--skip-images), so its runs get no verdict")
+    elif found["rows"]:
+        places = collections.Counter(manifest[row].get("domain", manifest.name) for row in found["rows"])
+        where = ", ".join(f"{count:,} in {place}" for place, count in places.items())
+        fate = "are left out of new runs" if dropped else "are kept, as --keep-copies asks"
+        common.note(f"{len(found['rows']):,} copies of held-out images {fate}: {where}. See {path}")
 
 
 # ---- Mixtures ----------------------------------------------------------------------------------------------------
 
 
 @functools.cache
-def training_cells(data: Domains) -> dict[Cell, np.ndarray]:
+def training_cells(data: Domains, drop_copies: bool) -> dict[Cell, np.ndarray]:
     """Each cell's rows in list order. Cells are in the order they are trimmed: large domains first, then by label."""
-    rows = {domain: data.rows(domain, train=True) for domain in data.domains}
-    return {
-        (domain, label): rows[domain][data.label[rows[domain]] == label]
-        for domain in sorted(rows, key=lambda domain: -len(rows[domain]))
-        for label in range(len(data.classes))
-    }
+    rows, cells = training_rows(data, data, drop_copies), {}
+    for domain in sorted(data.domains, key=lambda domain: -len(data.rows(domain, train=True))):
+        own = rows[data.domain[rows] == data.domains.index(domain)]
+        for label in range(len(data.classes)):
+            cells[domain, label] = own[data.label[own] == label]
+    return cells
 
 
-def cell_sizes(mixture: Mixture, data: Domains) -> dict[Cell, int]:
+def cell_sizes(mixture: Mixture, data: Domains, sizes: dict[Cell, int]) -> dict[Cell, int]:
     """How many of its first rows each cell keeps."""
-    sizes = {cell: len(rows) for cell, rows in training_cells(data).items()}
     pool = {cell: n for cell, n in sizes.items() if cell[0] in mixture.domains}
     if mixture.test_domain is None:
         return pool
 
-    # The budget is CG low's size, whatever the mixture, so that setups differ in content alone.
+    # One budget for all of a test domain's mixtures, so that they differ in content alone. The paper's is CG low's size.
     held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
-    budgets = data.budgets(mixture.test_domain)
-    budget = min(budgets) if mixture.budget == "fit" else budgets.paper
+    counted = [data.natural] if mixture.budget == "natural" else [data.natural, mixture.test_domain]
+    budget = sum(n for cell, n in sizes.items() if cell[0] in counted and cell not in held_out)
     if mixture.allow == 0:
         pool = {cell: n for cell, n in pool.items() if cell not in held_out}
     total = sum(pool.values())
-    if total < budget:
-        remedy = "--budget fit (BUDGET=fit with Make) shrinks that test domain's mixtures until leave-out can be made"
-        raise TooSmall(
-            f"{mixture.name}: its domains hold {total:,} training rows, {budget - total:,} fewer than the budget of "
-            f"{budget:,}. " + (remedy if total == budgets.leave_out else "Add domains, or drop --test-domain")
+    if total < budget or not budget:
+        raise UserError(
+            f"{mixture.name}: its domains hold {total:,} training rows, and the budget is {budget:,}. "
+            "--budget natural (BUDGET=natural with Make) cuts every mixture to the natural domain's size"
         )
 
     share, protected = budget / total, {}
@@ -80,6 +112,14 @@ def cell_sizes(mixture: Mixture, data: Domains) -> dict[Cell, int]:
             if excess > 0 and kept[cell] > 0:
                 kept[cell] -= 1
                 excess -= 1
+    emptied = [
+        f"{data.classes[label]} in {domain}" for (domain, label), n in kept.items() if pool[domain, label] and not n
+    ]
+    if emptied and mixture.budget == "natural":
+        raise UserError(
+            f"{mixture.name}: a cut to the {budget:,} rows of {data.natural} leaves nothing of these cells. Add images "
+            f"to them or to {data.natural}, or remove their classes:{common.listing(emptied)}"
+        )
     return kept | protected
 
 
@@ -101,131 +141,78 @@ def make_room(rows: np.ndarray, count: int, mixture: Mixture, data: Domains) -> 
     return np.setdiff1d(rows, random.Random(SKETCH_SEED).sample(droppable.tolist(), len(rows) - size))
 
 
-def choose_rows(mixture: Mixture, data: Domains, manifests: dict[str, Manifest]) -> dict[str, np.ndarray]:
-    """Manifest name -> row numbers."""
-    cells = training_cells(data)
-    rows = np.sort(np.concatenate([cells[cell][:n] for cell, n in cell_sizes(mixture, data).items()]))
-    if not mixture.imagenet_sketch:
-        return {"domains": rows}
-    count = len(manifests["imagenet-sketch"])
-    return {"domains": make_room(rows, count, mixture, data), "imagenet-sketch": np.arange(count)}
+def choose_rows(mixture: Mixture, data: Domains, sketches: Manifest | None, drop_copies: bool) -> Rows:
+    cells = training_cells(data, drop_copies)
+    sizes = cell_sizes(mixture, data, {cell: len(rows) for cell, rows in cells.items()})
+    rows = np.sort(np.concatenate([cells[cell][:n] for cell, n in sizes.items()]))
+    for field in common.MIXTURE_OPTIONS:
+        value = getattr(mixture, field.name)
+        if field.metadata["choose"] and value != field.default:
+            rows = field.metadata["choose"](rows, value, data)
+    if not sketches:
+        return {data: rows}
+    added = training_rows(sketches, data, drop_copies)
+    return {data: make_room(rows, len(added), mixture, data), sketches: added}
 
 
-def summary(name: str, rows: dict[str, np.ndarray], data: Domains) -> str:
-    domain, held_out = data.domain[rows["domains"]], data.held_out[data.label[rows["domains"]]]
-    counts = {d: [np.sum((domain == i) & (held_out == h)) for h in (False, True)] for i, d in enumerate(data.domains)}
-    counts |= {source: [len(chosen), 0] for source, chosen in rows.items() if source != "domains"}
-    counts["total"] = np.sum(list(counts.values()), axis=0)
-    width = max(map(len, counts))
-    lines = [f"  {d:<{width}} {seen:>9,} {held:>9,} {seen + held:>9,}" for d, (seen, held) in counts.items()]
-    return "\n".join([name, f"  {'':<{width}} {'seen':>9} {'held-out':>9} {'total':>9}", *lines])
+class Split(NamedTuple):
+    mixture: Mixture
+    data: Domains  # with its fold's classes
+    rows: Rows
+    drops_copies: bool
 
 
-# ---- Audit -------------------------------------------------------------------------------------------------------
+def make_split(mixture: Mixture, data: Domains, sketches: Manifest | None, runs: list[Json], keep: bool) -> Split:
+    """`runs` are the configs of the runs that have trained on this mixture."""
+    path = data.work / "splits" / f"{mixture.name}.json"
+    if mixture.budget == "fit":
+        stored = common.read_json(path, "--budget fit makes no new mixture. Use --budget natural (BUDGET=natural)")
+        rows = {own: np.array(stored["rows"][own.name]) for own in (data, sketches) if own}
+        return Split(mixture, data, rows, False)
+
+    # Runs that were trained with the copies keep them. The report gives no verdict if that could matter.
+    trained_on = {config["data"]["mixture"] for config in runs}
+    for drop in (False,) if keep or not mixture.withholds(data.domains) else (True, False):
+        rows = choose_rows(mixture, data, sketches, drop)
+        if trained_on <= {common.digest(rows[data].tolist())}:
+            return Split(mixture, data, rows, drop)
+    raise UserError(
+        f"{mixture.name} has runs that were trained on other rows than it would have now. Restore the code or the "
+        "flags that chose those, or use another --work (WORK= with Make)"
+    )
 
 
-def fingerprints(manifest: Manifest) -> np.ndarray:
-    return np.memmap(manifest.folder / "fingerprints.bin", common.FINGERPRINT, "r")
+def summary(split: Split) -> str:
+    data, rows = split.data, split.rows[split.data]
+    lines = [f"{split.mixture.name}: {sum(map(len, split.rows.values())):,} rows"]
+    for i, domain in enumerate(data.domains):
+        held_out = data.held_out[data.label[rows[data.domain[rows] == i]]]
+        lines.append(f"  {domain}: {np.sum(~held_out):,} of seen classes, {np.sum(held_out):,} of held-out ones")
+    return "\n".join(lines)
 
 
-def directions(prints: np.ndarray) -> np.ndarray:
-    """Unit vectors. A blank image has none, and matches only exactly."""
-    looks = prints["look"].astype(np.float32)
-    return np.asarray(looks / np.linalg.norm(looks, axis=1, keepdims=True).clip(1))
-
-
-def closest(prints: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each fingerprint, which of `others` it is most like, and their similarity. The same pixels count as 2.
-
-    Equal fingerprints among `others` are compared once, so a flood of placeholders costs no more than one.
-    """
-    hashes, first_of_hash = np.unique(others["exact"], return_index=True)
-    distinct = first_of_hash[np.unique(others["look"][first_of_hash], axis=0, return_index=True)[1]]
-    targets, best, similarity = directions(others[distinct]), [], []
-    for chunk in common.chunks(prints, 4096):
-        cosines = directions(chunk) @ targets.T
-        place = np.searchsorted(hashes, chunk["exact"]).clip(max=len(hashes) - 1)
-        exact = hashes[place] == chunk["exact"]
-        best.append(np.where(exact, first_of_hash[place], distinct[cosines.argmax(1)]))
-        similarity.append(np.where(exact, 2, cosines.max(1)))
-    return np.concatenate(best), np.concatenate(similarity)
-
-
-def held_out_tests(data: Domains, domain: str | None = None) -> np.ndarray:
-    chosen = ~data.train & data.held_out[data.label]
-    return np.flatnonzero(chosen if domain is None else chosen & (data.domain == data.domains.index(domain)))
-
-
-@functools.cache
-def suspects(manifest: Manifest, data: Domains) -> np.ndarray:
-    """The training rows that copy some held-out test image. One pass finds them for every mixture."""
-    test, found = fingerprints(data)[held_out_tests(data)], [np.zeros(0, int)]
-    batches = common.chunks(np.flatnonzero(manifest.index["train"]), 65_536) if len(test) else []
-    for rows in common.progress(batches, f"audit {manifest.name}"):
-        found.append(rows[closest(fingerprints(manifest)[rows], test)[1] >= NEAR_COPY])
-    return np.concatenate(found)
-
-
-def pairs(manifest: Manifest, train_rows: np.ndarray, data: Domains, test_rows: np.ndarray) -> list[Json]:
-    """Each image that has a copy on the other side, with its closest one. All pairs could be quadratically many."""
-    if not (len(train_rows) and len(test_rows)):
-        return []
-    train, test = fingerprints(manifest)[train_rows], fingerprints(data)[test_rows]
-    found: dict[tuple[int, int], float] = {}
-    best, similarity = closest(train, test)
-    for i in np.flatnonzero(similarity >= NEAR_COPY):
-        found[int(train_rows[i]), int(test_rows[best[i]])] = float(similarity[i])
-    best, similarity = closest(test, train)
-    for j in np.flatnonzero(similarity >= NEAR_COPY):
-        found[int(train_rows[best[j]]), int(test_rows[j])] = float(similarity[j])
-
-    matches = []
-    for (train_row, test_row), value in sorted(found.items()):
-        match = {
-            "manifest": manifest.name,
-            "train_row": train_row,
-            "train": common.describe(Path(), manifest[train_row]),
-            "test_row": test_row,
-            "test": data[test_row]["path"],
-            "domain": data.domains[data.domain[test_row]],
-            "exact": value == 2,
-            "similarity": round(min(value, 1.0), 3),
-        }
-        matches.append(match)
-    return matches
-
-
-def copies(
-    manifest: Manifest, data: Domains, rows: np.ndarray | None = None, domain: str | None = None
-) -> list[Json] | None:
-    """Between these training rows, or all, and a domain's held-out test images, or all. None: no image was read."""
-    if not (manifest.info["checked"] and data.info["checked"]):
-        return None
-    train_rows = suspects(manifest, data) if rows is None else np.intersect1d(suspects(manifest, data), rows)
-    return pairs(manifest, train_rows, data, held_out_tests(data, domain))
-
-
-def write_audit(
-    name: str,
-    sources: dict[Manifest, np.ndarray | None],
-    test_domain: str | None,
-    data: Domains,
-    taught: Sequence[str] = (),
-) -> None:
-    """`sources` gives the rows that are trained on; None stands for all.
-
-    A copy is no leak in the `taught` domains, whose held-out classes the mixture holds anyway.
-    """
-    found = [copies(manifest, data, rows, test_domain) for manifest, rows in sources.items()]
-    matches, checked = [match for own in found for match in own or []], None not in found
-    path = data.work / "splits" / f"{name}.audit.json"
-    digests = {manifest.name: manifest.info["digest"] for manifest in (data, *sources)}
-    common.write_json(path, {"checked": checked, "manifests": digests, "matches": matches})
-    leaked = {match["test_row"] for match in matches if match["domain"] not in taught}
-    if leaked:
-        common.warn(f"{name}: {len(leaked)} held-out test images have a copy or near copy in training; see {path}")
-    else:
-        common.say(f"{name}: " + ("no copies of withheld test images" if checked else "no audit (--skip-images)"))
+def write_split(split: Split) -> None:
+    """Its audit lists the held-out images that still have a copy among its rows."""
+    mixture, data, rows, drops_copies = split
+    copied = []
+    for manifest, own in rows.items():
+        copied += common.find_copies(
+            manifest, np.intersect1d(own, copies_in(manifest, data)["rows"]).astype(int), data
+        )[1]
+    audit = {
+        "mixture": common.digest(rows[data].tolist()),
+        "checked": all(manifest.info["checked"] for manifest in rows),
+        "copied": sorted(set(copied)),
+    }
+    content = {
+        "mixture": dataclasses.asdict(mixture),
+        "manifests": {manifest.name: manifest.info["digest"] for manifest in rows},
+        "copies": "dropped" if drops_copies else "kept",
+        "rows": {manifest.name: own.tolist() for manifest, own in rows.items()},
+    }
+    common.write_json(data.work / "splits" / f"{mixture.name}.audit.json", audit, indent=None)
+    common.write_json(data.work / "splits" / f"{mixture.name}.json", content, indent=None)
+    common.say(summary(split))
 
 
 # ---- Tables in and out -------------------------------------------------------------------------------------------
@@ -240,15 +227,16 @@ def as_flags(row: dict[str, str]) -> list[str]:
             continue
         if column not in switches:
             flags.append(f"{common.flag_of(column)}={value}")
-        elif value.lower() == "yes":
+        elif value.lower() in ("yes", "true"):
             flags.append(common.flag_of(column))
-        elif value.lower() != "no":
+        elif value.lower() not in ("no", "false"):
             raise UserError(f"{column} is yes or no, not {value.lower()!r}")
     return flags
 
 
-def read_mixtures(path: Path, data: Domains) -> Iterator[Mixture]:
-    """One mixture a row, in TABLE_COLUMNS."""
+def read_mixtures(args: argparse.Namespace, data: Domains) -> Iterator[Mixture]:
+    """One mixture a row, in TABLE_COLUMNS. The command line's flags hold wherever a row leaves one open."""
+    path = args.table
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
@@ -267,27 +255,28 @@ def read_mixtures(path: Path, data: Domains) -> Iterator[Mixture]:
         try:
             if any(row[len(header) :]):
                 raise UserError("more fields than the header; quote a list of domains")
-            yield common.parse_mixture(parser.parse_args(as_flags(values)), data)
+            yield common.parse_mixture(parser.parse_args(as_flags(values), copy.copy(args)), data)
         except (UserError, argparse.ArgumentError) as error:
             raise UserError(f"{path}, line {reader.line_num}: {error}") from None
 
 
-def export_tsv(path: Path, sources: dict[Manifest, np.ndarray], captions: str) -> None:
+def export_tsv(path: Path, sources: Rows, captions: str) -> None:
     for manifest in sources:
         if "member" in manifest[0]:
             raise UserError(f"{manifest.name} lies in tars, which a TSV cannot name: export without --base")
-    roots = {
-        manifest: manifest.root if manifest.data_root or manifest.info["checked"] else None for manifest in sources
-    }
     with common.atomic(path) as file:
         text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
         writer = csv.writer(text, delimiter="\t")
         writer.writerow(["filepath", "title"])
         for manifest, rows in sources.items():
-            root = roots[manifest] or (manifest.work / manifest.info["root"]).absolute()
+            unread = not (manifest.info["checked"] or manifest.data_root)  # its images need not be here
+            root = (manifest.work / manifest.info["root"]).absolute() if unread else manifest.root
             for sample in map(manifest.__getitem__, rows):
                 writer.writerow([root / sample["path"], common.caption(sample, captions)])
         text.detach()
+
+
+# ---- The command -------------------------------------------------------------------------------------------------
 
 
 def parse_args() -> argparse.Namespace:
@@ -296,91 +285,56 @@ def parse_args() -> argparse.Namespace:
     common.add_mixture_args(parser)
     parser.add_argument("--fold", type=common.number(int, 0), nargs="+", default=[0], help="for each of these folds")
     parser.add_argument("--table", type=Path, help=f"many mixtures, one a row, in columns {', '.join(TABLE_COLUMNS)}")
-    parser.add_argument("--base", default="none", help="a base set to audit, and to include in the export")
-    parser.add_argument("--skip-impossible", action="store_true", help="note a mixture that is too small, and go on")
-    parser.add_argument("--budgets", action="store_true", help="only write each test domain's sizes, to budgets.json")
+    parser.add_argument(
+        "--keep-copies", action="store_true", help="train on copies of withheld images, as the authors did"
+    )
+    parser.add_argument(
+        "--base", default="none", help="the base set to search and to export (default: search them all)"
+    )
     parser.add_argument("--export-tsv", type=Path, metavar="FILE", help="also write what open_clip's trainer reads")
     return parser.parse_args()
 
 
-def asked_for(args: argparse.Namespace, data: Domains) -> list[Mixture]:
-    by_flags = args.domains or args.test_domain or args.export_tsv
-    if args.table and by_flags:
-        raise UserError("--table stands in for the mixture flags, and cannot be exported: give one or the other")
+def asked_for(args: argparse.Namespace, data: Domains, runs: list[Json]) -> list[Mixture]:
     if args.table:
-        return list(read_mixtures(args.table, data))
-    if args.base != "none" and not by_flags:
-        return []  # only the base set's audit
-    return [common.parse_mixture(args, data)]
-
-
-def write_mixture(mixture: Mixture, sources: dict[Manifest, np.ndarray], data: Domains) -> None:
-    rows = {manifest.name: numbers for manifest, numbers in sources.items()}
-    common.say(summary(mixture.name, rows, data))
-    taught = [domain for domain in mixture.domains if domain != mixture.test_domain]
-    write_audit(mixture.name, dict(sources), mixture.test_domain, data, taught)
-    split = {
-        "mixture": dataclasses.asdict(mixture),
-        "manifests": {manifest.name: manifest.info["digest"] for manifest in sources},
-        "rows": {name: numbers.tolist() for name, numbers in rows.items()},
-    }
-    common.write_json(data.work / "splits" / f"{mixture.name}.json", split, indent=None)
-    (data.work / "splits" / f"{mixture.name}.gap.json").unlink(missing_ok=True)
-
-
-def write_gap(mixture: Mixture, reason: str, data: Domains) -> None:
-    """Make trains no run of this mixture, and the report says why."""
-    common.warn(f"no run can be made of {reason}")
-    gap = {"reason": reason, "manifests": {data.name: data.info["digest"]}}
-    common.write_json(data.work / "splits" / f"{mixture.name}.gap.json", gap)
-
-
-def write_budgets(folds: list[Domains]) -> None:
-    """A mixture's name says whether --budget fit changed it, so Make needs these before it can list the runs."""
-    budgets = {}
-    for data in folds:
-        slugs = common.domain_slugs(data.domains)
-        budgets[str(data.fold)] = {slugs[d]: data.budgets(d)._asdict() for d in data.domains if d != data.natural}
-    common.write_json(data.work / "splits" / "budgets.json", {"folds": budgets})
+        return list(read_mixtures(args, data))
+    if args.domains or args.test_domain or args.export_tsv:
+        return [common.parse_mixture(args, data)]
+    stored = {config["mixture"]["name"]: config["mixture"] for config in runs if config.get("fold", 0) == data.fold}
+    return [Mixture(**fields) for fields in stored.values()]
 
 
 def main() -> None:
     args = parse_args()
-    if args.export_tsv and len(args.fold) > 1:
-        raise UserError("--export-tsv takes one --fold")
+    if args.export_tsv and (args.table or len(args.fold) > 1):
+        raise UserError("--export-tsv takes one mixture and one --fold")
     folds = [Domains(args.work, args.data_root, fold) for fold in args.fold]
-    if args.budgets:
-        write_budgets(folds)
-        return
-    bases = common.open_bases(args)
+    present = sorted(args.work.glob(f"manifests/{common.BASE_PREFIX}*/manifest.json"))
+    bases = common.open_bases(args) or [Manifest(args.work, path.parent.name, args.data_root) for path in present]
+    runs = [common.read_json(path.with_name("config.json")) for path in args.work.glob("runs/*/*.pt")]
+    runs = [config for config in runs if config["data"]["domains"] == folds[0].info["digest"] and config["mixture"]]
 
     # Every fault comes before any write.
-    manifests: dict[str, Manifest] = {}
-    chosen, impossible = [], []
+    splits, sketches = [], None
     for data in folds:
-        manifests["domains"] = data
-        for mixture in asked_for(args, data):
-            if mixture.imagenet_sketch and "imagenet-sketch" not in manifests:
-                manifests["imagenet-sketch"] = Manifest(args.work, "imagenet-sketch", args.data_root)
-            try:
-                rows = choose_rows(mixture, data, manifests)
-            except TooSmall as error:
-                if not args.skip_impossible:
-                    raise
-                impossible.append((mixture, str(error), data))
-                continue
-            chosen.append((mixture, {manifests[name]: numbers for name, numbers in rows.items()}, data))
+        for mixture in asked_for(args, data, runs):
+            if mixture.imagenet_sketch and not sketches:
+                sketches = Manifest(args.work, "imagenet-sketch", args.data_root)
+            own = [config for config in runs if config["mixture"]["name"] == mixture.name]
+            splits.append(
+                make_split(mixture, data, sketches if mixture.imagenet_sketch else None, own, args.keep_copies)
+            )
 
     with common.lock(args.work / "splits" / ".lock", wait=True):
-        for mixture, reason, data in impossible:
-            write_gap(mixture, reason, data)
-        for mixture, sources, data in chosen:
-            if args.export_tsv:
-                export_tsv(args.export_tsv, {base: np.arange(len(base)) for base in bases} | sources, mixture.captions)
-            write_mixture(mixture, sources, data)
+        if args.export_tsv:
+            mixture, data, rows, drop = splits[0]
+            base_rows = {base: training_rows(base, data, drop) for base in bases if args.base != "none"}
+            export_tsv(args.export_tsv, base_rows | rows, mixture.captions)
         for data in folds:
-            for base in bases:
-                write_audit(common.in_fold(base.name, data.fold), {base: None}, None, data)
+            for manifest in filter(None, [data, sketches, *bases]):
+                write_copies(manifest, data, not args.keep_copies)
+        for split in splits:
+            write_split(split)
 
 
 if __name__ == "__main__":

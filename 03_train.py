@@ -4,8 +4,7 @@
     python 03_train.py --base none --domains photo,sketch --test-domain sketch --model RN-tiny --batch-size 64
 
 The result depends on --batch-size and --micro-batch, but not on how many processes or workers share the work.
-The default micro-batch shrinks if a process's share of the batch is smaller; that gets a warning. Run the same
-command again to resume.
+Run the same command again to resume. A run that has begun goes on only with the same settings, data and behaviour.
 
 Reads WORK/manifests and WORK/splits. Writes config.json, log.jsonl, last.pt, epochs/N.pt, a copy of the code,
 and at the end model.pt, in WORK/runs/NAME. The models and the objectives are in common.py.
@@ -32,6 +31,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import open_clip
 import timm
 import torch
 import torch.distributed as dist
@@ -83,7 +83,7 @@ SETTINGS = {
     "weight_decay": Setting(0.2, {"type": POSITIVE}),
     "beta2": Setting(0.999, {"type": common.number(float, 0, 0.999999)}),
     "eps": Setting(1e-8, {"type": POSITIVE}),
-    "micro_batch": Setting(128, {"type": COUNT, "help": "what BatchNorm sees"}),
+    "micro_batch": Setting(128, {"type": COUNT, "help": "what BatchNorm sees; at most a process's share"}),
     "crop": Setting(0.9, {"type": common.number(float, 0, 1), "help": "a crop's least area; 0: no crop"}),
     "augment": Setting("none", {"type": augmentations, "help": f"some of {','.join(AUGMENTATIONS)}"}),
     "negatives": Setting("all", {"choices": ["all", "same-domain"], "help": "the pairs that the loss contrasts"}),
@@ -92,35 +92,34 @@ SETTINGS = {
     "seed": Setting(0, {"type": common.number(int, 0, 2**32)}),
 }
 # The optimiser's defaults give way to those of the base set, then of the tower, then of the objective.
-DEFAULTS = {
-    name: SETTINGS[name].default for name in ("epochs", "batch_size", "lr", "warmup", "weight_decay", "beta2", "eps")
-}
 WEB_BASES, WEB_DEFAULTS = ("cc3m", "cc12m"), {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
 VIT_DEFAULTS = {"beta2": 0.98, "eps": 1e-6}
 BRIEF_SECONDS = 20  # epochs shorter than this share a checkpoint, which would be a twentieth of a tiny run's time
 STUCK_MINUTES = 10  # the longest that one process waits for another in training
 CROP_RATIOS = (3 / 4, 4 / 3)
-RESIDENT_SIDE, RESIDENT_SHARE = 128, 0.25  # a dataset stays on a GPU if its images are this small, and fit this share
 BLOCKS = ("Bottleneck", "ResidualAttentionBlock", "SwinTransformerBlock")
-
-Batch = tuple[Tensor, ...]  # uint8 images [n, h, w, 3], then target_kinds: tokens [n, context], labels [n], domains [n]
-
-# Forks import these from here.
-BlipHeads, SUPERVISED_DEFAULTS = common.BlipHeads, common.Supervised.defaults
-MICRO_BATCH, SUPERVISED_MICRO_BATCH = SETTINGS["micro_batch"].default, SUPERVISED_DEFAULTS["micro_batch"]
+PROBE_STEPS, PROBE_TOLERANCE = 9, 1e-3  # see probe. docs/make.md has the differences that were measured
+CODE = {path.name: path.read_bytes() for path in (Path(__file__), Path(common.__file__))}  # as it was at the start
 
 # ---- Data --------------------------------------------------------------------------------------------------------
 
 
-def open_data(args: argparse.Namespace, data: Domains, mixture: Mixture) -> dict[Manifest, Any]:
-    """The rows to train on, by manifest: all of the base set, then the mixture's."""
-    sources: dict[Manifest, Any] = {base: range(len(base)) for base in common.open_bases(args)}
-    path, remedy = args.work / "splits" / f"{mixture.name}.json", "run 02_make_splits.py with the same mixture flags"
-    split = common.read_json(path, remedy)
+class Batch(NamedTuple):
+    """A micro-batch, as it is loaded. What neither the objective's `targets` nor --negatives asks for is None."""
+
+    images: Tensor  # uint8 [n, h, w, 3]
+    tokens: Any = None  # [n, context]
+    labels: Any = None  # [n]
+    domains: Any = None  # [n]
+
+
+def mixture_rows(args: argparse.Namespace, data: Domains, mixture: Mixture, split: Json) -> dict[Manifest, Any]:
+    """By manifest."""
+    sources, remedy = {}, "run 02_make_splits.py with the same mixture flags"
     for name, rows in split["rows"].items():
         manifest = data if name == "domains" else Manifest(args.work, name, args.data_root)
-        if split["manifests"][name] != manifest.info["digest"] or common.make_mixture(**split["mixture"]) != mixture:
-            raise UserError(f"{path} was made from other data than {manifest.folder}: {remedy}")
+        if split["manifests"][name] != manifest.info["digest"] or Mixture(**split["mixture"]) != mixture:
+            raise UserError(f"the split {mixture.name} was made from other data than {manifest.folder}: {remedy}")
         sources[manifest] = np.array(rows, np.int64)
 
     # The study rests on these rows, so they are checked here too, whatever made the file.
@@ -130,8 +129,36 @@ def open_data(args: argparse.Namespace, data: Domains, mixture: Mixture) -> dict
         forbidden |= (data.domain[rows] == data.domains.index(mixture.test_domain)) & data.held_out[data.label[rows]]
     if forbidden.any():
         paths = [data[row]["path"] for row in rows[forbidden]]
-        raise UserError(f"{path} holds withheld images; {remedy}:{common.listing(paths)}")
+        raise UserError(f"the split {mixture.name} holds withheld images; {remedy}:{common.listing(paths)}")
     return sources
+
+
+def without_copies(base: Manifest, data: Domains) -> Any:
+    """A base set's rows, less those that stage 02 found to be copies of held-out images."""
+    path, made_from = common.copies_file(base, data)
+    if not common.is_current(path, made_from):
+        raise UserError(
+            f"{base.name} has not been searched for copies of the held-out images: "
+            f"run 02_make_splits.py --base {base.name.removeprefix(common.BASE_PREFIX)} --fold {data.fold}"
+        )
+    copies = common.read_json(path)["rows"]
+    return np.delete(np.arange(len(base)), copies) if copies else range(len(base))
+
+
+def open_data(
+    args: argparse.Namespace, data: Domains, mixture: Mixture, saved: Json | None
+) -> tuple[dict[Manifest, Any], bool]:
+    """The rows to train on, by manifest: the base set's, then the mixture's. Also whether the base set loses copies."""
+    bases = common.open_bases(args)
+    path = args.work / "splits" / f"{mixture.name}.json"
+    split = common.read_json(path, "run 02_make_splits.py with the same mixture flags")
+    sources = mixture_rows(args, data, mixture, split)
+    drop = mixture.withholds(data.domains) and split.get("copies") != "kept"
+    if saved:  # a run keeps the rows that it began with
+        drop = saved.get("drops_copies", False)
+    elif drop and "copies" not in split and any(common.find_copies(*own, data)[0] for own in sources.items()):
+        raise UserError(f"{path} holds copies of withheld images: run 02_make_splits.py with the same mixture flags")
+    return {base: without_copies(base, data) if drop else range(len(base)) for base in bases} | sources, drop
 
 
 def output_labels(sources: dict[Manifest, Any], data: Domains) -> tuple[dict[str, list[int]], int]:
@@ -175,15 +202,6 @@ def tokenize(model_name: str, caption: str) -> Tensor:
     return common.tokenizer(model_name)([caption])[0]
 
 
-@functools.cache
-def cache_offsets(shard: Path) -> np.ndarray:
-    return np.load(shard.with_suffix(".npy"), mmap_mode="r")
-
-
-def as_tensor(image: Image.Image) -> Tensor:
-    return torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(image.height, -1, 3).permute(2, 0, 1)
-
-
 def augment(pixels: Tensor, names: list[str], seed: int) -> Tensor:
     """uint8 [h, w, 3]. torchvision draws from the global generator, which each forward pass seeds again."""
     torch.default_generator.manual_seed(seed)
@@ -200,12 +218,10 @@ class Samples:
         self, sources: dict[Manifest, Any], args: argparse.Namespace, size: tuple[int, int], labels: Json | None = None
     ) -> None:
         self.sources, self.args, self.size, self.labels = list(sources.items()), args, size, labels
-        self.resident_sizes: np.ndarray | None = None  # [samples, (width, height)], once a Resident has the pixels
-        self.shards = {manifest.name: manifest.cache_shards() for manifest in sources}
         for manifest in sources:
             if not args.image_cache:
                 _ = manifest.root  # found once, not by each worker
-            elif not all(path.exists() for path in self.shards[manifest.name]):
+            elif not manifest.cache(scaled=True):
                 raise UserError(f"{manifest.name} has no image cache: run 01_build_captions.py cache {manifest.name}")
 
     def locate(self, number: int) -> tuple[Manifest, int]:
@@ -215,33 +231,19 @@ class Samples:
             number -= len(rows)
         raise IndexError(number)
 
-    def pixels(self, manifest: Manifest, row: int) -> Tensor:
-        """uint8 [3, h, w], channels last."""
-        if not self.args.image_cache and manifest.decoded:
-            return torch.from_numpy(manifest.pixels(row).copy()).permute(2, 0, 1)
-        if not self.args.image_cache:
-            return as_tensor(manifest.read_image(row))
-        shard, i = self.shards[manifest.name][row // common.CACHE_SHARD], row % common.CACHE_SHARD
-        try:
-            start, end = cache_offsets(shard)[i : i + 2].tolist()
-            return as_tensor(common.decode_image(manifest.read_part(shard, start, end - start)))
-        except (OSError, ValueError) as error:
-            raise UserError(f"{shard} is damaged ({error}): delete it and rerun 01_build_captions.py cache") from error
-
-    def box(self, epoch: int, number: int, width: int, height: int) -> tuple[int, int, int, int]:
-        if not self.args.crop:
-            return 0, 0, width, height
-        return crop_box(width, height, self.args.crop, random.Random(f"{self.args.seed} {epoch} {number}"))
+    def pixels(self, number: int) -> np.ndarray:
+        manifest, row = self.locate(number)
+        return manifest.pixels(row, scaled=self.args.image_cache)
 
     def image(self, epoch: int, number: int) -> Tensor:
-        """uint8 [h, w, 3], cropped and resized. If the images are resident, only the sample's number and its box."""
-        if self.resident_sizes is not None:
-            return torch.tensor([number, *self.box(epoch, number, *self.resident_sizes[number].tolist())])
-        pixels = self.pixels(*self.locate(number))
-        left, top, w, h = self.box(epoch, number, pixels.shape[2], pixels.shape[1])
-        pixels = pixels[:, top : top + h, left : left + w]
+        """uint8 [h, w, 3], cropped and resized."""
+        whole = self.pixels(number)
+        if self.args.crop:
+            rng = random.Random(f"{self.args.seed} {epoch} {number}")
+            left, top, width, height = crop_box(whole.shape[1], whole.shape[0], self.args.crop, rng)
+            whole = whole[top : top + height, left : left + width]
         # torch's uint8 resize follows Pillow's filter, several times faster if the channels are last.
-        pixels = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+        pixels = torch.from_numpy(whole.copy())[None].permute(0, 3, 1, 2)
         pixels = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
         if self.args.augment == "none":
             return pixels
@@ -267,71 +269,10 @@ class Samples:
 
     def __getitem__(self, key: tuple[int, list[int]]) -> Batch:
         epoch, numbers = key
-        batch = [torch.stack([self.image(epoch, number) for number in numbers])]
+        targets = {}
         for kind in target_kinds(self.args):
-            batch.append(torch.stack([self.target(kind, number) for number in numbers]))
-        return tuple(batch)
-
-
-def resize_weights(length: int, size: int) -> np.ndarray:
-    """[size, length]: the antialiased bicubic filter, in the fixed point that torch's uint8 resize uses on a CPU."""
-    scale = length / size
-    centres = scale * (np.arange(size) + 0.5)
-    x = np.abs((np.arange(length) - centres[:, None] + 0.5) * (1 / max(scale, 1)))
-    weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, np.where(x < 2, (((x - 5) * x + 8) * x - 4) * -0.5, 0))
-    weights /= weights.sum(1, keepdims=True)
-    bits = max(bits for bits in range(23) if int(0.5 + weights.max() * 2**bits) < 2**15)
-    return np.asarray(np.trunc(weights * 2**bits + np.copysign(0.5, weights)) / 2**bits)
-
-
-class Resident:
-    """A small training set on the device, where a whole micro-batch is cropped at once to the pixels of Samples.image.
-
-    In float64 the sums are exact, so the two agree to the bit.
-    """
-
-    def __init__(self, samples: Samples, device: torch.device) -> None:
-        images = [manifest.pixels(row) for manifest, rows in samples.sources for row in rows]
-        sizes = np.array([(image.shape[1], image.shape[0]) for image in images])
-        starts = np.cumsum([0, *sizes.prod(1)])[:-1]
-        self.pixels = torch.from_numpy(np.concatenate([image.reshape(-1, 3) for image in images])).to(device)
-        self.starts, self.widths = (torch.from_numpy(values.copy()).to(device) for values in (starts, sizes[:, 0]))
-        self.side = int(sizes.max())
-        self.vertical, self.horizontal = (self.filters(size).to(device) for size in samples.size)
-        samples.resident_sizes = sizes
-
-    def filters(self, size: int) -> Tensor:
-        """[a crop's length, size, side], with zeros beyond the crop."""
-        filters = np.zeros((self.side + 1, size, self.side))
-        for length in range(1, self.side + 1):
-            filters[length, :, :length] = resize_weights(length, size)
-        return torch.from_numpy(filters)
-
-    def crop(self, boxes: Tensor) -> Tensor:
-        """[n, (number, left, top, width, height)] -> uint8 [n, h, w, 3]."""
-        number, left, top, width, height = boxes.to(self.pixels.device, non_blocking=True).T
-        offsets = torch.arange(self.side, device=self.pixels.device)
-        row_starts = self.starts[number, None] + (top[:, None] + offsets) * self.widths[number, None]  # [n, side]
-        places = row_starts[:, :, None] + (left[:, None] + offsets)[:, None]
-        x = self.pixels[places.clamp_(max=len(self.pixels) - 1)].double()  # [n, side, side, 3]
-        x = torch.einsum("nwx,nyxc->nywc", self.horizontal[width], x).add_(0.5).floor_().clamp_(0, 255)
-        x = torch.einsum("nhy,nywc->nhwc", self.vertical[height], x).add_(0.5).floor_().clamp_(0, 255)
-        return x.to(torch.uint8).contiguous()
-
-
-def make_resident(samples: Samples, device: torch.device) -> Resident | None:
-    """Only a GPU outruns its loaders. Augmentation is torchvision's, an image at a time, so it stays with them."""
-    if device.type != "cuda" or samples.args.image_cache or samples.args.augment != "none":
-        return None
-    needed = 0
-    for manifest, rows in samples.sources:
-        if not manifest.decoded:
-            return None
-        places = manifest.decoded.places[rows]
-        if max(places["height"].max(initial=0), places["width"].max(initial=0)) > RESIDENT_SIDE:
-            return None
-        needed += 3 * int((places["height"] * places["width"]).sum())
-    return Resident(samples, device) if needed <= RESIDENT_SHARE * memory_available(device) else None
+            targets[kind] = torch.stack([self.target(kind, number) for number in numbers])
+        return Batch(torch.stack([self.image(epoch, number) for number in numbers]), **targets)
 
 
 def sample_order(rows: int, args: argparse.Namespace, first_step: int) -> Iterator[tuple[int, list[int]]]:
@@ -356,7 +297,10 @@ def full_name(init: str) -> str:
     is_file = Path(init).exists() or init.endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors"))
     if is_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         return init
-    return name if name.startswith("timm/") and timm.is_model(name.removeprefix("timm/")) else f"hf-hub:{name}"
+    # Many of open_clip's own models are kept under timm/, where timm would take their image towers alone.
+    is_clip = any(open_clip.get_pretrained_cfg(*own).get("hf_hub") == f"{name}/" for own in open_clip.list_pretrained())
+    is_tower = name.startswith("timm/") and timm.is_model(name.removeprefix("timm/")) and not is_clip
+    return name if is_tower else f"hf-hub:{name}"
 
 
 def timm_tower(init: str) -> str | None:
@@ -382,12 +326,14 @@ def starting_model(args: argparse.Namespace, outputs: int) -> Any:
     if args.init == "none":
         return common.create_model(args.model, args.objective, outputs)
     if tower := timm_tower(args.init):
+        common.note(f"{args.init} is an image tower, so the text tower starts at random")
         shape = architecture_of(args)
         vision = shape["vision_cfg"] | {"timm_model_pretrained": True}
         model = common.create_model(
             args.model, args.objective, outputs, embed_dim=shape["embed_dim"], vision_cfg=vision
         )
-        model.visual.preprocess_cfg |= {key: timm.get_pretrained_cfg_value(tower, key) for key in ("mean", "std")}
+        for key in ("mean", "std", "interpolation"):
+            model.visual.preprocess_cfg[key] = timm.get_pretrained_cfg_value(tower, key)
         return model
     model = common.create_model(args.model, args.objective, outputs, load_weights=False)
     source = common.load_outside(args.model, "" if args.init == args.model else args.init)
@@ -448,9 +394,6 @@ class Objective(nn.Module):
             if type(module).__name__ in BLOCKS:
                 module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
 
-    def target(self, batch: Batch, kind: str) -> Tensor | None:
-        return dict(zip(target_kinds(self.args), batch[1:], strict=True)).get(kind)
-
     def text_side(self, tokens: Tensor | None) -> Tensor | None:
         with common.autocast(self.device, self.args.precision):
             return None if tokens is None else common.encode_text(self.model, tokens)
@@ -460,12 +403,11 @@ class Objective(nn.Module):
         device = self.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(seed)  # random layers repeat on any process, and when recomputed
-        images = common.to_device(batch[0], device, self.model.visual.preprocess_cfg)
-        tokens, labels = self.target(batch, "tokens"), self.target(batch, "labels")
-        if labels is not None:
-            labels = labels.to(device, non_blocking=True)
+        images = common.to_device(batch.images, device, self.model.visual.preprocess_cfg)
+        labels, domains = (x if x is None else x.to(device, non_blocking=True) for x in (batch.labels, batch.domains))
+        micro_batch = common.MicroBatch(images, batch.tokens, texts, labels, domains)
         with common.autocast(device, self.args.precision):
-            unit, loss = self.method.encode(self.model, self.heads, common.MicroBatch(images, tokens, texts, labels))
+            unit, loss = self.method.encode(self.model, self.heads, micro_batch)
         return unit, torch.zeros((), device=device) if loss is None else loss
 
     def call(self, function: Any, *inputs: Any, keep: bool = False) -> Any:
@@ -482,33 +424,19 @@ class Objective(nn.Module):
         images, texts, losses = [], [], []
         for i, batch in enumerate(batches):
             seed = int(common.digest([self.args.seed, step, common.rank() * len(batches) + i]), 16)
-            text = self.call(self.text_side, self.target(batch, "tokens"))
+            text = self.call(self.text_side, batch.tokens)
             # The last micro-batch is the first to be backpropagated, so keeping it costs no extra memory.
             image, loss = self.call(self.image_side, batch, text, seed, keep=i == len(batches) - 1)
             images.append(image)
             texts.append(text)
             losses.append(loss)
         own = torch.stack(losses).mean()
-        labels = self.joined([self.target(batch, "labels") for batch in batches])
-        domains = self.joined([self.target(batch, "domains") for batch in batches])
-        ignored = None if domains is None else domains[:, None] != domains
-        shared = self.method.loss(
-            self.model, common.GlobalBatch(self.joined(images), self.joined(texts), labels, ignored)
-        )
+        labels = self.joined([batch.labels for batch in batches])
+        domains = self.joined([batch.domains for batch in batches])
+        ignored = domains[:, None] != domains if self.args.negatives == "same-domain" else None
+        whole = common.GlobalBatch(self.joined(images), self.joined(texts), labels, ignored, domains)
+        shared = self.method.loss(self.model, whole)
         return own if shared is None else own + shared
-
-    @torch.no_grad()
-    def check_negatives(self) -> None:
-        """A loss that overlooks batch.ignored would train as before, under another name."""
-        features = torch.eye(2, architecture_of(self.args)["embed_dim"], device=self.device)
-        features = F.normalize(features + 1, dim=-1)  # two samples that are hard to tell apart
-        labels = torch.arange(2, device=self.device)
-        losses = []
-        for ignored in (None, labels[:, None] != labels):
-            loss = self.method.loss(self.model, common.GlobalBatch(features, features, labels, ignored))
-            losses.append(None if loss is None else loss.item())
-        if losses[0] == losses[1]:
-            raise UserError(f"--negatives does nothing to {self.args.objective}, whose loss does not use batch.ignored")
 
 
 @contextlib.contextmanager
@@ -545,18 +473,15 @@ def activation_bytes(objective: Objective, length: int | None = None) -> tuple[f
         def total() -> int:
             return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
 
-        batch = [torch.zeros(n, *model.visual.image_size, 3, dtype=torch.uint8)]
-        for kind in kinds:
-            if kind == "tokens":  # captions with nothing in common
-                tokens = torch.arange(n * model.context_length).view(n, -1)
-                tokens[:, length or model.context_length :] = 0
-                batch.append(tokens)
-            else:
-                batch.append(torch.zeros(n, dtype=torch.long))
+        targets = {kind: torch.zeros(n, dtype=torch.long) for kind in kinds}
+        if "tokens" in kinds:  # captions with nothing in common
+            targets["tokens"] = torch.arange(n * model.context_length).view(n, -1)
+            targets["tokens"][:, length or model.context_length :] = 0
+        batch = Batch(torch.zeros(n, *model.visual.image_size, 3, dtype=torch.uint8), **targets)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)), buffers_unchanged(objective):
-            texts = objective.text_side(objective.target(tuple(batch), "tokens"))
+            texts = objective.text_side(batch.tokens)
             text = total()
-            objective.image_side(tuple(batch), texts, 0)
+            objective.image_side(batch, texts, 0)
         sizes = np.array([total() - text, text])
         saved.clear()
         return sizes
@@ -584,10 +509,6 @@ def choose_recompute(objective: Objective, share: int, memory: float, length: in
 # ---- Optimisation ------------------------------------------------------------------------------------------------
 
 
-def create_optimizer(objective: Objective, args: argparse.Namespace) -> torch.optim.Optimizer:
-    return objective.method.create_optimizer(objective, args)
-
-
 def learning_rate(step: int, steps: int, args: argparse.Namespace) -> float:
     if step < args.warmup:
         return float(args.lr * (step + 1) / args.warmup)
@@ -606,8 +527,6 @@ class Trainer:
         self.objective = Objective(self.model, args).to(device).train()
         if args.lock != "none":
             lock_tower(self.model, args.lock)
-        if args.negatives != "all":
-            self.objective.check_negatives()
         self.recompute = args.recompute
         if self.recompute == "auto":
             share = args.batch_size // common.world_size()
@@ -625,7 +544,7 @@ class Trainer:
         if common.world_size() > 1:
             # Given device_ids, it would move the inputs to the GPU, and the tokens must stay on the host.
             self.loss = nn.parallel.DistributedDataParallel(self.objective)
-        self.optimizer = create_optimizer(self.objective, args)
+        self.optimizer = self.objective.method.create_optimizer(self.objective, args)
         self.scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
         self.parts: Json = {"weights": self.objective, "optimizer": self.optimizer, "scaler": self.scaler}
 
@@ -656,6 +575,57 @@ class Trainer:
         common.save_tensors(path, {name: value.cpu().contiguous() for name, value in self.model.state_dict().items()})
 
 
+# ---- What the code does ------------------------------------------------------------------------------------------
+
+
+class ProbeSamples(Samples):
+    """Fixed images of four classes in three domains."""
+
+    def pixels(self, number: int) -> np.ndarray:
+        return common.probe_pixels(number)
+
+    def target(self, kind: str, number: int) -> Tensor:
+        if kind == "tokens":
+            return tokenize(self.args.model, f"{common.HELD_OUT[number % 4]}, in style {number % 3}")
+        return torch.tensor(number % 4 if kind == "labels" else number % 3)
+
+
+def miniature(settings: Json) -> list[float]:
+    """The whole schedule in a few steps of a tiny tower: each step's loss, and how far each matrix of weights moved."""
+    args = parse_args(["--base", "none", "--recompute", "never"])
+    vars(args).update(settings, model="ViT-tiny", init="none", seed=0, precision="fp32", batch_size=12, micro_batch=6)
+    args.epochs, args.warmup = PROBE_STEPS, min(args.warmup, 2)
+    args.lr = 1e-3  # a run's own rate is recorded, and a high one would magnify the rounding
+    samples, trainer = ProbeSamples({}, args, (32, 32)), Trainer(args, torch.device("cpu"), outputs=4)
+    matrices = [(weights, weights.detach().clone()) for weights in trainer.objective.parameters() if weights.ndim > 1]
+    numbers = []
+    for step, keys in enumerate(common.chunks(list(sample_order(args.batch_size, args, 0)), 2)):
+        loss, _ = trainer.step([samples[key] for key in keys], step, learning_rate(step, PROBE_STEPS, args))
+        numbers.append(loss.item())
+    numbers += [(now.detach() - before).norm().item() for now, before in matrices]
+    # In logarithms the tolerance is relative. The offset keeps a value near zero from magnifying its rounding.
+    return [round(math.log(abs(number) + 1e-4) / PROBE_TOLERANCE, 2) for number in numbers]
+
+
+def probe(settings: Json) -> list[float]:
+    """Numbers that change if the code would train otherwise under these settings, and not if only its text changes."""
+    alone = common.ALONE.set(True)
+    try:
+        numbers = miniature(settings)
+        if settings["negatives"] != "all" and numbers == miniature(settings | {"negatives": "all"}):
+            raise UserError(f"--negatives does nothing to {settings['objective']}, whose loss ignores batch.ignored")
+        return json.loads(json.dumps(numbers, allow_nan=False))
+    except (RuntimeError, ValueError, AttributeError, IndexError, KeyError, AssertionError):
+        # A loss may need its own tower or batch. Then the text stands in, and any edit counts as a change.
+        return [2.0 * digit for digit in code_version().encode()]
+    finally:
+        common.ALONE.reset(alone)
+
+
+def code_version() -> str:
+    return common.digest({name: text.hex() for name, text in CODE.items()})
+
+
 # ---- The run's settings ------------------------------------------------------------------------------------------
 
 
@@ -680,12 +650,9 @@ def resolve_settings(args: argparse.Namespace, saved: Json | None, device: torch
         defaults |= VIT_DEFAULTS
     defaults |= common.find_objective(args.objective).defaults
 
-    world, usual = common.world_size(), defaults["micro_batch"]
-    share = (args.batch_size or defaults["batch_size"]) // world
-    defaults["micro_batch"] = max(1, min(share, usual))
+    share = (args.batch_size or defaults["batch_size"]) // common.world_size()
+    defaults["micro_batch"] = max(1, min(share, defaults["micro_batch"]))
     defaults["precision"] = best_precision(device)
-    if world > 1 and share < usual and not (saved or args.micro_batch):
-        common.warn(f"--micro-batch is only {share} on {world} processes: pass the same to runs that you compare")
 
     if saved:  # a resumed run keeps what depends on the hardware, and its behaviour where it predates a setting
         defaults |= {name: value for name, value in implied()["args"].items() if name not in saved["args"]}
@@ -723,14 +690,50 @@ def refuse_changes(saved: Json, config: Json, folder: Path) -> None:
         before, now = (implied().get(part, {}) | own[part] for own in (saved, config))
         for key in before | now:
             old, new = before.get(key), now.get(key)
+            if part == "data" and key == "init" and old == saved["args"].get("init"):
+                continue  # it recorded only their name, and is taken as it is
             if old != new:
                 name = common.flag_of(key) if part == "args" else f"{part} ({key})"
                 changes.append(f"{name}: was {old}, now {new}")
     if changes:
         raise UserError(
-            f"{folder} holds a run with other settings. Restore them, or train elsewhere "
-            f"(--out, or WORK= with Make):{common.listing(changes)}"
+            f"{folder} holds a run with other settings, data or starting weights. Restore them, move that folder "
+            f"away, or train elsewhere (--out, or WORK= with Make):{common.listing(changes)}"
         )
+    if not common.same_behaviour(saved.get("behaviour", config["behaviour"]), config["behaviour"]):
+        raise UserError(
+            f"the code no longer trains as it did for {folder}, whose code/ has a copy. Restore the code, give the "
+            "new method a name of its own, or train elsewhere (--out, or WORK= with Make). If the change does not "
+            "matter, keep the runs with `make accept` and the same WORK, or this one with --accept-code"
+        )
+
+
+def read_saved(folder: Path) -> Json | None:
+    """The config of the run that is in `folder`, unless that has nothing to lose."""
+    if not any((folder / name).exists() for name in ("last.pt", "model.pt", "eval.json", "analysis")):
+        return None
+    saved = common.read_json(folder / "config.json", "choose another --out")
+    if "pretrained" in saved or not any(folder.glob("*.pt")):
+        raise UserError(f"{folder} holds results but no weights trained here: delete it, or choose another --out")
+    return saved
+
+
+def check_run(
+    args: argparse.Namespace, data: Domains, device: torch.device, probe: Callable[[Json], list[float]]
+) -> tuple[Json, dict[Manifest, Any]]:
+    """The config and the rows of the run in args.out. If it has begun, it must go on as it began. Writes nothing."""
+    mixture, saved = common.parse_mixture(args, data), read_saved(args.out)
+    resolve_settings(args, saved, device)
+    sources, drops_copies = open_data(args, data, mixture, saved)
+    check_start(args)
+    config = describe_run(args, mixture, sources, data)
+    config |= {"drops_copies": drops_copies, "behaviour": probe(config["args"]), "code": []}
+    if not saved:
+        return config, sources
+    if args.accept_code:
+        saved["behaviour"] = config["behaviour"]
+    refuse_changes(saved, config, args.out)
+    return saved, sources
 
 
 def check_batches(args: argparse.Namespace, rows: int) -> None:
@@ -761,15 +764,12 @@ def provenance(device: torch.device) -> Json:
     }
 
 
-def write_config(folder: Path, config: Json, code: dict[str, bytes]) -> None:
-    """With a copy of the code, so that the report can tell how two runs' code differs, with or without git."""
-    version = common.digest({name: text.hex() for name, text in code.items()})
-    for name, text in code.items():
-        common.write_bytes(folder / "code" / version / name, text)
-    versions = config.get("code", [None])  # None: it was begun by code that left no copy
-    if version not in versions:
-        versions = [*versions, version]
-    common.write_json(folder / "config.json", config | {"code": versions})
+def write_config(folder: Path, config: Json) -> None:
+    """With a copy of the code, to compare with or go back to, whether or not it is in git."""
+    for name, text in CODE.items():
+        common.write_bytes(folder / "code" / code_version() / name, text)
+    versions = [*config.get("code", [None]), code_version()]  # None: it was begun by code that left no copy
+    common.write_json(folder / "config.json", config | {"code": list(dict.fromkeys(versions))})
 
 
 # ---- The loop ----------------------------------------------------------------------------------------------------
@@ -875,14 +875,7 @@ def vote(stop: bool, save: bool) -> tuple[bool, bool]:
     return any(stops), any(saves)
 
 
-def train(
-    trainer: Trainer,
-    samples: Samples,
-    rows: int,
-    args: argparse.Namespace,
-    stop: threading.Event,
-    resident: Resident | None = None,
-) -> None:
+def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespace, stop: threading.Event) -> None:
     folder = args.out
     per_epoch = rows // args.batch_size
     steps = per_epoch * args.epochs
@@ -900,15 +893,15 @@ def train(
     if step == 0:
         snapshot_if_due(step)
     log, saved_at, has_saved = Log(entries, trainer, args), time.monotonic(), False
-    loader = common.load(samples, sample_order(rows, args, step), args.workers, trainer.objective.device)
+    loader = common.load(
+        samples, sample_order(rows, args, step), args.workers, trainer.objective.device, outlast_sigterm=True
+    )
     bar = common.progress(None, folder.name, total=steps, initial=step, unit="step", delay=0, leave=True)
     with bar, contextlib.closing(loader):  # type: ignore[type-var]
         while step < steps:
             # Step.
             with log.waiting(), common.together():
                 batches = [next(loader) for _ in range(micro_batches)]
-            if resident:
-                batches = [(resident.crop(boxes), *targets) for boxes, *targets in batches]
             lr = learning_rate(step, steps, args)
             log.pending.append(trainer.step(batches, step, lr))
             step += 1
@@ -970,6 +963,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         default="auto",
         help="which activations to recompute, to save memory (default: as few as fit)",
     )
+    group.add_argument("--accept-code", action="store_true", help="keep this run, though the code now trains otherwise")
     group.add_argument("--compile", action="store_true", help="torch.compile the image tower")
     group.add_argument("--snapshot-every", type=WHOLE, default=1, metavar="EPOCHS", help="0: no snapshots")
     group.add_argument("--save-minutes", type=POSITIVE, default=15, help="save last.pt this often within an epoch")
@@ -988,16 +982,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def read_saved(folder: Path) -> Json | None:
-    """The config of the run that is in `folder`, unless that has nothing to lose."""
-    if not any((folder / name).exists() for name in ("last.pt", "model.pt", "eval.json", "analysis")):
-        return None
-    saved = common.read_json(folder / "config.json", "choose another --out")
-    if "pretrained" in saved or not any(folder.glob("*.pt")):
-        raise UserError(f"{folder} holds results but no weights trained here: delete it, or choose another --out")
-    return saved
-
-
 def open_samples(args: argparse.Namespace, sources: dict[Manifest, Any], data: Domains) -> tuple[Samples, int]:
     """The training set, and its number of labels if the objective has any."""
     labels, outputs = None, 0
@@ -1014,26 +998,18 @@ def open_samples(args: argparse.Namespace, sources: dict[Manifest, Any], data: D
 def main() -> None:
     args = parse_args()
     device = common.launch(asked=args.device)
-    code = {path.name: path.read_bytes() for path in (Path(__file__), Path(common.__file__))}
-
-    # Which run is this?
     with common.together():
         data = Domains(args.work, args.data_root, args.fold)
-        mixture = common.parse_mixture(args, data)
-        sources = open_data(args, data, mixture)
-        folder = args.out = args.out or args.work / "runs" / common.run_name(args, mixture)
+        folder = args.out = args.out or args.work / "runs" / common.run_name(args, common.parse_mixture(args, data))
 
     with contextlib.ExitStack() as held:
-        on_leader(held.enter_context, common.lock(folder / ".train.lock"))
-
-        # If it has begun, it must go on as it began.
+        # The lock lies beside the run, so that a refused command leaves no folder.
+        on_leader(held.enter_context, common.lock(folder.resolve().with_name(f".{folder.resolve().name}.lock")))
         with common.together():
-            saved = read_saved(folder)
-            resolve_settings(args, saved, device)
-            config = describe_run(args, mixture, sources, data)
-            if saved:
-                refuse_changes(saved, config, folder)
+            config, sources = check_run(args, data, device, probe)
         if (folder / "model.pt").exists():
+            if args.accept_code:
+                on_leader(write_config, folder, config)
             common.say(f"{folder} is already trained")
             return
 
@@ -1041,7 +1017,6 @@ def main() -> None:
         rows = config["data"]["rows"]
         with common.together():
             check_batches(args, rows)
-            check_start(args)
             if args.tensorboard:
                 common.require_package("tensorboard")
             samples, outputs = open_samples(args, sources, data)
@@ -1053,19 +1028,17 @@ def main() -> None:
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         torch.backends.cudnn.benchmark = True
-        resident = make_resident(samples, device)  # first, so that the trainer sees the memory that is left
         trainer = Trainer(args, device, outputs, usual_length(samples))
         common.say(
             f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {trainer.recompute}"
-            + (", images on the device" if resident else "")
         )
-        config |= {"implied": implied(), "outputs": outputs, "steps": steps, "code": []} | provenance(device)
+        about = {"implied": implied(), "outputs": outputs, "steps": steps} | provenance(device)
         if args.init != "none":
-            config["preprocess"] = trainer.model.visual.preprocess_cfg
-        on_leader(write_config, folder, saved or config, code)
+            about["preprocess"] = trainer.model.visual.preprocess_cfg
+        on_leader(write_config, folder, about | config)  # a resumed run keeps the record of its start
         common.limit_waits(STUCK_MINUTES)
         try:
-            train(trainer, samples, rows, args, stop, resident)
+            train(trainer, samples, rows, args, stop)
         except torch.OutOfMemoryError as error:
             raise UserError("out of device memory: rerun with --recompute micro-batches, or blocks") from error
 

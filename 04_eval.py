@@ -5,23 +5,28 @@
 
 Reads WORK/manifests and each run's weights. Writes predictions.npz, epochs/N.json and eval.json in the run's
 folder. Scores are fractions. The default precision is mixed fp16 on a GPU, and fp32 on a CPU.
+
+No run has trained on a cell that it withholds, so the final weights are scored on that cell's training images too.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 import common
 from common import Domains, Json, Manifest, Run, UserError
 
-IMAGENET = "/imagenet"  # a key that no domain, being a folder, can have
+IMAGENET = "/imagenet"  # a test set's name that no domain, being a folder, can have
+REST = "/rest"  # after a domain's name: the training images of its held-out classes
+PROBE_TOLERANCE = 1e-5  # of a score
 GROUP = 16  # checkpoints that are held on the device together, and share each decoded image
 PRETRAINED = "it started from pretrained weights, which may have seen the held-out cells"
 
@@ -33,9 +38,8 @@ class Checkpoint:
     run: Run
     snapshot: Path | None  # None: the final weights
     test_sets: list[str]
-    predictions: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # [images, top 5 + best held-out]
-    best_seen: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # [images]
-    margins: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # its score less the best held-out's
+    made_from: Json
+    predictions: dict[str, Json] = dataclasses.field(default_factory=dict)  # by test set: arrays, as in predictions.npz
 
 
 class Scorer:
@@ -56,13 +60,16 @@ class Scorer:
         return self.classify_imagenet(features) if test_set == IMAGENET else self.classify(features)
 
 
-def choose(logits: Tensor, held_out: Tensor) -> tuple[Tensor, ...]:
-    """From [n, classes]: the top five and the best held-out class, the best seen class, and the margin."""
+def choose(logits: Tensor, held_out: Tensor) -> dict[str, Tensor]:
+    """What is kept of the scores [n, classes]."""
     best_held_out = logits.masked_fill(~held_out, -torch.inf).max(1)
     best_seen = logits.masked_fill(held_out, -torch.inf).max(1)
-    top = logits.topk(min(5, logits.shape[1])).indices
-    predictions = torch.cat([top, best_held_out.indices[:, None]], 1)
-    return predictions.int(), best_seen.indices.int(), best_seen.values - best_held_out.values
+    return {
+        "top5": logits.topk(min(5, logits.shape[1])).indices.int(),
+        "among_held_out": best_held_out.indices.int(),
+        "among_seen": best_seen.indices.int(),
+        "margin": best_seen.values - best_held_out.values,
+    }
 
 
 @torch.no_grad()
@@ -81,22 +88,26 @@ def predict(
     batches = common.chunks(rows, args.batch_size or common.inference_batch(device, preprocess))
     loaded = common.load(common.EvalImages(manifest, preprocess), batches, args.workers, device)
     # Results stay on the device until the end, so that it is never waited for.
-    results: list[list[tuple[Tensor, ...]]] = [[] for _ in scorers]
+    results: list[list[dict[str, Tensor]]] = [[] for _ in scorers]
     for batch in common.progress(loaded, test_set.strip("/"), total=len(batches)):
         images = common.to_device(batch, device, preprocess)
         for scorer, found in zip(scorers, results, strict=True):
             logits = scorer.logits(images, test_set, args.precision)
-            found.append((*choose(logits, held_out), logits.isfinite().all(1)))
+            found.append(choose(logits, held_out) | {"finite": logits.isfinite().all(1)})
+    about = {"row": rows, "domain": manifest.index["domain"][rows], "label": manifest.index["label"][rows]}
     for scorer, found in zip(scorers, results, strict=True):
-        predictions, best_seen, margins, finite = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
-        if not finite.all():
-            advice = "" if args.precision == "fp32" else ": try --precision fp32"
+        arrays = {key: torch.cat([batch[key] for batch in found]).cpu().numpy() for key in found[0]}
+        if not arrays.pop("finite").all():
             raise UserError(
-                f"{scorer.checkpoint.run.folder} gives scores that are not finite in {args.precision}{advice}"
+                f"{scorer.checkpoint.run.folder} gives scores that are not finite in {args.precision}: "
+                "check its weights, or try --precision fp32"
             )
-        scorer.checkpoint.predictions[test_set] = predictions
-        scorer.checkpoint.best_seen[test_set] = best_seen
-        scorer.checkpoint.margins[test_set] = margins
+        scorer.checkpoint.predictions[test_set] = about | arrays
+
+
+def joined(parts: list[Json]) -> Json:
+    """Several test sets' predictions as one."""
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
 # ---- Metrics -----------------------------------------------------------------------------------------------------
@@ -125,42 +136,26 @@ def metrics(labels: np.ndarray, top: np.ndarray, classes: list[str]) -> Json | N
     }
 
 
-def domain_metrics(labels: np.ndarray, predictions: np.ndarray, data: Domains) -> Json:
-    top, among_held_out, held = predictions[:, :-1], predictions[:, -1], data.held_out[labels]
+def group_metrics(found: Json, held_out: np.ndarray, classes: list[str]) -> Json:
+    labels, top = found["label"], found["top5"]
+    held = held_out[labels]
     groups = {"held_out": held, "seen": ~held, "all": slice(None)}
-    result: Json = {name: metrics(labels[chosen], top[chosen], data.classes) for name, chosen in groups.items()}
+    result: Json = {name: metrics(labels[chosen], top[chosen], classes) for name, chosen in groups.items()}
     if result["held_out"]:  # these two tell a bias towards seen classes from a failure to recognise
-        result["held_out"]["predicted_as_seen"] = float(np.mean(~data.held_out[top[held, 0]]))
-        restricted = class_means(among_held_out[held] == labels[held], labels[held])
+        result["held_out"]["predicted_as_seen"] = float(np.mean(~held_out[top[held, 0]]))
+        restricted = class_means(found["among_held_out"][held] == labels[held], labels[held])
         result["held_out"]["balanced_top1_among_held_out"] = float(restricted.mean())
-    return result
-
-
-def ausuc(labels: np.ndarray, held: np.ndarray, right: np.ndarray, margins: np.ndarray) -> float | None:
-    """The area under the seen/held-out curve (Chao et al. 2016).
-
-    `held` marks the held-out classes' images, and `right` those that are right when only their own group competes.
-    As a threshold passes an image's margin, the image goes from its best seen class to its best held-out one.
-    """
-    if held.all() or not held.any():
-        return None
-    worth = right / np.bincount(labels)[labels]  # each image's part of its class's accuracy
-    _, step = np.unique(margins, return_inverse=True)  # images with equal margins move together
-    gained = np.bincount(step, worth * held) / len(np.unique(labels[held]))
-    lost = np.bincount(step, worth * ~held) / len(np.unique(labels[~held]))
-    seen_after = lost.sum() - lost.cumsum()
-    return float(np.clip((gained * (seen_after + lost / 2)).sum(), 0, 1))  # trapezoids
+    curve = common.seen_held_out_curve(found, held_out)
+    return result | {"ausuc": float(np.clip(np.trapezoid(*curve), 0, 1)) if curve else None}
 
 
 def score_domain(checkpoint: Checkpoint, domain: str, data: Domains) -> Json:
-    labels, predictions = data.label[data.rows(domain, train=False)], checkpoint.predictions[domain]
-    scores = {"withheld": checkpoint.run.config["withheld"][domain]} | domain_metrics(labels, predictions, data)
+    found = checkpoint.predictions[domain]
+    scores = {"withheld": checkpoint.run.config["withheld"][domain]} | group_metrics(found, data.held_out, data.classes)
+    if rest := checkpoint.predictions.get(domain + REST):
+        scores["held_out_whole"] = group_metrics(joined([found, rest]), data.held_out, data.classes)["held_out"]
     if checkpoint.run.init:
         scores["caveat"] = PRETRAINED
-    if domain in checkpoint.margins:
-        held = data.held_out[labels]
-        within_group = np.where(held, predictions[:, -1], checkpoint.best_seen[domain])
-        scores["ausuc"] = ausuc(labels, held, within_group == labels, checkpoint.margins[domain])
     return scores
 
 
@@ -169,9 +164,9 @@ def score(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None) -> J
     for name, predictions in checkpoint.predictions.items():
         if name == IMAGENET and imagenet:
             names = [f"{label} {name}" for label, name in enumerate(common.imagenet_classes())]
-            result["imagenet"] = metrics(imagenet.index["label"], predictions[:, :-1], names)
+            result["imagenet"] = metrics(predictions["label"], predictions["top5"], names)
             result["imagenet"]["digest"] = imagenet.info["digest"]
-        else:
+        elif name in data.domains:
             result["domains"][name] = score_domain(checkpoint, name, data)
     return result
 
@@ -185,40 +180,73 @@ def curve_point(result: Json, epoch: int) -> Json:
     return {"epoch": epoch, "domains": domains, "imagenet": result["imagenet"] and result["imagenet"]["balanced_top1"]}
 
 
+# ---- What scores are made from -----------------------------------------------------------------------------------
+
+
+@functools.cache
+@torch.no_grad()
+def probe(objective: common.Clip) -> list[float]:
+    """Numbers that change if the code would score otherwise: an untrained tiny model's scores, and some metrics."""
+    torch.manual_seed(0)
+    classes, held_out = list(common.HELD_OUT[:4]), np.arange(4) < 2
+    model = objective.wrap(common.create_model("RN-tiny"), len(classes)).eval()
+    preprocess, visual = model.visual.preprocess_cfg, common.for_inference(model.visual)
+    pixels = [common.eval_transform(preprocess)(Image.fromarray(common.probe_pixels(i))) for i in range(4)]
+    images = common.to_device(torch.from_numpy(np.stack(pixels)), torch.device("cpu"), preprocess)
+    numbers = objective.classifier(model, "RN-tiny", classes)(common.encode_image(visual, images)).flatten().tolist()
+
+    logits = torch.from_numpy(np.random.default_rng(0).normal(size=(30, 4)))
+    found = {key: values.numpy() for key, values in choose(logits, torch.from_numpy(held_out)).items()}
+    scores = group_metrics(found | {"label": np.arange(30) % 7 % 4}, held_out, classes)
+    numbers += [value for value in (scores | scores["held_out"]).values() if isinstance(value, float)]
+    return [round(number / PROBE_TOLERANCE, 2) for number in numbers]
+
+
+def made_from(run: Run, args: argparse.Namespace) -> Json:
+    """CLIP's way of scoring is always probed, so that runs of any two objectives have something to be compared by."""
+    record: Json = {"weights": run.weights_digest(), "precision": args.precision, "imagenet": None}
+    if args.imagenet and "tokens" in run.objective.targets:  # it needs a text tower
+        record["imagenet"] = Manifest(args.work, "imagenet-val").info["digest"]
+    record["behaviour of clip"] = probe(common.find_objective("clip"))
+    with contextlib.suppress(RuntimeError, AttributeError):  # a fork's way of scoring may need its own tower
+        record[f"behaviour of {run.config['args']['objective']}"] = probe(run.objective)
+    return record
+
+
+def unscored_snapshots(run: Run, args: argparse.Namespace, record: Json) -> list[Path]:
+    paths = sorted(run.folder.glob("epochs/*.pt"))
+    if args.final_only:  # the score before training is always wanted
+        paths = [path for path in paths if run.init and path.stem == "0"]
+    return [path for path in paths if not common.is_current(path.with_suffix(".json"), record)]
+
+
+def is_scored(run: Run, args: argparse.Namespace) -> bool:
+    """Would this command change nothing? Make asks."""
+    record = made_from(run, args)
+    whole = (run.folder / "predictions.npz").exists() and not unscored_snapshots(run, args, record)
+    return whole and common.is_current(run.folder / "eval.json", record)
+
+
 # ---- Files -------------------------------------------------------------------------------------------------------
 
 
 def checkpoints_to_score(run: Run, data: Domains, args: argparse.Namespace) -> list[Checkpoint]:
-    """The snapshots that have no matching result yet, then the final weights."""
-    domains = [domain for domain in data.domains if len(data.rows(domain, train=False))]
-    extra = [IMAGENET] if args.imagenet and "tokens" in run.objective.targets else []  # it needs a text tower
+    """The snapshots that have no current result, then the final weights."""
+    record, domains = made_from(run, args), [domain for domain in data.domains if len(data.rows(domain, train=False))]
+    extra = [IMAGENET] if record["imagenet"] else []
     tracked = [d for d in domains if run.test_domain is None or d in (run.test_domain, data.natural)]
-    pending = []
-    for path in sorted(run.folder.glob("epochs/*.pt")):
-        if args.final_only and not (run.init and path.stem == "0"):  # the score before training is always wanted
-            continue
-        done = common.read_json(path.with_suffix(".json")) if path.with_suffix(".json").exists() else None
-        if not done or done["precision"] != args.precision or (extra and done["imagenet"] is None):
-            pending.append(Checkpoint(run, path, tracked + extra))
-    return [*pending, Checkpoint(run, None, domains + extra)]
+    withheld = [domain + REST for domain in tracked if run.config["withheld"][domain]]
+    snapshots = [Checkpoint(run, path, tracked + extra, record) for path in unscored_snapshots(run, args, record)]
+    return [*snapshots, Checkpoint(run, None, domains + withheld + extra, record)]
 
 
-def write_predictions(checkpoint: Checkpoint, data: Domains, domains: list[str]) -> None:
-    rows = np.concatenate([data.rows(domain, train=False) for domain in domains])
-    predictions = np.concatenate([checkpoint.predictions[domain] for domain in domains])
-    arrays: dict[str, Any] = {
-        "format": common.FORMAT,
-        "row": rows,
-        "domain": data.domain[rows],
-        "label": data.label[rows],
-        "top5": predictions[:, :-1],
-        "among_held_out": predictions[:, -1],
-    }
-    if checkpoint.margins:
-        arrays["among_seen"] = np.concatenate([checkpoint.best_seen[domain] for domain in domains])
-        arrays["margin"] = np.concatenate([checkpoint.margins[domain] for domain in domains])
-    if IMAGENET in checkpoint.predictions:
-        arrays["imagenet_top5"] = checkpoint.predictions[IMAGENET][:, :-1]
+def write_predictions(checkpoint: Checkpoint, domains: list[str]) -> None:
+    found = checkpoint.predictions
+    arrays = {"format": common.FORMAT} | joined([found[domain] for domain in domains])
+    if rests := [found[domain + REST] for domain in domains if domain + REST in found]:
+        arrays |= {f"rest_{key}": values for key, values in joined(rests).items()}
+    if IMAGENET in found:
+        arrays["imagenet_top5"] = found[IMAGENET]["top5"]
     with common.atomic(checkpoint.run.folder / "predictions.npz") as file:
         np.savez_compressed(file, **arrays)
 
@@ -248,20 +276,27 @@ def write_board(run: Run, curve: list[Json]) -> None:
 
 def save(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None, precision: str) -> None:
     run, result = checkpoint.run, score(checkpoint, data, imagenet)
+    about = {"precision": precision, "made_from": checkpoint.made_from}
     if checkpoint.snapshot:
         point = curve_point(result, int(checkpoint.snapshot.stem))
-        common.write_json(checkpoint.snapshot.with_suffix(".json"), point | {"precision": precision})
+        common.write_json(checkpoint.snapshot.with_suffix(".json"), point | about)
         return
-    write_predictions(checkpoint, data, list(result["domains"]))
-    curve = sorted(map(common.read_json, run.folder.glob("epochs/*.json")), key=lambda point: point["epoch"])
+    (run.folder / "eval.json").unlink(missing_ok=True)  # it vouches for the predictions
+    write_predictions(checkpoint, list(result["domains"]))
+    curve = []
+    for path in sorted(run.folder.glob("epochs/*.json"), key=lambda path: int(path.stem)):
+        point = common.read_json(path)
+        # A pruned snapshot cannot be scored again, and its point must not pass for one of today's way of scoring.
+        scored_by = point.pop("made_from", checkpoint.made_from)["behaviour of clip"]
+        if common.same_behaviour(scored_by, checkpoint.made_from["behaviour of clip"]):
+            curve.append(point)
     curve.append(curve_point(result, run.config["args"].get("epochs", 0)))
-    about = {"test_set": data.info["digest"], "precision": precision}
     if run.init:
         before = next((point for point in curve if point["epoch"] == 0), None)
         result["init"] = {"weights": run.init, "caveat": PRETRAINED, "before_training": before}
     if (run.folder / "tensorboard").is_dir():
         write_board(run, curve)
-    common.write_json(run.folder / "eval.json", about | result | {"epochs": curve})
+    common.write_json(run.folder / "eval.json", {"test_set": data.info["digest"]} | result | {"epochs": curve} | about)
     common.say(summary(run.folder.name, result))
 
 
@@ -270,9 +305,15 @@ def evaluate(
 ) -> None:
     """Score runs of one fold."""
     test_sets: dict[str, tuple[Manifest, np.ndarray]] = {d: (data, data.rows(d, train=False)) for d in data.domains}
+    for domain in data.domains:
+        rows = data.held_out_rows(domain)
+        if data.train[rows].any():
+            test_sets[domain + REST] = data, rows[data.train[rows]]
     if imagenet:
         test_sets[IMAGENET] = imagenet, np.arange(len(imagenet))
     checkpoints = [checkpoint for run in runs for checkpoint in checkpoints_to_score(run, data, args)]
+    args = argparse.Namespace(**vars(args))
+    args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
     for group in common.chunks(checkpoints, GROUP):
         by_preprocessing: dict[str, list[Scorer]] = {}
         for checkpoint in group:
@@ -284,20 +325,17 @@ def evaluate(
                     predict(wanted, name, manifest, rows, device, args)
         for checkpoint in group:
             save(checkpoint, data, imagenet, args.precision)
-            for arrays in (checkpoint.predictions, checkpoint.best_seen, checkpoint.margins):
-                arrays.clear()
+            checkpoint.predictions.clear()
 
 
-def parse_args() -> argparse.Namespace:
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = common.new_parser(__doc__)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
     parser.add_argument("--imagenet", action="store_true", help="also score ImageNet validation (not supervised runs)")
     parser.add_argument("--final-only", action="store_true", help="leave the snapshots unscored")
     common.add_inference_args(parser)
     parser.set_defaults(precision=None)
-    args = parser.parse_args()
-    args.precision = args.precision or ("fp16" if args.device != "cpu" and torch.cuda.is_available() else "fp32")
-    return args
+    return parser.parse_args(argv)
 
 
 def main() -> None:

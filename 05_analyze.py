@@ -13,6 +13,7 @@ circuits save their work as they go, and a rerun continues it.
 """
 
 import argparse
+import ast
 import collections
 import contextlib
 import copy
@@ -48,6 +49,7 @@ KEPT_ONE_IN = 10  # channels of a layer that are in the circuit
 EDGES_PER_NODE = 3
 WL_ROUNDS = (1, 2, 3)
 RANDOM_CIRCUITS = 3
+CODE = common.digest(ast.dump(ast.parse(Path(__file__).read_bytes())))  # comments and layout do not count
 
 Layer = Callable[[Tensor], Tensor]
 Graph = tuple[Sequence[str], Sequence[Sequence[str]]]  # nodes, edges
@@ -527,6 +529,11 @@ class Subject:
         return finite(torch.cat(found))
 
 
+def version(run: Run) -> str:
+    """It is in the names of the files of unfinished work, so that other weights, code or prompts start afresh."""
+    return common.digest([run.weights_digest(), CODE, [prompt("{}") for prompt in common.PROMPTS]])[:8]
+
+
 def finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
         raise UserError("the model's activations are not finite: use --precision fp32, or check its weights")
@@ -591,7 +598,7 @@ def write_embeddings(subject: Subject, sets: dict[Manifest, np.ndarray]) -> list
     order = np.random.default_rng(SEED).permutation(sum(map(len, sets.values())))
     starts, paths = np.cumsum([0, *map(len, sets.values())]), []
     for i, numbers in enumerate(common.progress(common.chunks(order, SAE_SHARD), "embedding shards")):
-        paths.append(subject.folder / f"embeddings-{subject.args.precision}" / f"{i:05}.npy")
+        paths.append(subject.folder / f"embeddings-{subject.args.precision}-{version(subject.run)}" / f"{i:05}.npy")
         if not paths[-1].exists():
             parts = []
             for (manifest, rows), start in zip(sets.items(), starts, strict=False):
@@ -679,6 +686,7 @@ def analyze_sae(subject: Subject) -> Json:
         "lr": args.lr,
         "l1": args.l1,
         "precision": args.precision,
+        "version": version(subject.run),
     }
     sae = train_sae(write_embeddings(subject, sets), settings, subject.folder / "sae.pt", subject.device)
 
@@ -771,8 +779,9 @@ def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, chec
 
 def circuit_path(subject: Subject, cell: Cell) -> Path:
     args, (domain, label, part) = subject.args, cell
-    folder = f"circuits-{args.images}images-{args.steps}steps" + ("-fp64" if args.fp64 else "")
-    return subject.folder / folder / common.slug(domain) / f"{label}-{common.slug(part)}.pt"
+    folder = f"circuits-{args.images}images-{args.steps}steps-{'fp64' if args.fp64 else 'fp32'}-{version(subject.run)}"
+    # By their numbers, as two domains' names may be alike once they are made fit for a file's.
+    return subject.folder / folder / f"{subject.data.domains.index(domain)}-{label}-{common.slug(part)}.pt"
 
 
 def find_circuits(subject: Subject) -> None:
@@ -880,6 +889,25 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_intermixed_args(argv)
 
 
+def made_from(run: Run, args: argparse.Namespace) -> Json:
+    """Make runs an analysis again if this has changed."""
+    deciding = (
+        "test_domain",
+        "precision",
+        "projection",
+        "classes",
+        "epochs",
+        "sae_batch",
+        "lr",
+        "l1",
+        "images",
+        "steps",
+    )
+    record = {name: getattr(args, name) for name in (*deciding, "fp64")}
+    record["vocabulary"] = args.vocabulary and common.fingerprint_weights(str(args.vocabulary))
+    return record | {"version": version(run)}
+
+
 def open_subject(args: argparse.Namespace, device: torch.device) -> Subject:
     run, *others = common.open_runs(args.runs, args, Domains(args.work, args.data_root))
     if others:
@@ -908,15 +936,19 @@ def main() -> None:
     device = common.launch(distributed=args.analysis == "circuits", asked=args.device)
     with contextlib.ExitStack() as held:
         with common.together():
-            subject = open_subject(args, device)
+            subject = open_subject(copy.copy(args), device)  # it fills in what was not given
             if common.rank() == 0:
                 held.enter_context(common.lock(subject.folder / f".{args.analysis}.lock"))
         if args.analysis == "circuits":
             with common.together():
                 find_circuits(subject)
         if common.rank() == 0:
-            classes = [subject.data.classes[label] for label in args.labels]
-            about = {"test_domain": args.test_domain, "classes": classes, "precision": args.precision}
+            about = {
+                "test_domain": subject.args.test_domain,
+                "classes": [subject.data.classes[label] for label in subject.args.labels],
+                "precision": args.precision,
+                "made_from": made_from(subject.run, args),
+            }
             path = subject.folder / f"{args.analysis}.json"
             common.write_json(path, about | ANALYSES[args.analysis](subject), indent=None)
             common.say(f"wrote {path}")

@@ -1,35 +1,31 @@
-"""Turn a study's result files into one page, which opens with any warning, the verdicts and the main figure.
+"""Turn a study's plan and results into one page, which opens with the differences and a sentence for each claim.
 
     python 06_report.py
     python 06_report.py --work work/demo
 
-Reads WORK/runs, and the manifests and audits, and reports on whatever exists. results.py has the statistics; this
-script only draws and writes. Writes WORK/report/index.html, which is self-contained, with figures/ (PDF, PNG),
-tables/ (CSV, LaTeX) and results.csv beside it.
+Reports on whatever exists. results.py has the statistics; this script only draws and writes. Each section makes a
+tidy table, a list of dicts, and hands it to one of a few forms. Writes WORK/report/index.html, which is
+self-contained, with figures/ (PDF, PNG), tables/ (CSV, LaTeX) and results.csv beside it.
 """
 
 import argparse
 import base64
 import collections
 import contextlib
-import copy
 import csv
-import dataclasses
-import functools
 import html
 import io
 import itertools
+import json
 import math
 import re
-import shlex
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import ImageOps
@@ -38,40 +34,35 @@ import common
 import results
 from common import Domains, Json, UserError
 from results import (
-    BOUNDS,
-    CG_HIGH,
-    CG_LOW,
+    AREA,
     GROUPS,
-    LEAVE_OUT,
-    MEASURES,
-    NATURAL_ONLY,
-    REPLICATES,
+    HELD_OUT,
+    RECOGNITION,
+    SEEN,
     SETUPS,
     Estimate,
     Finding,
-    Mix,
-    Recipe,
     Result,
-    Score,
-    Seeds,
+    Side,
+    Study,
     listed,
     mean_of,
-    metric,
+    on,
     similarity,
-)
-
-# Forks import these from here.
-from results import (  # isort: skip # noqa: F401
-    Sample, balanced_mean, difference, middle_third, proportion, rank_correlation, refuse_mixed_data, verdict,
 )  # fmt: skip
 
-CLAIMS = tuple(claim.text for claim in results.CLAIMS)
-CONTRASTS = (*results.DIVERSITY.contrasts, *results.PARTIAL.contrasts, (LEAVE_OUT, CG_HIGH))
 GLOSSARY = (
     "Every setup trains on the natural domain, and is tested on one other domain's held-out classes. Natural-only "
     "adds nothing. Leave-out adds every domain but the test domain. CG low adds the test domain's seen classes, and "
     "CG high every domain, less the test domain's held-out classes. CG is compositional generalization."
 )
+EXPERIMENTS = {  # what a reader should know of each
+    "upper": "These runs trained on the held-out classes: their scores are not generalization.",
+    "diversity": "Which domains join the natural one and the test domain. Every mixture has the same size.",
+    "allow": "Above 0, runs trained on that share of the upper bound's held-out images: that is not generalization.",
+    "overlap": "ImageNet-Sketch shows the test domain with classes that are never queried, in place of other rows.",
+    "quickdraw": "Aligned captions never name the domain.",
+}
 PUBLISHED = {  # (model, base, test domain) -> balanced top-1 of SETUPS
     ("RN50", "imagenet-captions", "clipart"): (19.4, 27.1, 18.7, 28.6),
     ("RN50", "imagenet-captions", "sketch"): (19.6, 31.8, 16.4, 28.6),
@@ -84,109 +75,57 @@ PUBLISHED = {  # (model, base, test domain) -> balanced top-1 of SETUPS
     ("RN50", "cc12m", "clipart"): (39.6, 46.1, 38.5, 48.7),
     ("RN50", "cc12m", "sketch"): (48.3, 51.2, 41.7, 51.7),
 }
-COLOURS = ("#7f7f7f", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
-REFERENCES = {  # what 05_analyze.py measures -> its name here, colour and line
-    "score": ("across domains", COLOURS[1], "-"),
-    "within": ("split-half, one domain", COLOURS[3], "--"),
-    "across": ("split-half, across domains", COLOURS[6], "--"),
-    "floor": ("floor: classes mismatched", COLOURS[0], ":"),
+COMPETING = {HELD_OUT: "all classes compete", RECOGNITION: "only held-out classes compete"}
+REFERENCES = {  # what 05_analyze.py measures beside each similarity
+    "score": "across domains",
+    "within": "split-half, one domain",
+    "across": "split-half, across domains",
+    "floor": "classes mismatched",
 }
 ACCURACY = "held-out balanced top-1 (%)"
-RECOGNITION = "among held-out classes"
+
+# A series is told by its marker and its line as well as by its colour, so that a figure survives greyscale.
+COLOURS = ("#000000", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f")
+MARKERS, LINES = "osD^vPX*", ("-", "--", ":", "-.")
+COLUMN, PAGE = 3.25, 6.75  # the widths of a two-column paper, in inches
 STYLE: Any = {
     "text.parse_math": False,  # a class called $x$ is text
-    "font.size": 9,
-    "axes.titlesize": 9,
+    "font.size": 8,
+    "axes.titlesize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "lines.linewidth": 1,
+    "lines.markersize": 3.5,
     "pdf.fonttype": 42,
 }
-CSS = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc } img { max-width: 100% } figure { margin: 1.5rem 0 }
-figure > div { overflow-x: auto } figcaption { color: #555; font-size: 14px } summary { cursor: pointer }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>clipstudy</title>
+<meta name="viewport" content="width=device-width, initial-scale=1"><style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 64rem; margin: 1rem auto; padding: 0 1rem; color: #222 }
+h1 { font-size: 1.5rem } h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc } p, h3, summary { overflow-wrap: anywhere }
+img { max-width: 100% } figure { margin: 1rem 0 } figure > div { overflow-x: auto } summary { cursor: pointer }
+figcaption { color: #555; font-size: 13px } table { border-collapse: collapse; font-size: 14px }
 th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
-td.number { white-space: nowrap } .notice { background: #fff3cd; padding: .6rem 1rem; font-weight: 600 }
-.warning { background: #fde8e4; padding: .4rem 1rem; margin: .4rem 0; overflow-wrap: anywhere }
-h4 { margin: 1rem 0 0 } h4 + p { margin-top: 0 } pre { background: #f4f4f4; padding: .6rem; white-space: pre-wrap }
-"""
+td.number { white-space: nowrap; font-variant-numeric: tabular-nums } .notice { background: #fff3cd; padding: .4rem 1rem }
+.cards { display: flex; flex-wrap: wrap; gap: .8rem } .cards figure { margin: 0; width: 9.5rem; white-space: pre-line }
+@media (min-width: 60rem) { .opening figure { float: left; margin: 0 2rem 1rem 0; width: 29rem } h2 { clear: both } }
+</style>"""
 
-
-class Study(results.Study):
-    """The runs, with the dataset's images at hand."""
-
-    data: Any  # common.Domains
-
-    def __init__(self, data: Domains) -> None:
-        try:
-            super().__init__(data)
-        except results.ResultsError as error:
-            raise UserError(str(error)) from error
-        self.folds = {fold: Domains(data.work, data.data_root, fold) for fold in self.held_out}
-
-    def in_fold(self, fold: int) -> "Study":
-        """A view whose `data` has that fold's class split, for drawing one of its runs."""
-        view = copy.copy(self)
-        view.data = self.folds[fold]
-        return view
-
-    @functools.cached_property
-    def findings(self) -> list[Finding]:
-        return results.findings(self)
-
-    @functools.cached_property
-    def changed_images(self) -> dict[str, list[str] | None]:
-        """Each manifest that was trained on -> its images that have changed since. None: they are out of reach."""
-        used = {name for result in self.results for name in result.config["data"]}
-        changed: dict[str, list[str] | None] = {}
-        for folder in sorted(self.data.work.glob("manifests/*")):
-            if folder.name in used:
-                try:
-                    manifest = common.Manifest(self.data.work, folder.name, self.data.data_root)
-                    changed[folder.name] = manifest.changed_images()
-                except UserError:
-                    changed[folder.name] = None
-        return changed
-
-    @functools.cached_property
-    def checked_late(self) -> dict[str, list[str]]:
-        """Each manifest that was first made with --skip-images -> the runs that began before its newest image."""
-        late = {}
-        for name in self.changed_images:
-            folder = self.data.work / "manifests" / name
-            info = common.read_json(folder / "manifest.json")
-            if info.get("content", info["digest"]) != info["digest"]:
-                newest = np.load(folder / "files.npy")["modified"].max()
-                users = [result for result in self.results if name in result.config["data"]]
-                late[name] = [run.name for run in users if (run.folder / "config.json").stat().st_mtime_ns < newest]
-        return late
-
-
-# ---- The page ----------------------------------------------------------------------------------------------------
+# ---- The forms: tables -------------------------------------------------------------------------------------------
 
 
 def unique(items: Iterable[Any]) -> list[Any]:
     return list(dict.fromkeys(items))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
-
-
-def plain(value: Any) -> Any:
-    return value.estimate if isinstance(value, Score) else value
-
-
-def shown(value: Any, digits: int) -> str:
+def shown(value: Any, digits: int = 1) -> str:
     if isinstance(value, results.Unreplicated):
         return f"{shown(value.value, digits)} [no interval]"
     if isinstance(value, Estimate):
         return "{} [{}, {}]".format(*(shown(float(number), digits) for number in value))
     if isinstance(value, float):
-        return f"{value:z.{digits}f}"
-    return "-" if value is None else str(value)
+        return f"{value:z.{digits}f}".replace("-", "−")
+    return "" if value is None else str(value)
 
 
 def csv_text(lines: Iterable[Iterable[Any]]) -> str:
@@ -202,20 +141,17 @@ def csv_text(lines: Iterable[Iterable[Any]]) -> str:
 
 def as_csv(rows: list[Json]) -> bytes:
     """An estimate takes three columns."""
-    header: list[Any] = []
-    lines: list[list[Any]] = [[] for _ in rows]
+    columns: dict[str, list[Any]] = {}
     for key in rows[0]:
-        wide = any(isinstance(row[key], Estimate) for row in rows)
-        header += [key, f"{key}, low", f"{key}, high"] if wide else [key]
-        for line, row in zip(lines, rows, strict=True):
-            cells = [row[key]]
-            if wide:
-                cells = list(row[key]) if isinstance(row[key], Estimate) else [row[key], None, None]
-            line += [round(cell, 6) if isinstance(cell, float) else cell for cell in cells]
-    return csv_text([header, *lines]).encode("utf-8-sig", "replace")
+        columns[key] = [row[key].value if isinstance(row[key], Estimate) else row[key] for row in rows]
+        if any(isinstance(row[key], Estimate) for row in rows):
+            columns |= {f"{key}, {end}": [getattr(row[key], end, None) for row in rows] for end in ("low", "high")}
+    lines = [[round(x, 6) if isinstance(x, float) else x for x in line] for line in zip(*columns.values(), strict=True)]
+    return csv_text([columns, *lines]).encode("utf-8-sig", "replace")
 
 
 def as_latex(rows: list[Json], digits: int) -> bytes:
+    """It needs the package booktabs."""
     named = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
     escapes = {c: rf"\text{name}{{}}" for c, name in named.items()} | {c: f"\\{c}" for c in "&%$#_{}"}
     table = str.maketrans(escapes | {"[": "{[}", "*": "{*}", "−": "$-$", "\n": " "})
@@ -223,22 +159,101 @@ def as_latex(rows: list[Json], digits: int) -> bytes:
     def line(values: Iterable[Any]) -> str:
         return " & ".join(shown(value, digits).translate(table) for value in values) + r" \\"
 
-    start = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
-    body = [line(row.values()) for row in rows]
-    text = [start, r"\hline", line(rows[0]), r"\hline", *body, r"\hline", r"\end{tabular}", ""]
+    alignment = "".join("l" if isinstance(value, str) else "r" for value in rows[0].values())
+    body = [line(rows[0]), r"\midrule", *(line(row.values()) for row in rows)]
+    text = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *body, r"\bottomrule", r"\end{tabular}", ""]
     return "\n".join(text).encode(errors="replace")
 
 
-@dataclasses.dataclass
+# ---- The forms: figures ------------------------------------------------------------------------------------------
+
+
+def panels(rows: list[Json], height: float, **options: Any) -> tuple[Figure, dict[str, Any]]:
+    """One for each value of the rows' `panel`: a column wide if there is one, and else a page wide."""
+    titles = unique(row.get("panel", "") for row in rows)
+    columns = 2 if len(titles) == 4 else min(len(titles), 3)
+    lines = math.ceil(len(titles) / columns)
+    figure = Figure((COLUMN if columns == 1 else PAGE, lines * height + 0.4), layout="constrained")
+    axes = list(figure.subplots(lines, columns, squeeze=False, **options).flat)
+    for ax in axes[len(titles) :]:
+        ax.remove()
+    for ax, title in zip(axes, titles, strict=False):
+        ax.set_title(textwrap.fill(title, 34))
+        ax.tick_params(labelbottom=True)
+    return figure, dict(zip(titles, axes, strict=False))
+
+
+def series_styles(figure: Figure, rows: list[Json], **shared: Any) -> dict[str, Json]:
+    """A style for each value of the rows' `series`, and the legend. A setup has one style in every figure."""
+    names = unique(row.get("series", "") for row in rows)
+    order = unique([*SETUPS, *names]) if set(names) & SETUPS.keys() else names
+    styles = {}
+    for name in names:
+        i = order.index(name)
+        styles[name] = {"color": COLOURS[i % 8], "marker": MARKERS[i % 8], "linestyle": LINES[i % 4]} | shared
+    if len(names) > 1:
+        columns = int(figure.get_figwidth() / (0.55 + 0.06 * max(map(len, names)))) or 1
+        handles = [Line2D([], [], **style) for style in styles.values()]
+        # matplotlib would hide a label that starts with _
+        figure.legend(handles, [f" {name}" for name in names], loc="outside lower center", ncols=columns)
+    return styles
+
+
+def intervals(rows: list[Json], axis: str, marks: dict[str, float] | None = None) -> Figure:
+    """Each row's `value`, a number or an Estimate, beside its `label`. `marks` gives a series a line, as at chance."""
+    labels, names = unique(row["label"] for row in rows), unique(row.get("series", "") for row in rows)
+    wrapped = [textwrap.fill(label, 28, break_on_hyphens=False) for label in labels]
+    each = max(0.13 * len(names), *(0.14 * len(label.splitlines()) for label in wrapped)) + 0.08
+    figure, axes = panels(rows, 0.5 + each * len(labels), sharex=True, sharey=True)
+    styles = series_styles(figure, rows, linestyle="")
+    for row in rows:
+        ax, series, value = axes[row.get("panel", "")], row.get("series", ""), row["value"]
+        y = labels.index(row["label"]) + 0.6 / len(names) * (names.index(series) - (len(names) - 1) / 2)
+        if type(value) is Estimate:
+            ax.hlines(y, value.low, value.high, styles[series]["color"])
+        ax.plot(value.value if isinstance(value, Estimate) else value, y, **styles[series])
+    for ax in axes.values():
+        ax.set_yticks(range(len(labels)), wrapped)
+        ax.set(xlabel=textwrap.fill(axis, 30), ylim=(len(labels) - 0.5, -0.5))
+        for series, x in (marks or {}).items():
+            ax.axvline(x, color=styles.get(series, {"color": "grey"})["color"], linestyle=":", linewidth=0.8)
+    return figure
+
+
+def lines(rows: list[Json], across: str, up: str, ticks: Sequence[str] = (), **style: Any) -> Figure:
+    """Each row's `x` and `y`, with a marker at its `dot` or else at every point."""
+    figure, axes = panels(rows, 2.3 if ticks else 1.9, sharey=True)
+    styles = series_styles(figure, rows, **style)
+    for row in rows:
+        ax, own = axes[row.get("panel", "")], styles[row.get("series", "")]
+        ax.plot(row["x"], np.array(row["y"], float), **own, markevery=[] if "dot" in row else None)
+        if row.get("dot"):
+            ax.plot(*row["dot"], **own, clip_on=False)
+    for ax in axes.values():
+        ax.set(xlabel=across, ylabel=up)
+        if ticks:
+            ax.set_xticks(range(len(ticks)), ticks, rotation=90, fontsize=6)
+    return figure
+
+
+# ---- The page ----------------------------------------------------------------------------------------------------
+
+
+def embedded(png: bytes, name: str, width: int) -> str:
+    return (
+        f'<img alt="{html.escape(name)}" width="{width}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+    )
+
+
 class Page:
     """Collects the HTML and its files. Every string that it is given is text, never markup."""
 
-    parts: list[str] = dataclasses.field(default_factory=list)
-    files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    def __init__(self, data: Domains) -> None:
+        self.data, self.parts, self.files = data, [HEAD], dict[str, bytes]()
 
-    def text(self, content: str, tag: str = "p", style: str = "") -> None:
-        attribute = f' class="{style}"' if style else ""
-        self.parts.append(f"<{tag}{attribute}>{html.escape(content)}</{tag}>")
+    def text(self, content: str, tag: str = "p", style: str = "", lead: str = "") -> None:
+        bold = f"<b>{html.escape(lead)}</b> " if lead else ""
+        self.parts.append(f'<{tag} class="{style}">{bold}{html.escape(content)}</{tag}>')
 
     @contextlib.contextmanager
     def section(self, title: str, tag: str = "h2") -> Iterator[None]:
@@ -248,8 +263,7 @@ class Page:
         if len(self.parts) > start:
             self.parts.insert(start, f"<{tag}>{html.escape(title)}</{tag}>")
             if tag == "summary":
-                self.parts.insert(start, "<details>")
-                self.parts.append("</details>")
+                self.parts[start:] = ["<details>", *self.parts[start:], "</details>"]
 
     def attach(self, content: str, caption: str, stem: str, files: dict[str, bytes]) -> None:
         while any(f"{stem}.{kind}" in self.files for kind in files):
@@ -260,378 +274,128 @@ class Page:
 
     def figure(self, name: str, figure: Figure, caption: str) -> None:
         png, pdf = io.BytesIO(), io.BytesIO()
-        figure.set_dpi(130)
+        figure.set_dpi(200)
         if layout := figure.get_layout_engine():  # left in place, it would have each format drawn twice
             layout.execute(figure)
             figure.set_layout_engine(None)
-        figure.savefig(png, format="png", dpi=130)
+        figure.savefig(png, format="png", dpi=200)
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        source, width = base64.b64encode(png.getvalue()).decode(), round(100 * figure.get_figwidth())
-        image = f'<img alt="{html.escape(name)}" width="{width}" src="data:image/png;base64,{source}">'
+        image = embedded(png.getvalue(), name, round(140 * figure.get_figwidth()))
         self.attach(image, caption, f"figures/{common.slug(name)}", {"pdf": pdf.getvalue(), "png": png.getvalue()})
 
     def table(self, name: str, rows: list[Json], caption: str, digits: int = 1) -> None:
-        """Columns with nothing in them are left out."""
+        """A Score stands for its estimate. Only the CSV keeps the columns that have nothing in them."""
         if not rows:
             return
+        rows = [{key: getattr(value, "estimate", value) for key, value in row.items()} for row in rows]
         columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-        rows = [{key: plain(row[key]) for key in columns} for row in rows]
-        lines = ["".join(f"<th>{html.escape(key)}</th>" for key in columns)]
-        for row in rows:
-            cells = []
-            for value in row.values():
-                tag = "<td>" if isinstance(value, str) else '<td class="number">'
-                cells.append(f"{tag}{html.escape(shown(value, digits))}</td>")
-            lines.append("".join(cells))
-        content = "<div><table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table></div>"
-        files = {"csv": as_csv(rows), "tex": as_latex(rows, digits)}
-        self.attach(content, caption, f"tables/{common.slug(name)}", files)
+        filled = [{key: row[key] for key in columns} for row in rows]
+        markup = ["".join(f"<th>{html.escape(key)}</th>" for key in columns)]
+        for row in filled:
+            tags = ["<td>" if isinstance(value, str) else '<td class="number">' for value in row.values()]
+            markup.append(
+                "".join(tag + html.escape(shown(x, digits)) for tag, x in zip(tags, row.values(), strict=True))
+            )
+        content = "<div><table><tr>" + "\n<tr>".join(markup) + "</table></div>"
+        self.attach(
+            content, caption, f"tables/{common.slug(name)}", {"csv": as_csv(rows), "tex": as_latex(filled, digits)}
+        )
+
+    def cards(self, items: Iterable[tuple[Sequence[int], str]]) -> None:
+        """For each item, some of the dataset's images over a text. A report can be made where the dataset is not."""
+        figures = []
+        try:
+            for rows, text in items:
+                images = []
+                for row in rows:
+                    ImageOps.fit(self.data.image(row), (72, 72)).save(png := io.BytesIO(), "PNG")
+                    images.append(embedded(png.getvalue(), self.data[row]["path"], 72))
+                figures.append(f"<figure>{' '.join(images)}<figcaption>{html.escape(text)}</figcaption></figure>")
+        except UserError as error:
+            self.text(f"Images are not shown: {error}.")
+        if figures:
+            self.parts.append(f'<div class="cards">{"".join(figures)}</div>')
 
     def write(self, folder: Path) -> None:
-        head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>clipstudy</title><style>{CSS}</style>'
+        """The files that the last page linked to would pass for current ones, so they go. Any other is the user's."""
+        index = folder / "index.html"
         with common.lock(folder / ".lock", wait=True):
+            before = index.read_text("utf-8", "replace") if index.exists() else ""
+            for name in set(re.findall(r'<a href="((?:figures|tables)/[\w-]+\.\w+)"', before)) - self.files.keys():
+                (folder / name).unlink(missing_ok=True)
             for name, data in self.files.items():
                 common.write_bytes(folder / name, data)
-            ours = ("figures/*.pdf", "figures/*.png", "tables/*.csv", "tables/*.tex")
-            for old in itertools.chain(*map(folder.glob, ours)):
-                if old.relative_to(folder).as_posix() not in self.files:
-                    old.unlink()  # an earlier report's, which would pass for a current one
-            common.write_bytes(folder / "index.html", "\n".join([head, *self.parts]).encode(errors="replace"))
+            common.write_bytes(index, "\n".join(self.parts).encode(errors="replace"))
 
 
-# ---- Drawing --------------------------------------------------------------------------------------------------------
+# ---- The opening: claims and recipes -----------------------------------------------------------------------------
 
 
-def panels(titles: Sequence[str], width: float = 3.4, height: float = 3.0, **options: Any) -> tuple[Figure, list[Any]]:
-    columns = min(len(titles), int(11.5 // width))
-    rows = math.ceil(len(titles) / columns)
-    figure = Figure((max(7, columns * width), rows * height + 0.4), layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
-    for ax, title in zip(axes, titles, strict=False):
-        ax.set_title(title)
-    for ax in axes[len(titles) :]:
-        ax.remove()
-    return figure, axes[: len(titles)]
-
-
-def legend(figure: Figure, entries: dict[str, Any] | None = None) -> None:
-    """One for all panels. Given by hand, as matplotlib hides labels that start with _."""
-    if not entries:
-        entries = {}
-        for ax in figure.axes:
-            drawn: list[Any] = [*ax.containers, *ax.lines, *ax.collections]
-            for artist in drawn:
-                if not re.fullmatch(r"_(child\d+|container\d+|nolegend_)", str(artist.get_label())):  # unlabelled
-                    entries.setdefault(str(artist.get_label()), artist)
-    if entries:
-        entry_width = 0.7 + 0.07 * max(map(len, entries))  # inches
-        columns = min(len(entries), int(figure.get_figwidth() / entry_width) or 1)
-        labels = [f" {label}" if label.startswith("_") else label for label in entries]
-        figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns)
-
-
-def colour(i: int) -> str:
-    return COLOURS[i % len(COLOURS)]
-
-
-def setup_colour(setup: str) -> str:
-    return colour(SETUPS.index(results.BOUND_OF.get(setup, setup)))
-
-
-def mark_chance(ax: Any, chance: float, axes: str = "y") -> None:
-    """On the axes that show an accuracy: "x", "y" or "xy"."""
-    for axis in axes:
-        line = ax.axhline if axis == "y" else ax.axvline
-        line(chance, color="black", linestyle=":", linewidth=1, label="chance")
-
-
-def error_bars(estimates: Sequence[Estimate]) -> Any:
-    return [[e.value - e.low for e in estimates], [e.high - e.value for e in estimates]]
-
-
-def show_image(ax: Any, data: Domains, row: int) -> None:
-    ax.imshow(ImageOps.fit(data.image(row), (96, 96)))
-
-
-def image_grid(rows: int, columns: int, margin: float) -> tuple[Figure, Any]:
-    figure = Figure((margin + 0.75 * columns, 0.5 + 0.75 * rows), layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-    for ax in axes.flat:
-        ax.spines[:].set_visible(False)
-    return figure, axes
-
-
-# ---- Sections: warnings ---------------------------------------------------------------------------------------------
-
-
-def tested_on(study: Study, result: Result) -> list[str]:
-    """Its test domain, or all of the study's if it has none."""
-    own = result.mixture and result.mixture["test_domain"]
-    return [domain for domain in ([own] if own else study.tests) if domain in result.scores["domains"]]
-
-
-def sanity(study: Study) -> tuple[list[Json], list[Json]]:
-    """The runs that have not learned, and those that have collapsed."""
-    unlearned, collapsed = [], []
-    for result in study.results:
-        if not result.scores or result.name in study.other_folds | study.other_budget:
-            continue
-        if not results.has_learned(study, result):
-            unlearned.append({"run": result.name, "balanced top-1": results.natural_accuracy(study, result)})
-        for domain in tested_on(study, result):
-            if found := results.collapse(study, result, domain):
-                row = {"run": result.name, "domain": domain, "class": found.class_name}
-                collapsed.append(row | {"share of predictions (%)": 100 * found.share})
-    return unlearned, collapsed
-
-
-def warnings(study: Study, page: Page) -> None:
-    def warn(text: str) -> None:
-        page.text(text, style="warning")
-
-    if pretrained := [result for result in study.results if result.init and result.scores]:
-        weights = listed(unique(result.init for result in pretrained))
-        warn(
-            f"Pretrained: {counted(len(pretrained), 'run')} started from {weights}. Such weights may have seen the "
-            "held-out cells, so those runs' held-out scores are no proof of generalization. Their scores before "
-            "training are below."
-        )
-    unlearned, collapsed = sanity(study)
-    if unlearned:
-        warn(
-            f"Not learned: {counted(len(unlearned), 'run')} cannot be told from chance ({study.chance:.1f} %) on "
-            f"{study.data.natural}, and no verdict rests on them. Train longer, or change the learning rate."
-        )
-        with page.section("The runs that have not learned", "summary"):
-            page.table("unlearned", unlearned, f"On the test images of {study.data.natural}, in percent.")
-    if collapsed:
-        worst = max(collapsed, key=lambda row: row["share of predictions (%)"])
-        warn(
-            f"Collapsed: {counted(len({row['run'] for row in collapsed}), 'run')} gave one class to over half of a "
-            f"test domain's images, so a score there says much about which class that was. The worst, {worst['run']}, "
-            f"took {worst['share of predictions (%)']:.0f} % of {worst['domain']} for {worst['class']}."
-        )
-        with page.section("The runs that have collapsed", "summary"):
-            page.table("collapsed", collapsed, "One class has over half of the predictions, and twice its true share.")
-    for recipe in study.runs:
-        if found := results.differences(study.pooled(recipe)):
-            warn(f"Unlike runs are pooled under {recipe}: {'; '.join(found)}.")
-    for name, changed in study.changed_images.items():
-        if changed:
-            warn(f"Images of {name} have changed since they were checked and audited: {listed(changed, 3)}.")
-    for name, early in study.checked_late.items():
-        if early:
-            warn(
-                f"Images of {name} were written after some runs began, and before any check. If they changed, and "
-                f"were not just copied, these runs are unlike the rest and their audit is void: {listed(early, 3)}."
-            )
-    for reason in unique(study.gaps.values()):
-        warn(f"No run can be made of {reason}. Contrasts that need it leave that test domain out.")
-    shrunk = [run for recipe in study.runs for run in study.pooled(recipe) if run.budget == "fit"]
-    if shrunk:
-        domains = listed(unique(run.mixture["test_domain"] for run in shrunk))
-        warn(f"Shrunk by BUDGET=fit: the mixtures for {domains} have fewer rows than the paper's protocol gives them.")
-    if study.other_budget:
-        warn(f"Left out: {counted(len(study.other_budget), 'run')} of another BUDGET than the last command's.")
-    if study.other_folds:
-        left_out = counted(len(study.other_folds), "run")
-        warn(f"Left out: {left_out} of other folds or seeds than the last command's FOLDS={study.asked['folds']} has.")
-    lagging = []
-    for (recipe, mixes), domain in itertools.product(study.runs.items(), study.tests):
-        for mix in mixes:
-            seeds = study.find(mix, domain, recipe) if mix.test_domain in (None, domain) else {}
-            if not study.comparable(seeds, domain):
-                lagging += [result.name for result in seeds.values()]
-    if lagging:
-        names = listed(unique(lagging), 3)
-        warn(f"Not drawn, as their setups lack some folds and so are scored on other classes than the rest: {names}.")
-
-
-# ---- Sections: the claims -------------------------------------------------------------------------------------------
-
-
-def in_words(name: str, score: Score) -> str:
-    value, low, high = (f"{number:+z.1f}" for number in score.estimate)
-    if isinstance(score.estimate, results.Unreplicated):
-        return f"{name} is {value} points"
-    return f"{name} is {value} points (95 % interval {low} to {high})"
-
-
-def evidence(finding: Finding) -> list[str]:
-    """What was measured, or what is lacking."""
+def sentence(finding: Finding) -> str:
+    """What was measured, what it is about, and why it is undecided if it is."""
+    parts = [f"{name} is {shown(score.estimate)} points" for name, score in finding.contrasts.items()]
     if finding.correlation:
-        rho, p_above, p_below, least_p = finding.correlation
-        too_few = "So few mixtures can never give a verdict, with any number of seeds: add a test domain."
-        return [
-            f"Within test domains, the rank correlation of accuracy with held-out CKA is {rho:z.2f} "
-            f"(one-sided p = {min(p_above, p_below):.3f}, where a verdict takes {results.TAIL}).",
-            too_few if least_p > results.TAIL else "It describes these mixtures, and shows no cause.",
-        ]
-    if finding.claim is results.SHARING:
-        return ["It needs CKA, on four held-out classes or more, of three mixtures or more that differ."]
-    if not all(contrast.headline for contrast in finding.contrasts):
-        names = " and of ".join(contrast.name for contrast in finding.contrasts)
-        experiments = " and ".join(unique(["main", finding.claim.experiment]))
-        return [f"It needs paired runs of both sides of {names}, from {experiments}."]
-
-    headline = "; ".join(in_words(c.name, c.headline) for c in finding.contrasts if c.headline)
-    sentences = [f"In held-out accuracy, {headline}."]
-    if finding.recognition_verdict:
-        recognition = "; ".join(in_words(c.name, c.recognition) for c in finding.contrasts if c.recognition)
-        sentences.append(f"When only held-out classes compete, it is {finding.recognition_verdict}: {recognition}.")
-    return sentences
+        rho, *chances = finding.correlation
+        parts.append(f"accuracy and held-out CKA have a rank correlation of {shown(rho, 2)} (p = {min(chances):.3f})")
+    text = f"Over {finding.design}, {', and '.join(parts)}. " if parts else ""
+    if finding.reason:
+        return f"{text}No verdict: {finding.reason}."
+    if finding.recognition:
+        alone = results.agreed(finding.recognition.values())
+        text += f"When only held-out classes compete it is {alone}"
+        text += (
+            " too. " if alone == finding.verdict else ", so the gap may be a bias towards seen or held-out classes. "
+        )
+    return text.strip()
 
 
-def disagreement(finding: Finding) -> list[str]:
-    if finding.recognition_verdict in (None, finding.verdict):
-        return []
-    if finding.verdict == "undecided":
-        meaning = "recognition differs, but held-out accuracy, which a bias also moves, does not show it"
-    elif finding.recognition_verdict == "undecided":
-        meaning = "the gap may be a bias between seen and held-out classes, with no difference in recognition"
-    else:
-        meaning = "the gap is a bias between seen and held-out classes, and recognition goes the other way"
-    return [f"The two measures disagree: {meaning}."]
+def claim_rows(finding: Finding) -> Iterator[Json]:
+    design, correlation = finding.design, finding.correlation
+    unmeasured = {"rank correlation of accuracy with held-out CKA" if finding.claim == results.SHARING else "": None}
+    for name, score in (finding.contrasts or unmeasured).items():
+        yield {
+            "claim": finding.claim,
+            "verdict": finding.verdict,
+            "contrast": name,
+            "value": correlation.value if correlation else score,
+            "from": f"{', '.join(design.each('domain'))}; {design}" if design else "runs are missing",
+            "replicates": design.replicates or None,
+            "about": ("classes like the dataset's" if design.over_folds else "these classes only") if design else None,
+            "among held-out classes": finding.recognition.get(name),
+            "verdict among held-out classes": results.agreed(finding.recognition.values())
+            if finding.recognition
+            else None,
+            "one-sided p": min(correlation.p_above, correlation.p_below) if correlation else None,
+            "why undecided": finding.reason or None,
+        }
 
 
-def scope(study: Study, finding: Finding) -> list[str]:
-    """What the verdict is about."""
-    design = finding.design
-    basis = f"This is from {design}, on {listed(finding.domains)}"
-    if not design.over_folds:
-        classes = [name for fold in design.folds for name in study.held_out_names(fold)]
-        return [f"{basis}, and is about these classes only: {listed(classes, 6)}."]
-    sentences = [f"{basis}, and is about classes like this dataset's."]
-    if len(design.seeds) < len(design.keys):
-        sentences.append("The folds share their seeds, so the interval may miss a seed's luck.")
-    return sentences
-
-
-def caveats(study: Study, finding: Finding) -> list[str]:
-    sentences = []
-    if finding.design.replicates < REPLICATES:
-        sentences.append(f"A verdict needs {REPLICATES} replicates, as runs differ by chance alone.")
-    if finding.unlearned:
-        sentences.append(f"There is no verdict, as {len(finding.unlearned)} of its runs did not learn.")
-    if finding.collapsed:
-        domains = listed(unique(domain for _, domain in finding.collapsed))
-        count = len({run for run, _ in finding.collapsed})
-        sentences.append(f"Beware: {count} of its runs collapsed onto one class, on {domains}.")
-    if any(run.init for run in study.pooled(study.main)):
-        sentences.append("Beware: its runs started from pretrained weights, which may have seen the held-out cells.")
-    if finding.pending:
-        sentences.append(f"It is provisional: {finding.claim.experiment} lacks {counted(finding.pending, 'run')}.")
-
-    empty, tiny = [], []
-    for domain, fold in itertools.product(finding.domains, finding.design.folds):
-        sizes = collections.Counter(study.data.label[study.test_rows(domain, fold=fold)].tolist())
-        for label in np.flatnonzero(study.held_out[fold]):
-            cell = f"{study.data.classes[label]} in {domain}"
-            if not sizes[label]:
-                empty.append(cell)
-            elif sizes[label] < 5:
-                tiny.append(f"{cell} ({sizes[label]})")
-    if empty:
-        sentences.append(f"There is no test image of {listed(empty, 3)}.")
-    if tiny:
-        sentences.append(f"There are very few test images of {listed(tiny, 3)}.")
-    return sentences
-
-
-def command_for_replicates(study: Study, finding: Finding) -> str:
-    """The command that was last given, with enough seeds."""
-    variables = dict(study.asked.get("variables", {}))
-    if (study.asked.get("folds") or 1) < REPLICATES:
-        asked = map(int, re.findall(r"\d+", variables.get("SEEDS", "")))
-        seeds = sorted({*finding.design.seeds, *asked})
-        # A run's folder is named for its seed but not its settings, so another recipe's seed would be refused.
-        alike = [result for result in study.results if results.family_of(result) == study.main.family]
-        compared = {name for recipe in study.asked.get("recipes", {}).values() for name in recipe["runs"]}
-        taken = {run.seed for run in alike if study.recipe(run) != study.main and run.name not in compared}
-        for seed in itertools.count():
-            if len(seeds) >= REPLICATES:
-                break
-            if seed not in taken and seed not in seeds:
-                seeds.append(seed)
-        variables["SEEDS"] = ",".join(map(str, sorted(seeds)))
-    goals = [study.asked.get("goal", "main")] if finding.claim.experiment == "main" else ["main", "overlap"]
-    words = [study.asked.get("program", "make"), *goals]
-    words += [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    return " ".join(words) + ("" if "variables" in study.asked else "  # and the variables that made these runs")
-
-
-def verdicts(study: Study, page: Page) -> None:
-    commands = []
-    for finding in study.findings:
-        sentences = evidence(finding)
-        if finding.design.keys:
-            sentences += disagreement(finding) + scope(study, finding) + caveats(study, finding)
-            if finding.design.replicates < REPLICATES:
-                commands.append(command_for_replicates(study, finding))
-        page.text(f"{finding.claim.text} {finding.verdict.capitalize()}.", "h4")
-        page.text(" ".join(sentences))
-    page.text("Undecided means that these runs cannot tell. It does not mean that there is no effect.")
-    if commands:
-        page.text("To add the replicates that a verdict needs:")
-        page.text("\n".join(unique(commands)), "pre")
-
-
-def claims(study: Study, page: Page) -> None:
+def claims(study: Study, page: Page, findings: list[Finding]) -> None:
     rows = []
-    for finding in study.findings:
-        basis = f"{', '.join(finding.domains)}; {finding.design}"
-        if finding.design.replicates == 1:
-            basis += ", so seed variance is unknown"
-        if finding.pending:
-            basis += f"; provisional, as {finding.pending} runs of {finding.claim.experiment} are missing"
-        correlation = finding.correlation
-        for contrast in finding.contrasts or [results.Contrast("rank correlation of accuracy with held-out CKA", None)]:
-            value = correlation.value if correlation else contrast.headline
-            measured = value is not None
-            about = "classes like the dataset's" if finding.design.over_folds else "these classes only"
-            row = {
-                "claim": finding.claim.text,
-                "verdict": finding.verdict,
-                "contrast": contrast.name,
-                "value": value,
-                "from": basis if measured else "runs are missing" if finding.contrasts else evidence(finding)[0],
-                "replicates": finding.design.replicates if measured else None,
-                "about": about if measured else None,
-                RECOGNITION: contrast.recognition,
-                f"verdict {RECOGNITION}": finding.recognition_verdict,
-                "one-sided p": min(correlation.p_above, correlation.p_below) if correlation else None,
-            }
-            rows.append(row)
-    caption = (
-        f"From the runs of {study.main}. Differences are points of held-out balanced top-1, paired by fold, seed and "
-        f"test image. With {REPLICATES} replicates or more, a claim is supported if all its 95 % intervals lie above "
-        "zero, and contradicted if all lie below."
+    for finding in findings:
+        for measure, scores in ((HELD_OUT, finding.contrasts), (RECOGNITION, finding.recognition)):
+            for name, score in scores.items():
+                label = f"{finding.claim[:2]} {name}"
+                rows.append({"label": label, "series": COMPETING[measure], "value": score.estimate})
+    page.parts.append('<div class="opening">')
+    if rows:
+        design = next(finding.design for finding in findings if finding.design)
+        held_out = np.array(study.classes)[np.any([study.held_out[fold] for fold in design.each("fold")], 0)]
+        about = "classes like this dataset's" if design.over_folds else f"these classes only: {listed(held_out, 6)}"
+        caption = f"With 95 % intervals, averaged over {listed(design.each('domain'))}. It is about {about}."
+        page.figure("claims", intervals(rows, "points of held-out balanced top-1", {"zero": 0}), caption)
+    for finding in findings:
+        page.text(sentence(finding), lead=f"{finding.claim} {finding.verdict.capitalize()}.")
+    page.text(f"{GLOSSARY} Undecided means that these runs cannot tell, and not that there is no effect.", "small")
+    page.parts.append("</div>")
+
+
+def recipe_row(study: Study, c: results.Comparison) -> Json:
+    pretrained = any(
+        row.settings["init"] != "none"
+        for row in study.plan.rows
+        if row.experiment == "compare" and "init" in row.settings
     )
-    page.table("claims", rows, caption, digits=2)
-
-
-# ---- Sections: recipes ----------------------------------------------------------------------------------------------
-
-
-def draw_recipes(found: list[results.Comparison]) -> Figure:
-    """A panel for each measure, a line for each recipe, and on it a point for each setup."""
-    measures, names = unique(c.measure for c in found), unique(c.recipe for c in found)
-    present = [setup for setup in SETUPS if any(c.setup == setup for c in found)]
-    figure, axes = panels(measures, 2.6, 0.8 + (0.2 + 0.15 * len(present)) * len(names), sharey=True, sharex=True)
-    for c in found:
-        y = names.index(c.recipe) + 0.18 * (present.index(c.setup) - (len(present) - 1) / 2)
-        bars = None if isinstance(c.difference, results.Unreplicated) else error_bars([c.difference])
-        style = {"fmt": "o", "capsize": 2, "color": setup_colour(c.setup), "label": c.setup}
-        axes[measures.index(c.measure)].errorbar(c.difference.value, y, xerr=bars, **style)
-    for ax in axes:
-        ax.axvline(0, color="black", linewidth=0.8)
-        ax.set(xlabel="points above the baseline", ylim=(len(names) - 0.5, -0.5))
-        ax.set_yticks(range(len(names)), names)
-    legend(figure)
-    return figure
-
-
-def recipe_row(c: results.Comparison) -> Json:
     return {
         "recipe": c.recipe,
         "setup": c.setup,
@@ -639,987 +403,573 @@ def recipe_row(c: results.Comparison) -> Json:
         "baseline": c.baseline,
         "difference": c.difference,
         "verdict": c.verdict,
-        "test domains": ", ".join(c.domains),
+        "test domains": ", ".join(c.design.each("domain")),
         "from": str(c.design),
-        "beware": "; ".join(c.caveats) or None,
+        "beware": "; ".join(
+            filter(None, [c.reason, pretrained and "pretrained weights may have seen the held-out cells"])
+        )
+        or None,
     }
 
 
-def compared(study: Study, page: Page) -> None:
-    found = results.comparisons(study)
+def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
     if not found:
         return
-    named = study.asked["recipes"]
-    scored = {result.name for result in study.results if result.scores}
-    rows = []
-    for name, recipe in named.items():
-        done = f"{len(scored.intersection(recipe['runs']))} of {len(recipe['runs'])}"
-        rows.append({"recipe": name, "flags": recipe["flags"] or "(the study's own)", "runs scored": done})
-    page.table("recipe-flags", rows, "The first is the baseline.")
-    if unlike := results.differences(unique(run for c in found for run, _ in c.runs), same_recipe=False):
-        page.text(f"Among these runs, {'; '.join(unlike)}.", style="warning")
-
-    level = 100 * (1 - 2 * results.corrected_tail(study))
+    names, tail = results.compared_recipes(study)
+    rows = [{"panel": c.measure, "label": c.setup, "series": c.recipe, "value": c.difference} for c in found]
     caption = (
-        f"Each recipe less {next(iter(named))}, paired by fold, seed and test image. Intervals are at {level:.3g} %, "
-        "so that those of all recipes hold together at 95 %. They are not corrected for looking at several setups or "
-        f"measures: choose those beforehand. An interval needs {REPLICATES} replicates."
+        f"{listed(names[1:])} less {names[0]}, paired by fold, seed and test image. A row with two setups is the change "
+        f"in their contrast. Intervals are at {100 - 200 * tail:.3g} %, so that those of all recipes hold together at "
+        "95 %. They are not corrected for looking at several setups or measures: choose those beforehand. A recipe "
+        "that merely shifts the bias moves the held-out and seen scores, and not the other two."
     )
-    page.figure("recipes", draw_recipes(found), caption)
-    caption = (
-        "Balanced top-1 (%) on held-out and on seen classes, the area under the curve between the two, and top-1 when "
-        "only held-out classes compete. A recipe that merely shifts the bias moves the first two and not the last two. "
-        "Over seeds, the area's interval covers the seeds alone, and not the draw of test images."
-    )
-    page.table("recipes", [recipe_row(c) for c in found], caption)
-    if len(study.tests) > 1:
-        rows = [recipe_row(c) for domain in study.tests for c in results.comparisons(study, [domain])]
-        with page.section("Each test domain", "summary"):
-            page.table("recipes-by-domain", rows, "Not corrected for the number of test domains.")
+    page.figure("recipes", intervals(rows, f"points above {names[0]}", {"zero": 0}), caption)
+    with page.section("As a table", "summary"):
+        page.table("recipes", [recipe_row(study, c) for c in found], "Balanced top-1 (%), and the area in percent.")
+    with page.section("Each test domain", "summary"):
+        each = [c for domain in study.tests if len(study.tests) > 1 for c in results.comparisons(study, [domain])]
+        page.table("recipes-by-domain", [recipe_row(study, c) for c in each], "Not corrected for the test domains.")
 
 
-def before_training(study: Study, page: Page) -> None:
-    rows = []
-    for result in study.results:
-        if not (result.init and result.scores):
-            continue
-        before = result.scores.get("init", {}).get("before_training") or {"domains": {}}
-        for domain in tested_on(study, result):
-            row: Json = {"run": result.name, "weights": result.init, "domain": domain}
-            for group in ("held_out", "seen"):
-                start, end = before["domains"].get(domain, {}).get(group), result.scores["domains"][domain][group]
-                row[f"{GROUPS[group]}, before"] = start and 100 * start
-                row[f"{GROUPS[group]}, after"] = end and 100 * end["balanced_top1"]
-            rows.append(row)
-    caption = (
-        f"Balanced top-1 (%); chance is {study.chance:.1f}. With only an image tower pretrained, the score before "
-        "training is luck, whatever that tower knows, as the text tower is new."
-    )
-    page.table("before-training", rows, caption)
+# ---- The experiments ---------------------------------------------------------------------------------------------
 
 
-# ---- Sections: the data ---------------------------------------------------------------------------------------------
-
-
-def samples(study: Study, page: Page) -> None:
-    data = study.data
-    labels = [*np.flatnonzero(~data.held_out)[:6], *np.flatnonzero(data.held_out)[:6]]
-    figure, axes = image_grid(len(data.domains), len(labels), 1.2)
-    for i, domain in enumerate(data.domains):
-        axes[i, 0].set_ylabel(domain, rotation=0, ha="right", va="center")
-        for j, label in enumerate(labels):
-            axes[0, j].set_title(data.classes[label].replace(" ", "\n", 1), fontsize=8)
-            rows = np.flatnonzero((data.domain == i) & (data.label == label))
-            if len(rows):
-                show_image(axes[i, j], data, rows[0])
-            if domain in study.tests and data.held_out[label]:
-                axes[i, j].spines[:].set(visible=True, color=COLOURS[5], linewidth=3)
-    caption = (
-        f"A framed cell is withheld when its row is the test domain; other domains keep those classes. The natural "
-        f"domain is {data.natural}. Held out, of {len(data.classes)} classes: {', '.join(study.held_out_names(0))}."
-    )
-    for fold in sorted(study.held_out)[1:]:
-        caption += f" In fold {fold}, instead: {', '.join(study.held_out_names(fold))}."
-    page.figure("samples", figure, caption)
-
-
-# ---- Sections: accuracy ---------------------------------------------------------------------------------------------
-
-
-def draw_bars(ax: Any, scores: Json, centre: float = 0) -> None:
-    """A bar for each setup that has a score, with its interval, a dot for each replicate, and its value below."""
-    scores = {setup: score for setup, score in scores.items() if score}
-    for i, (setup, score) in enumerate(scores.items()):
-        x, estimate, shade = centre + i - (len(scores) - 1) / 2, plain(score), setup_colour(setup)
-        style = {"fill": False, "hatch": "///", "edgecolor": shade} if setup in BOUNDS else {"color": shade}
-        ax.bar(x, estimate.value, yerr=error_bars([estimate]), error_kw={"linewidth": 1}, label=setup, **style)
-        ax.annotate(f"{estimate.value:.1f}", (x, 0), (0, -3), textcoords="offset points", ha="center", va="top")
-        if isinstance(score, Score):
-            spread = np.linspace(-0.4, 0.4, len(score.replicates) + 2)[1:-1]
-            dots = {"color": "black", "markerfacecolor": "white", "markersize": 4, "clip_on": False, "zorder": 3}
-            ax.plot(x + spread, score.replicates, "o", label="a replicate", **dots)
-    ax.set_xticks([])
-    ax.tick_params(axis="x", bottom=False, pad=14)
-
-
-def draw_setups(rows: list[Json], names: Sequence[str], chance: float | None = None) -> Figure:
-    """A panel for each test domain, and in it a group of bars for each recipe."""
-    domains, groups = unique(row["test domain"] for row in rows), unique(row["training"] for row in rows)
-    figure, axes = panels(domains, max(2.8, 1.5 * len(groups)), 2.8, sharey=True)
-    centres = np.arange(len(groups)) * (len(names) + 1)
-    for row in rows:
-        ax = axes[domains.index(row["test domain"])]
-        draw_bars(ax, {setup: row[setup] for setup in names}, centres[groups.index(row["training"])])
-    for ax in axes:
-        ax.set_xticks(centres, [textwrap.fill(group or "", 18) for group in groups])
-        ax.set_xlim(-len(names) / 2 - 0.2, centres[-1] + len(names) / 2 + 0.2)
-        if chance:
-            mark_chance(ax, chance)
-    axes[0].set(ylabel=ACCURACY, ylim=(0, None))
-    legend(figure)
-    return figure
-
-
-def draw_curves(ax: Any, study: Study, domain: str, recipe: Recipe) -> None:
-    """Each run's seen/held-out curve, with a dot at its ordinary prediction."""
-    for setup in SETUPS:
-        for result in study.comparable(study.setup(setup, domain, recipe), domain).values():
-            if curve := results.curve(study, result, domain):
-                seen, held_out = (np.append(common.evenly(values, 500), values[-1]) for values in curve)
-                ax.plot(seen, held_out, color=setup_colour(setup), linewidth=0.9, alpha=0.8)
-                scores = result.scores["domains"][domain]
-                point = [100 * scores[group]["balanced_top1"] for group in ("seen", "held_out")]
-                ax.plot(*point, "o", color=setup_colour(setup), markersize=4, clip_on=False)
-    if not ax.lines:
-        ax.text(0.5, 0.5, "no margins were stored:\nevaluate the runs again", ha="center", transform=ax.transAxes)
-    ax.set(xlabel="seen classes' balanced top-1 (%)", ylabel=ACCURACY)
-    mark_chance(ax, study.chance, "xy")
-    ax.set(xlim=(0, None), ylim=(0, None))
-
-
-def draw_main(study: Study, recipe: Recipe, domains: Sequence[str], names: Sequence[str]) -> Figure:
-    """A row for each test domain: the headline, recognition, and the seen/held-out curves."""
-    figure = Figure((10, 2.5 * len(domains) + 0.5), layout="constrained")
-    axes = figure.subplots(len(domains), 3, squeeze=False)
-    for (headline, recognition, curves), domain in zip(axes, domains, strict=True):
-        seeds = {setup: study.comparable(study.setup(setup, domain, recipe), domain) for setup in names}
-        draw_bars(headline, {setup: study.score(own, domain) for setup, own in seeds.items()})
-        mark_chance(headline, study.chance)
-        headline.set(title=f"{domain}: all classes compete", ylabel=ACCURACY, ylim=(0, None))
-
-        draw_bars(recognition, {setup: study.score(own, domain, "among_held_out") for setup, own in seeds.items()})
-        if recognition.containers:
-            mark_chance(recognition, 100 / study.data.held_out.sum())
-        else:
-            recognition.text(0.5, 0.5, "needs two held-out classes", ha="center", transform=recognition.transAxes)
-        recognition.set(title=f"{domain}: only held-out classes compete", ylim=(0, None))
-
-        draw_curves(curves, study, domain, recipe)
-        curves.set(title=f"{domain}: as the bias is varied")
-    legend(figure)
-    return figure
-
-
-def each_and_mean(domains: list[str]) -> list[tuple[str, list[str]]]:
-    """A table's rows: a name, and the test domains to average."""
-    rows = [(domain, [domain]) for domain in domains]
-    return [*rows, ("mean", domains)] if len(domains) > 1 else rows
-
-
-def over_all(study: Study, terms: list[results.Term]) -> Score | None:
-    """The mean difference, unless it would leave out a test domain that lags."""
-    score = study.compare(terms)
-    return score if score and len(score.domains) == len(terms) else None
-
-
-def setups(study: Study, page: Page, name: str, recipes: dict[Recipe, str | None], tests: Sequence[str]) -> None:
-    """The setups side by side, for each labelled recipe and test domain, and their paired differences."""
-    names = SETUPS + BOUNDS if len(recipes) == 1 else SETUPS
-    rows, contrasts, designs = list[Json](), list[Json](), list[results.Design]()
-    for recipe, label in recipes.items():
-        domains = []
-        for domain in tests:
-            seeds = {setup: study.comparable(study.setup(setup, domain, recipe), domain) for setup in names}
-            scores = {setup: study.score(runs, domain) for setup, runs in seeds.items()}
-            own = [score.design for score in scores.values() if score]
-            if own:
-                folds = {fold for design in own for fold in design.folds}
-                about = {
-                    "training": label,
-                    "test domain": domain,
-                    "images": sum(len(study.test_rows(domain, fold=fold)) for fold in folds),
-                    "folds": len(folds) if len(folds) > 1 else None,
-                    "seeds": " or ".join(map(str, sorted({len(design.seeds) for design in own}))),
-                }
-                rows.append(about | scores | {"chance": study.chance})
-                domains.append(domain)
-                designs += own
-        for title, chosen in each_and_mean(domains):
-            found = {f"{a} − {b}": over_all(study, study.terms(a, b, chosen, recipe)) for a, b in CONTRASTS}
-            if any(found.values()):
-                contrasts.append({"training": label, "test domain": title} | found)
-    if not rows:
-        return
-
-    present = [setup for setup in names if any(row[setup] for row in rows)]
-    caption = "Balanced top-1 on the test domain's held-out classes, with 95 % intervals. A white dot is a replicate."
-    if len(recipes) == 1:
-        figure = draw_main(study, next(iter(recipes)), [row["test domain"] for row in rows], present)
-        caption += (
-            " A bias towards seen or held-out classes moves the left panel, but not the middle one. On the right, "
-            "each line is a run as that bias is varied, and its dot is the run as it is."
-        )
-    else:
-        figure = draw_setups(rows, present, study.chance)
-    if set(present) & set(BOUNDS):
-        caption += " Upper bounds trained on the held-out classes: they are not generalization."
-    if any(design.replicates == 1 for design in designs):
-        caption += " With one seed, seed variance is unknown, and the interval covers the test images alone."
-    page.figure(name, figure, caption)
-    page.table(name, rows, "Held-out balanced top-1 (%), with all classes competing.")
-    caption = "Differences in points, paired by fold, seed and test image. Of many intervals, one in twenty misses."
-    page.table(f"{name}-contrasts", contrasts, caption)
-
-
-def main_runs(study: Study, names: Sequence[str]) -> list[tuple[str, str, Seeds]]:
-    found = []
-    for domain, setup in itertools.product(study.tests, names):
-        if seeds := study.comparable(study.setup(setup, domain), domain):
-            found.append((domain, setup, seeds))
-    return found
-
-
-def failures(study: Study, page: Page) -> None:
-    rows = []
-    for domain, setup, seeds in main_runs(study, SETUPS):
-        row = {
-            "test domain": domain,
-            "setup": setup,
-            "seen classes": study.score(seeds, domain, held_out=False),
-            "held-out classes": study.score(seeds, domain),
-            "predicted as a seen class": metric(seeds, domain, "held_out", "predicted_as_seen"),
-            "only held-out classes compete": study.score(seeds, domain, "among_held_out"),
-            "area": results.area(seeds, domain),
-            "plain top-1": metric(seeds, domain, "held_out", "top1"),
-            "balanced top-5": metric(seeds, domain, "held_out", "balanced_top5"),
-            "macro F1": metric(seeds, domain, "held_out", "macro_f1"),
-        }
-        rows.append(row)
-    caption = (
-        "Balanced top-1 (%), then more on the held-out test images. A model that predicts seen classes for them, yet "
-        "does well when only held-out classes compete, recognises them but ties the domain to its seen classes. "
-        "A held-out score far above the seen one is a bias the other way. The area under the seen/held-out curve "
-        "grows with training on the seen cells, so do not compare a CG setup's with that of the other two."
-    )
-    page.table("failures", rows, caption)
-
-
-def bias(study: Study, page: Page) -> None:
-    """Each contrast on three measures."""
-    rows = []
-    for (a, b), (title, domains) in itertools.product(CONTRASTS, each_and_mean(study.tests)):
-        terms = study.terms(a, b, domains)
-        if headline := over_all(study, terms):
-            row = {"contrast": f"{a} − {b}", "test domain": title, "held-out classes": headline}
-            rest = {RECOGNITION: study.compare(terms, "among_held_out"), "area": results.area_difference(study, terms)}
-            rows.append(row | rest)
-    caption = (
-        "Paired differences in points. A bias moves only the first measure. Areas are compared only where both "
-        "setups trained on the test domain's seen classes, or neither did."
-    )
-    page.table("bias", rows, caption)
-
-
-def robustness(study: Study, page: Page) -> None:
-    natural = study.data.natural
-    runs = [run for run in main_runs(study, SETUPS) if len(study.test_rows(run[0]))]
-    if not runs or not len(study.all_test_rows[natural]):
-        return
-    domains = unique(domain for domain, _, _ in runs)
-    figure, axes = panels(domains, sharey=True)
-    for domain, setup, seeds in runs:
-        ax, shade = axes[domains.index(domain)], setup_colour(setup)
-        for result in seeds.values():
-            epochs = [point["domains"] for point in result.scores["epochs"]]
-            x = [100 * scores[natural]["all"] for scores in epochs]
-            y = [100 * scores[domain]["held_out"] for scores in epochs]
-            ax.plot(x, y, ".-", linewidth=0.7, markersize=4, label=setup, color=shade)
-            ax.plot(x[-1], y[-1], "o", color=shade)
-    for ax in axes:
-        ax.set(xlabel=f"{natural} balanced top-1 (%)")
-        mark_chance(ax, study.chance, "xy")
-    axes[0].set(ylabel=ACCURACY)
-    legend(figure)
-    caption = "Effective robustness: each line is a run, across epochs, and ends in a large dot."
-    page.figure("robustness", figure, f"{caption} A higher line generalizes better at equal natural accuracy.")
-
-
-def class_rows(study: Study) -> list[Json]:
-    """Each class's top-1 under each setup. With folds, a class is held out in one, and seen in the others."""
-    values: dict[tuple[str, str, str], dict[str, list[float | None]]] = collections.defaultdict(dict)
-    for domain, setup, seeds in main_runs(study, SETUPS + BOUNDS):
-        for result, group in itertools.product(seeds.values(), ("held_out", "seen")):
-            scores = result.scores["domains"][domain][group] or {"per_class": {}}
-            for name, value in scores["per_class"].items():
-                values[domain, name, group].setdefault(setup, []).append(100 * value)
-    rows = []
-    for domain, name, group in itertools.product(study.tests, study.data.classes, GROUPS):
-        if own := values.get((domain, name, group)):
-            about: Json = {"test domain": domain, "class": name, "group": GROUPS[group]}
-            rows.append(about | {setup: mean_of(own.get(setup, ())) for setup in SETUPS + BOUNDS})
+def accuracies(study: Study, page: Page, name: str, sides: dict[str, Side], caption: str) -> list[Json]:
+    """A figure of some labelled sides on each test domain. Returns its scores, as a row for each."""
+    whole, rows, dots = results.scored_whole(sides.values()), [], []
+    for domain in study.tests:
+        scores = {label: study.score(on(side, [domain]), whole=whole) for label, side in sides.items()}
+        # Accuracies that stand side by side must be of the same classes, so one that lacks some folds waits.
+        folds = max((score.design.each("fold") for score in scores.values() if score), key=len, default=None)
+        for label, score in scores.items():
+            if score and score.design.each("fold") == folds:
+                own = {HELD_OUT: score, RECOGNITION: study.score(on(sides[label], [domain]), RECOGNITION, whole)}
+                rows.append({"test domain": domain, "setup": label, "from": str(score.design)} | own)
+                for measure, found in own.items():
+                    if found:
+                        dots.append(
+                            {"panel": domain, "label": label, "series": COMPETING[measure], "value": found.estimate}
+                        )
+    if dots:
+        chance = {COMPETING[HELD_OUT]: study.chance, COMPETING[RECOGNITION]: 100 / study.held_out[0].sum()}
+        caption += f" On {'all' if whole else 'the test split'} of the held-out cells' images, with 95 % intervals."
+        caption += " With one seed, an interval covers the images alone. A dotted line is chance."
+        page.figure(name, intervals(dots, ACCURACY, {dot["series"]: chance[dot["series"]] for dot in dots}), caption)
     return rows
 
 
-def per_class(study: Study, page: Page) -> None:
-    rows = class_rows(study)
-    held = [row for row in rows if row["group"] == "held-out"]
-    if held:
-        domains, names = unique(row["test domain"] for row in held), sorted({row["class"] for row in held})
-        figure, axes = panels(domains, height=1 + 0.28 * len(names), sharex=True)
-        for row, (i, setup) in itertools.product(held, enumerate(SETUPS)):
-            if row[setup] is not None:
-                ax, y = axes[domains.index(row["test domain"])], names.index(row["class"]) + 0.14 * (i - 1.5)
-                ax.plot(row[setup], y, "o", markersize=5, color=colour(i), label=setup)
-        for ax in axes:
-            ax.set_yticks(range(len(names)), names)
-            ax.set(ylim=(len(names) - 0.5, -0.5), xlim=(-4, 104), xlabel="top-1 (%)")
-            ax.hlines(np.arange(1, len(names)) - 0.5, -4, 104, "#ddd", linewidth=0.6)
-            mark_chance(ax, study.chance, "x")
-        legend(figure)
-        page.figure("per-class", figure, "Each held-out class, averaged over the runs that held it out.")
-    with page.section("Every class", "summary"):
-        page.table("per-class", rows, "Top-1 (%), averaged over runs.")
+def mean_metric(side: Side, domain: str, name: str) -> float | None:
+    return mean_of([run.metric(domain, "held_out", name) for run in on(side, [domain]).values() if run])
 
 
-# ---- Sections: the other experiments --------------------------------------------------------------------------------
+def main_experiment(study: Study, page: Page) -> None:
+    sides = {setup: study.setup(setup) for setup in SETUPS}
+    rows = accuracies(study, page, "main", sides, "A bias towards either group of classes moves only the first series.")
+    for row in rows:
+        domain, side = row["test domain"], sides[row["setup"]]
+        row |= {measure: study.score(on(side, [domain]), measure) for measure in (SEEN, AREA)}
+        for name in ("predicted_as_seen", "top1", "balanced_top5", "macro_f1"):
+            row[name.replace("_", " ")] = mean_metric(side, domain, name)
+    caption = (
+        "In percent; from the seen classes on, the columns are of the test split. The area under the seen/held-out "
+        "curve grows with training on the seen cells, so do not compare a CG setup's with that of the other two."
+    )
+    page.table("main", rows, caption)
+
+    rows = []
+    groups = [[domain] for domain in study.tests] + ([study.tests] if len(study.tests) > 1 else [])
+    for (a, b), domains in itertools.product(results.CONTRASTS, groups):
+        scores = {m: study.contrast([on(sides[a], domains)], [on(sides[b], domains)], m) for m in results.MEASURES}
+        if headline := scores[HELD_OUT]:
+            about = {"contrast": f"{a} − {b}", "test domains": ", ".join(headline.design.each("domain"))}
+            rows.append(about | scores | {"verdict": headline.verdict})
+    page.table("contrasts", rows, "In points, paired by fold, seed and image. Of many intervals, one in twenty misses.")
 
 
-class Point(NamedTuple):
-    """Of a sweep."""
-
-    domain: str
-    series: str
-    x: Any
-    mix: Mix
-    reference: str  # the setup to subtract
-
-
-def draw_sweep(rows: list[Json], axis: str, chance: float) -> Figure:
-    """A series of numbers is joined by a line. Names are listed down the side."""
-    domains, names = unique(row["test domain"] for row in rows), unique(row["setup"] for row in rows)
-    named = isinstance(rows[0][axis], str)
-    figure, axes = panels(domains, 5.5, 1.2 + 0.4 * len(rows) / len(domains)) if named else panels(domains, 3.6)
-    for ax, domain in zip(axes, domains, strict=True):
-        for i, series in enumerate(names):
-            own = [row for row in rows if (row["test domain"], row["setup"]) == (domain, series)]
-            if not own:
-                continue
-            x, estimates = [row[axis] for row in own], [row[ACCURACY].estimate for row in own]
-            values = [estimate.value for estimate in estimates]
-            style = {"color": setup_colour(series) if series in SETUPS else colour(i + 4), "label": series}
-            if named:
-                ax.errorbar(values, x, xerr=error_bars(estimates), fmt="o", capsize=2, **style)
-            else:
-                ax.errorbar(x, values, error_bars(estimates), fmt="o-", capsize=2, **style)
-        if named:
-            ax.set(xlabel=ACCURACY, ylabel=axis)
-            ax.margins(y=0.2)
-            ax.yaxis.set_inverted(True)
-        else:
-            ax.set(xlabel=axis, ylabel=ACCURACY)
-        mark_chance(ax, chance, "x" if named else "y")
-    legend(figure)
-    return figure
+def label_of(study: Study, row: results.Row) -> str:
+    parts = [] if row.settings == study.plan.settings else [row.recipe]
+    parts.append(" + ".join([row.setup, *row.options.get("added", ())]))
+    for name, value in row.options.items():
+        if name != "added":
+            parts.append(name.replace("_", " ") + ("" if value is True else f" {value}"))
+    return ", ".join(parts)
 
 
-def sweep(study: Study, page: Page, name: str, axis: str, points: list[Point], caption: str) -> None:
-    """For the test domains with a run that the main experiment lacks."""
-    rows, swept = list[Json](), set()
-    for domain, series, x, mix, reference in points:
-        seeds = study.comparable(study.find(mix, domain), domain)
-        score = study.score(seeds, domain)
-        if not score:
-            continue
-        if not study.setup_of(mix):
-            swept.add(domain)
-        row = {"test domain": domain, "setup": series, axis: x, "seeds": len(score.design.seeds), ACCURACY: score}
-        row |= {"compared with": None, "paired difference": None}
-        if mix != study.mix(reference, domain):
-            row["compared with"] = reference
-            row["paired difference"] = study.compare([(domain, seeds, study.setup(reference, domain))])
-        rows.append(row)
-    rows = [row for row in rows if row["test domain"] in swept]
-    if rows:
-        if any(row[ACCURACY].design.replicates == 1 for row in rows):
-            caption += " With one seed, seed variance is unknown, and the interval covers the test images alone."
-        page.figure(name, draw_sweep(rows, axis, study.chance), caption)
-        page.table(name, rows, f"The same, with 95 % intervals. A difference needs {REPLICATES} replicates for one.")
-
-
-def diversity_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
-    without_options = [mix for mix in mixes if mix == Mix(mix.domains, domain)]
-    for mix in sorted(without_options, key=lambda mix: (len(mix.domains), sorted(mix.domains))):
-        added = " + ".join(sorted(mix.domains - {study.data.natural, domain})) or "none"
-        series = "with the test domain's seen classes" if domain in mix.domains else LEAVE_OUT
-        yield Point(domain, series, added, mix, CG_LOW)
-
-
-def allow_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
-    for setup in (CG_LOW, CG_HIGH):
-        for mix in sorted(mixes, key=lambda mix: mix.allow):
-            if mix._replace(allow=0) == study.mix(setup, domain):
-                yield Point(domain, setup, 100 * mix.allow, mix, setup)
-
-
-def overlap_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
+def other_experiment(study: Study, page: Page, name: str) -> None:
+    """Each of its recipes and mixtures, after the plain setup that it varies. A new experiment needs no code here."""
+    variants = {label_of(study, row): row for row in study.plan.rows if row.experiment == name}
+    domains = {row.test_domain for row in study.plan.rows if row.experiment == name}
+    sides = {}
     for setup in SETUPS:
-        if setup == NATURAL_ONLY and domain != "sketch":  # it has no test domain, and ImageNet-Sketch shows only this
-            continue
-        own = study.mix(setup, domain)
-        whole = own._replace(imagenet_sketch=True)
-        reduced = [mix for mix in mixes if mix != whole and mix._replace(keep_classes=None) == whole]
-        if whole in mixes or reduced:
-            yield Point(domain, setup, setup, own, setup)
-            yield Point(domain, setup, f"{setup} + ImageNet-Sketch", whole, setup)
-        for mix in sorted(reduced, key=lambda mix: mix.keep_classes or 0, reverse=True):
-            yield Point(domain, setup, f"{setup} + ImageNet-Sketch,\nseen classes kept: {mix.keep_classes}", mix, setup)
-
-
-def aligned_points(study: Study, domain: str, mixes: list[Mix]) -> Iterator[Point]:
-    for setup in SETUPS:
-        own = study.mix(setup, domain)
-        if own._replace(captions="aligned") in mixes:
-            for captions in ("standard", "aligned"):
-                yield Point(domain, setup, captions, own._replace(captions=captions), setup)
-
-
-class Sweep(NamedTuple):
-    title: str
-    axis: str
-    points: Callable[[Study, str, list[Mix]], Iterator[Point]]  # for a test domain, among the mixtures that were run
-    caption: str
-
-
-SWEEPS = {
-    "diversity": Sweep(
-        "Diversity",
-        "other domains",
-        diversity_points,
-        "Which domains join the natural one. Every mixture of a test domain has the same size.",
-    ),
-    "allow": Sweep(
-        "Letting held-out classes in",
-        "held-out images, % of the upper bound's",
-        allow_points,
-        "Above 0 %, runs trained on the test domain's held-out classes: those scores are not generalization.",
-    ),
-    "overlap": Sweep(
-        "Class overlap",
-        "mixture",
-        overlap_points,
-        "ImageNet-Sketch shows the test domain with classes that are never queried, in place of other rows.",
-    ),
-    "aligned": Sweep("Aligned captions", "captions", aligned_points, "Aligned captions never name the domain."),
-}
-
-
-def sweeps(study: Study, page: Page) -> None:
-    mixes = list(study.runs.get(study.main, ()))
-    for name, entry in SWEEPS.items():
-        points = [point for domain in study.tests for point in entry.points(study, domain, mixes)]
-        with page.section(entry.title):
-            sweep(study, page, name, entry.axis, points, entry.caption)
-
-
-def variants(study: Study, page: Page) -> None:
-    """The other recipes beside the main one, grouped by what they change."""
-    sections = {"model": "towers", "base": "bases", "objective": "objectives", "": "other settings"}
-    recipes = collections.defaultdict(list)
-    for recipe in sorted(study.runs.keys() - {study.main}):
-        changed = [field for field in Recipe._fields[:3] if getattr(recipe, field) != getattr(study.main, field)]
-        recipes[changed[0] if len(changed) == 1 else ""].append(recipe)
-    for field, name in sections.items():
-        labels: dict[Recipe, str | None] = {}
-        for recipe in (study.main, *recipes[field]):
-            labels[recipe] = ", ".join(filter(None, (getattr(recipe, field), recipe.others))) if field else str(recipe)
-        tested = {mix.test_domain for recipe in recipes[field] for mix in study.runs[recipe]}
-        with page.section(name.capitalize()):
-            setups(study, page, name, labels, [domain for domain in study.tests if domain in tested])
+        for label, row in variants.items():
+            if row.setup == setup:
+                sides[setup] = on(study.setup(setup), domains)
+                sides[label] = on(study.side(setup=setup, options=row.options, settings=row.settings), domains)
+    rows = accuracies(study, page, name, sides, EXPERIMENTS.get(name, ""))
+    for row in rows:
+        label, domain = row["setup"], [row["test domain"]]
+        plain = variants[label].setup if label in variants else label
+        found = study.contrast([on(sides[label], domain)], [on(sides[plain], domain)]) if label != plain else None
+        row |= {"less the plain setup": found, "verdict": found and found.verdict}
+    page.table(name, rows, "A difference is paired, and is of the images and replicates that both sides have.")
 
 
 def published(study: Study, page: Page) -> None:
     rows = []
     for (model, base, domain), figures in PUBLISHED.items():
-        recipes = [recipe for recipe in study.runs if recipe.family == (model, "clip", base)]
-        for recipe in recipes or [Recipe(model, "clip", base, "")]:
-            about: Json = {"training": str(recipe), "test domain": domain}
-            rows.append(about | {"source": "published"} | dict(zip(SETUPS, figures, strict=True)))
-            if domain in study.tests and recipes:
-                ours = {}
-                for setup in SETUPS:  # the paper's classes are those of fold 0
-                    seeds = {key: run for key, run in study.setup(setup, domain, recipe).items() if run.fold == 0}
-                    ours[setup] = study.score(seeds, domain)
-                rows.append(about | {"source": "here"} | ours)
-    caption = "Held-out balanced top-1 (%). The published figures are second-hand: a third party's extraction of "
-    page.table("published", rows, caption + "Tables 7 and 8 of version 3, unchecked against the paper.")
+        about: Json = {"model": model, "base": base, "test domain": domain}
+        rows.append(about | {"source": "published"} | dict(zip(SETUPS, figures, strict=True)))
+        family = {"model": model, "base": base, "objective": "clip"}
+        own = [r for r in study.plan.rows if family.items() <= r.settings.items() and r.experiment != "compare"]
+        if own:  # the paper's classes are those of fold 0
+            sides = {
+                s: study.side(setup=s, options={}, settings=own[0].settings, fold=0, test_domain=domain) for s in SETUPS
+            }
+            rows.append(about | {"source": "here"} | {s: study.score(side, whole=False) for s, side in sides.items()})
+    caption = "Held-out balanced top-1 (%), on the test split. The published figures are second-hand: a third party's "
+    page.table("published", rows, caption + "extraction of Tables 7 and 8 of version 3, unchecked against the paper.")
 
 
-# ---- Sections: the audit --------------------------------------------------------------------------------------------
+# ---- How the setups fail -----------------------------------------------------------------------------------------
 
 
-class Audits:
-    """Stage 02's audits, where they still hold for a run."""
-
-    def __init__(self, study: Study) -> None:
-        self.study, self.audited, self.unaudited = study, set[str](), set[str]()
-        self.files = {path.name: common.read_json(path) for path in study.data.work.glob("splits/[!.]*.audit.json")}
-
-    def copied(self, run: Result, domain: str) -> set[int]:
-        """The domain's held-out test rows that have a copy in the run's training data."""
-        bases = [common.in_fold(name, run.fold) for name in run.config["data"] if name.startswith(common.BASE_PREFIX)]
-        rows = set()
-        for name in [run.mixture["name"], *bases]:
-            found = self.files.get(f"{name}.audit.json")
-            same_data = found and found["manifests"].items() <= run.config["data"].items()
-            if found and same_data and found["checked"]:
-                self.audited.add(name)
-                rows |= {match["test_row"] for match in found["matches"] if match["domain"] == domain}
-            else:
-                self.unaudited.add(name)
-        return rows
-
-    def row(self, seeds: Seeds, domain: str) -> Json | None:
-        """Accuracy with and without the copied test images, if there are any."""
-        study, runs = self.study, list(seeds.values())
-        copied = list(set().union(*(self.copied(run, domain) for run in runs)))
-        if not copied:
-            return None
-        return {
-            "mixture": runs[0].mixture["name"],
-            "test domain": domain,
-            "test images": sum(len(study.test_rows(domain, fold=fold)) for fold in {run.fold for run in runs}),
-            "with a copy": len(copied),
-            "accuracy": study.score(seeds, domain),
-            "without them": study.score_on(
-                seeds, lambda fold: np.setdiff1d(study.test_rows(domain, True, fold), copied)
-            ),
-        }
+def main_runs(study: Study) -> Iterator[tuple[str, str, Result]]:
+    """(test domain, setup, run)"""
+    for setup in SETUPS:
+        yield from ((key.domain, setup, run) for key, run in study.setup(setup).items() if run)
 
 
-def audit(study: Study, page: Page) -> None:
-    if any(study.changed_images.values()):
-        page.text("The audit does not hold, as images have changed since it was made: see the warning at the top.")
-        return
-    audits, rows = Audits(study), []
-    for recipe, mixes in study.runs.items():
-        for mix, domain in itertools.product(mixes, study.tests):
-            withheld = mix.test_domain in (None, domain) and not mix.allow
-            if withheld and (row := audits.row(study.find(mix, domain, recipe), domain)):
-                rows.append({"training": str(recipe)} | row)
-    if audits.unaudited:
-        page.text(
-            f"Not audited: {listed(sorted(audits.unaudited))}. Run 01 with --protect-runs in place of --skip-images, "
-            "then 02; or Make, without that flag. The runs are kept."
+def curves(study: Study, page: Page) -> None:
+    biases, epochs = [], []
+    for domain, setup, run in main_runs(study):
+        about = {"panel": domain, "series": setup}
+        with np.load(run.folder / "predictions.npz") as file:
+            own = file["domain"] == study.domains.index(domain)
+            arrays = {key: file[key][own] for key in ("label", "among_held_out", "among_seen", "margin") if key in file}
+        if "margin" in arrays and (curve := common.seen_held_out_curve(arrays, study.held_out[run.fold])):
+            x, y = (100 * np.append(common.evenly(values, 300), values[-1]) for values in curve)
+            biases.append(
+                about | {"x": x, "y": y, "dot": [run.metric(domain, group) for group in ("seen", "held_out")]}
+            )
+        points = [point["domains"] for point in run.scores["epochs"]]
+        if study.natural in points[-1] and points[-1][domain]["held_out"] is not None:
+            x, y = 100 * np.array([(own[study.natural]["all"], own[domain]["held_out"]) for own in points]).T
+            epochs.append(about | {"x": x, "y": y, "dot": (x[-1], y[-1])})
+    if biases:
+        caption = (
+            "Each line is a run as a bias between seen and held-out classes is varied. Its marker is the run as it is."
         )
-    if rows:
-        most = max(row["with a copy"] for row in rows)
-        page.text(f"Up to {most} held-out test images of a setup have a copy or near copy in its training data.")
-    elif audits.audited:
-        page.text("In the audited training data, 0 images copy or nearly copy a held-out test image.")
-    if audits.audited and study.checked_late:
-        page.text("The images were checked late: for runs from before that, this holds only if they had not changed.")
-    if audits.audited and None in study.changed_images.values():
-        page.text("The images cannot be found, so whether they have changed since the audit is not known.")
-    page.table("audit", rows, "Held-out balanced top-1 (%). The pairs are listed in splits/*.audit.json.")
+        page.figure("bias", lines(biases, "seen balanced top-1 (%)", ACCURACY), caption)
+    if any(len(row["x"]) > 1 for row in epochs):
+        caption = "Each line is a run across epochs. A higher one generalizes better at equal natural accuracy."
+        page.figure("robustness", lines(epochs, f"{study.natural} balanced top-1 (%)", ACCURACY), caption)
 
 
-# ---- Sections: analyses ---------------------------------------------------------------------------------------------
+def failures(study: Study, page: Page) -> None:
+    """For each held-out cell and setup: what its test images were called, over all the runs that held it out."""
+    called: dict[tuple[str, int], Json] = collections.defaultdict(lambda: collections.defaultdict(collections.Counter))
+    first_runs: dict[tuple[str, int], dict[str, Result]] = collections.defaultdict(dict)
+    for domain, setup, run in main_runs(study):
+        rows = study.rows(domain, run.fold, HELD_OUT)
+        for label, predicted in zip(study.label[rows].tolist(), run.predicted(rows).tolist(), strict=True):
+            called[domain, label][setup][predicted] += 1
+            first_runs[domain, label].setdefault(setup, run)
+
+    table, mistakes = [], collections.defaultdict(list)
+    for (domain, label), by_setup in sorted(called.items()):
+        for setup, counts in by_setup.items():
+            other, count = max(
+                ((other, n) for other, n in counts.items() if other != label),
+                key=lambda pair: pair[1],
+                default=(label, 0),
+            )
+            row = {
+                "test domain": domain,
+                "class": study.classes[label],
+                "setup": setup,
+                "right": 100 * counts[label] / counts.total(),
+            }
+            table.append(
+                row
+                | {
+                    "most often taken for": study.classes[other] if count else None,
+                    "so taken": 100 * count / counts.total(),
+                }
+            )
+            if count:
+                mistakes[domain].append((count / counts.total(), label, other, setup))
+
+    for domain, found in mistakes.items():
+        cards = {}
+        for share, label, other, setup in sorted(found, reverse=True):
+            runs, rows = first_runs[domain, label], study.rows(domain)
+            rows = rows[study.label[rows] == label]
+            shown_rows = rows[runs[setup].predicted(rows) == other][:1]
+            if len(shown_rows) and len(cards) < 6 and label not in cards:
+                names = [f"{name}: {study.classes[run.predicted(shown_rows)[0]]}" for name, run in runs.items()]
+                title = (
+                    f"{study.classes[label]}, which {setup} takes for {study.classes[other]} {share:.0%} of the time"
+                )
+                cards[label] = shown_rows, "\n".join([title, "", *names])
+        with page.section(f"The commonest confusions in {domain}, and what each setup called this image", "h3"):
+            page.cards(cards.values())
+    with page.section("Every held-out class", "summary"):
+        page.table("per-class", table, "In percent of the test images, over the runs that held the class out.")
 
 
-def group_name(data: Domains, analysis: Json, group: str) -> str:
-    """Says so if the analysis was of only some of the group's classes. `data` has the fold of the run."""
-    chosen = {"held_out": data.held_out, "seen": ~data.held_out, "all": np.ones_like(data.held_out)}[group]
-    members = set(np.array(data.classes)[chosen].tolist())
-    count = len(members & set(analysis["classes"]))
-    name = f"{GROUPS[group]} classes"
-    return name if count == len(members) else f"{count} of {len(members)} {name.removeprefix('all ')}"
+# ---- The analyses ------------------------------------------------------------------------------------------------
 
 
-def sharing_points(study: Study, measure: str, recipe: Recipe) -> tuple[list[Json], Estimate | None]:
-    """For forks that expect an estimate. The correlation has a test, in results.py, and no interval."""
-    points, correlation = results.sharing_points(study, measure, recipe)
-    return points, results.Unreplicated(correlation.value, -1, 1) if correlation else None
+def group_name(study: Study, run: Result, analysis: Json, group: str) -> str:
+    """Says so if the analysis was of only some of the group's classes."""
+    held_out = study.held_out[run.fold]
+    members = {"held_out": held_out, "seen": ~held_out, "all": np.ones_like(held_out)}[group]
+    count = np.isin(study.classes, analysis["classes"])[members].sum()
+    return f"{GROUPS[group]} classes" + ("" if count == members.sum() else f" ({count} of {members.sum()})")
 
 
-def sharing(study: Study, page: Page) -> None:
-    plots = []
-    for measure in (results.CLAIMED_MEASURE, "SAE feature sharing", "circuit edges"):
-        for recipe in study.runs:
-            points, correlation = results.sharing_points(study, measure, recipe)
-            if len(points) > 1:
-                rho = f"{correlation.value:z.2f}" if correlation else "undefined"
-                plots.append((f"{recipe}\nrank correlation within domains: {rho}", measure, points))
-    if not plots:
-        return
-    figure, axes = panels([title for title, _, _ in plots], 3.8, 3.4, sharey=True)
-    colours, markers = {}, {}  # for the legend
-    for ax, (_, measure, points) in zip(axes, plots, strict=True):
-        for point in points:
-            setup = study.setup_of(point["mix"]) or "other mixtures"
-            shade = setup_colour(setup) if setup in SETUPS else colour(len(SETUPS))
-            marker = "os^DvP*X"[study.tests.index(point["domain"]) % 8]
-            ax.plot(point["x"], point["y"], marker, color=shade)
-            colours[setup] = Line2D([], [], color=shade, linewidth=6)
-            markers[point["domain"]] = Line2D([], [], color="black", marker=marker, linestyle="", fillstyle="none")
-        ax.set(xlabel=measure, ylabel=ACCURACY)
-        mark_chance(ax, study.chance)
-    legend(figure, colours | markers | {"chance": axes[0].lines[-1]})
-    caption = (
-        "The fourth claim: a point is a mixture's mean over its replicates, on the held-out classes of its test "
-        "domain. Compare points of one shape: an easy domain is high on both axes, whatever the cause."
-    )
-    page.figure("sharing", figure, caption)
+def summaries(name: str, analysis: Json) -> dict[str, list[str]]:
+    """Each overall measure of an analysis -> the metrics that it averages."""
+    if name == "cka":
+        return {f"{kernel} CKA, middle layers": results.middle_third(analysis, kernel) for kernel in ("linear", "rbf")}
+    if name == "circuits":
+        whole = {"circuit edges": ["edges"]} | {f"WL kernel, h = {rounds}": [f"wl{rounds}"] for rounds in (1, 2, 3)}
+        return {"circuit nodes, middle layers": results.middle_third(analysis, "nodes")} | whole
+    return {"SAE feature sharing": ["sharing"]} if name == "sae" else {}
 
 
-def similarities(study: Study, page: Page) -> None:
-    rows = []
-    for result, (measure, (name, metrics)), group in itertools.product(study.results, MEASURES.items(), GROUPS):
-        if analysis := result.analyses.get(name):
+def similarity_rows(study: Study, run: Result) -> Iterator[Json]:
+    for name, analysis in run.analyses.items():
+        for (measure, metrics), group in itertools.product(summaries(name, analysis).items(), GROUPS):
             domain = analysis["test_domain"]
-            row = {"run": result.name, "measure": measure, "domain": domain or "all pairs"}
-            row["classes"] = group_name(study.folds[result.fold], analysis, group)
-            for kind, (label, _, _) in REFERENCES.items():
-                row[label] = similarity(analysis, domain, metrics(analysis), group, kind)
-            rows.append(row)
-    with page.section("Every similarity, with its references", "summary"):
-        page.table("similarities", rows, "The domain against each other domain. A dash is an undefined score.", 3)
+            scores = {label: similarity(analysis, domain, metrics, group, kind) for kind, label in REFERENCES.items()}
+            if scores[REFERENCES["score"]] is not None:
+                about = {"run": run.name, "measure": measure, "domain": domain or "all pairs"}
+                yield about | {"classes": group_name(study, run, analysis, group)} | scores
 
 
-def layer_curves(analysis: Json, study: Study, kinds: dict[str, str]) -> Figure:
-    """For each kind of metric: the test domain with its references, by class group; then every domain."""
-    layers, domain = analysis["layers"], analysis["test_domain"]
-    figure = Figure((11.1, 2.7 * len(kinds) + 0.4), layout="constrained")
-    axes = figure.subplots(len(kinds), len(GROUPS), squeeze=False, sharex=True, sharey=True)
-
-    def draw(ax: Any, prefix: str, own: str | None, group: str, kind: str, line: str, **style: Any) -> None:
-        y = [similarity(analysis, own, [f"{prefix}/{layer}"], group, kind) for layer in layers]
-        if any(value is not None for value in y):
-            ax.plot(np.array(y, float), line, **style)
-
-    for row, (prefix, name) in zip(axes, kinds.items(), strict=True):
-        row[0].set(ylabel=name)
-        for ax, group in zip(row, GROUPS, strict=True):
-            if group == "all":
-                subject = "each domain"
-                for i, own in enumerate(study.data.domains):
-                    draw(ax, prefix, own, group, "score", ".-", color=f"C{i}", label=own, linewidth=0.8)
-            else:
-                subject = domain or "any domain"
-                for kind, (label, shade, line) in REFERENCES.items():
-                    draw(ax, prefix, domain, group, kind, line, color=shade, label=label, linewidth=1.6)
-            if not ax.lines:
-                ax.text(0.5, 0.5, "undefined for these classes", ha="center", transform=ax.transAxes)
-            ax.set_title(f"{subject} against the rest, {group_name(study.data, analysis, group)}")
-            ax.set_xticks(range(len(layers)), layers, rotation=90, fontsize=7)
-    legend(figure)
-    return figure
+def by_layer(analysis: Json, prefix: str, domain: str | None, group: str, kind: str = "score") -> Json:
+    y = [similarity(analysis, domain, [f"{prefix}/{layer}"], group, kind) for layer in analysis["layers"]]
+    return {"x": range(len(y)), "y": y}
 
 
-def show_cka(study: Study, page: Page, name: str, analysis: Json) -> None:
-    figure = layer_curves(analysis, study, {"linear": "linear CKA", "rbf": "RBF CKA"})
-    notes = "".join(f" {note}." for note in analysis["notes"])
-    page.figure(f"cka-{name}", figure, f"CKA of class means, by layer.{notes}")
-
-
-def show_embeddings(study: Study, page: Page, name: str, analysis: Json) -> None:
-    maps, data = analysis["maps"], study.data
-    figure, axes = panels([f"without {m['without']}" if m["without"] else "all domains" for m in maps], 4.2, 3.8)
-    for ax, found in zip(axes, maps, strict=True):
-        order = np.random.default_rng(0).permutation(len(found["rows"]))  # so that no domain is drawn on top
-        shades = [f"C{i}" for i in data.domain[found["rows"]][order]]
-        ax.scatter(*np.array(found["points"])[order].T, c=shades, s=5, linewidths=0, alpha=0.7, rasterized=True)
-        ax.set(xticks=[], yticks=[])
-    legend(figure, {d: Line2D([], [], color=f"C{i}", marker="o", linestyle="") for i, d in enumerate(data.domains)})
-    page.figure(f"embeddings-{name}", figure, f"Test images' embeddings, by {analysis['projection'].upper()}.")
+def sharing(study: Study, page: Page, finding: Finding) -> None:
+    """Across the runs."""
+    if finding.points:
+        rows = [{"series": point.domain, "x": [point.cka], "y": [point.accuracy]} for point in finding.points]
+        caption = "The fourth claim. A point is a mixture's mean over its replicates; compare those of one test domain."
+        page.figure("sharing", lines(rows, "held-out linear CKA, middle layers", ACCURACY, linestyle=""), caption)
+    each, layers = collections.defaultdict(list), []
+    for domain, setup, run in main_runs(study):
+        if results.held_out_cka(study, run, domain) is not None:
+            each[domain, setup].append(by_layer(run.analyses["cka"], "linear", domain, "held_out")["y"])
+            layers = run.analyses["cka"]["layers"]
     rows = [
-        {"domains": ", ".join(d["domains"]), "between means": d["plain"], "averaged over classes": d["per_class"]}
-        for d in analysis["distances"]
+        {"panel": d, "series": s, "x": range(len(layers)), "y": np.array(ys, float).mean(0)}
+        for (d, s), ys in each.items()
     ]
-    page.table(f"distances-{name}", rows, "Euclidean distances between domains.", 3)
+    if rows:
+        caption = "The test domain against each other domain, on the held-out classes, averaged over replicates."
+        page.figure("cka", lines(rows, "", "linear CKA", layers), caption)
+    with page.section("Every similarity, with its references", "summary"):
+        rows = [row for run in study.runs.values() for row in similarity_rows(study, run)]
+        page.table("similarities", rows, "The domain against each other domain. Undefined scores are left out.", 3)
 
 
-def bars_with_references(analysis: Json, data: Domains, metrics: dict[str, str]) -> Figure:
-    domain, groups = analysis["test_domain"], ("held_out", "seen")
-    titles = [f"{domain or 'any domain'} against the rest, {group_name(data, analysis, group)}" for group in groups]
-    figure, axes = panels(titles, 3.8, 2.4, sharey=True)
-    for ax, group in zip(axes, groups, strict=True):
-        for i, (kind, (label, shade, _)) in enumerate(REFERENCES.items()):
-            y = np.array([similarity(analysis, domain, [name], group, kind) for name in metrics], float)
-            if not np.isnan(y).all():
-                ax.bar(np.arange(len(y)) + 0.2 * (i - 1.5), y, 0.19, color=shade, label=label)
-        if not ax.containers:
-            ax.text(0.5, 0.5, "not computed for these classes", ha="center", transform=ax.transAxes)
-        ax.set_xticks(range(len(metrics)), list(metrics.values()))
-    legend(figure)
-    return figure
-
-
-def show_sae(study: Study, page: Page, name: str, analysis: Json) -> None:
-    health = {key.replace("_", " "): analysis[key] for key in ("explained_variance", "active_per_image", "dead_share")}
-    page.table(f"sae-{name}", [{"features": len(analysis["names"])} | health], "The autoencoder, on test images.", 3)
-    figure = bars_with_references(analysis, study.data, {"sharing": "feature sharing"})
-    page.figure(f"sae-{name}", figure, "The share of a class's most frequent features that two domains have in common.")
-    for title, group in itertools.groupby(analysis["examples"], lambda example: example["class"]):
-        examples = list(group)
-        figure, axes = image_grid(len(examples), 8, 2.2)
-        for line, example in zip(axes, examples, strict=True):
-            label = f"{example['kind']}\nfeature {example['feature']}: {analysis['names'][example['feature']]}"
-            line[0].set_ylabel(label, rotation=0, ha="right", va="center")
-            for start, (domain, rows) in zip((0, 4), example["rows"].items(), strict=True):
-                axes[0, start].set_title(domain, loc="left")
-                for ax, row in zip(line[start:], rows, strict=False):
-                    show_image(ax, study.data, row)
-        caption = f"Frequent features of the class {title}, with the test images, of any class, that excite them most."
-        page.figure(f"features-{name}-{title}", figure, caption)
-
-
-def draw_circuits(example: Json, layers: list[str], most: int = 8) -> Figure:
-    """Each layer's strongest channels, in the same place in both panels."""
+def draw_circuits(example: Json, layers: list[str], most: int = 6) -> Figure:
+    """Each layer's strongest channels, in the same place in both panels. Those that both circuits have are dark."""
     graphs = example["graphs"]  # domain -> its nodes, each "layer/channel" and the strongest first, and its edges
     place: dict[str, tuple[int, float]] = {}
     for x, layer in enumerate(layers):
-        column = set()
-        for nodes, _ in graphs.values():
-            column.update([node for node in nodes if node.rpartition("/")[0] == layer][:most])
-        for y, node in enumerate(sorted(column, key=lambda node: int(node.rpartition("/")[2]))):
-            place[node] = x, y - (len(column) - 1) / 2
-    both = set.intersection(*(set(nodes) for nodes, _ in graphs.values()))
-    both_edges = set.intersection(*({tuple(edge) for edge in edges} for _, edges in graphs.values()))
-    figure, axes = panels([f"{example['class']}, {domain}" for domain in graphs], 11, 3.6, sharex=True, sharey=True)
-    for ax, (nodes, edges) in zip(axes, graphs.values(), strict=True):
-        drawn = [(a, b) for a, b in edges if a in place and b in place]
-        shades = [COLOURS[1] if edge in both_edges else COLOURS[2] for edge in drawn]
-        ax.add_collection(
-            LineCollection([(place[a], place[b]) for a, b in drawn], colors=shades, linewidths=0.8, alpha=0.6)
-        )
-        for node in (node for node in nodes if node in place):
-            box = {"boxstyle": "round,pad=0.2", "color": COLOURS[1] if node in both else COLOURS[2]}
-            ink = "white" if node in both else "black"
-            ax.text(*place[node], node.rpartition("/")[2], ha="center", va="center", fontsize=7, color=ink, bbox=box)
-        ax.set(xlim=(-0.5, len(layers) - 0.5), ylim=(-most, most), yticks=[])
-        ax.set_xticks(range(len(layers)), layers, rotation=45 * (len(layers) > 12), fontsize=8)
-        ax.spines[:].set_visible(False)
-    kinds = {"in both domains' circuits": COLOURS[1], "in this domain's only": COLOURS[2]}
-    legend(figure, {label: Line2D([], [], color=shade, linewidth=6) for label, shade in kinds.items()})
+        strongest = [[node for node in nodes if node.startswith(f"{layer}/")][:most] for nodes, _ in graphs.values()]
+        column = unique(itertools.chain(*strongest))
+        place |= {node: (x, y - (len(column) - 1) / 2) for y, node in enumerate(column)}
+    both = set.intersection(*({*nodes, *map(tuple, edges)} for nodes, edges in graphs.values()))
+    figure, axes = panels([{"panel": f"{example['class']}, {domain}"} for domain in graphs], 2.6, sharey=True)
+    for ax, (nodes, edges) in zip(axes.values(), graphs.values(), strict=True):
+        for part in [*map(tuple, edges), *nodes]:
+            ends = [part] if isinstance(part, str) else part
+            if all(node in place for node in ends):
+                colour = COLOURS[0] if part in both else COLOURS[1]
+                ax.plot(
+                    *np.transpose([place[node] for node in ends]),
+                    "o" if len(ends) == 1 else "-",
+                    color=colour,
+                    linewidth=0.4,
+                )
+        ax.set_xticks(range(len(layers)), layers, rotation=90, fontsize=6)
+        ax.set_yticks([])
     return figure
 
 
-def show_circuits(study: Study, page: Page, name: str, analysis: Json) -> None:
-    layers, faithful = analysis["layers"], analysis["faithfulness"]
-    figure = layer_curves(analysis, study, {"nodes": "Jaccard of kept channels"})
-    page.figure(f"nodes-{name}", figure, f"Node similarity by layer, over {len(analysis['classes'])} classes.")
-    figure = bars_with_references(
-        analysis, study.data, {"edges": "edge Jaccard", "wl1": "WL 1", "wl2": "WL 2", "wl3": "WL 3"}
-    )
-    page.figure(
-        f"circuits-{name}", figure, "Similarity of whole circuits: their edges, and the Weisfeiler-Lehman kernel."
-    )
-    figure, axes = panels(list(faithful), height=2.7, sharey=True)
-    lines = {
-        "whole": ("whole layer", COLOURS[7]),
-        "kept": ("kept channels", COLOURS[1]),
-        "random": ("as many random channels", COLOURS[0]),
-    }
-    for ax, scores in zip(axes, faithful.values(), strict=True):
-        for key, (label, shade) in lines.items():
-            ax.plot(scores[key], ".-", color=shade, label=label)
-        ax.set_xticks(range(len(layers)), layers, rotation=90, fontsize=7)
-    axes[0].set(ylabel="cosine with the class")
-    legend(figure)
-    page.figure(
-        f"faithfulness-{name}", figure, "Faithfulness: the class score when one layer is cut down to some channels."
-    )
-    if analysis["example"]:
-        caption = "One class's circuit: the eight strongest channels of each layer in either domain, and their edges."
-        page.figure(f"circuit-{name}", draw_circuits(analysis["example"], layers), caption)
+def explain_run(study: Study, page: Page, run: Result) -> None:
+    """Each analysis of one run."""
 
+    def figure(name: str, drawn: Figure, caption: str) -> None:
+        page.figure(f"{name}-{run.name}", drawn, caption)
 
-def analyses(study: Study, page: Page) -> None:
-    sharing(study, page)
-    similarities(study, page)
-    shows = {"embeddings": show_embeddings, "sae": show_sae, "cka": show_cka, "circuits": show_circuits}
-    drawn = set()
-    for result in study.results:
-        kinds = [kind for kind in shows if kind in result.analyses]
-        alike = (study.recipe(result), study.mix_of(result)) if result.mixture else result.name
-        only_cka = kinds == ["cka"]
-        if not kinds or (only_cka and alike in drawn):  # further replicates are in the table
-            continue
-        drawn.add(alike)
-        with page.section(f"{result.name}: {', '.join(kinds)}", "summary" if only_cka else "h3"):
-            for kind in kinds:
-                if_readable(page, shows[kind], study.in_fold(result.fold), page, result.name, result.analyses[kind])
-
-
-# ---- Sections: the runs ---------------------------------------------------------------------------------------------
-
-
-def losses(study: Study, page: Page) -> None:
-    logs = collections.defaultdict(list)  # by recipe
-    for result in study.results:
-        if log := result.log():
-            logs[study.recipe(result)].append((result, log))
-    if not logs:
-        return
-    figure, axes = panels([textwrap.fill(str(recipe), 44) for recipe in logs], 3.6, 2.8)
-    for ax, own in zip(axes, logs.values(), strict=True):
-        for result, log in own:
-            setup = study.setup_of(study.mix_of(result)) or ""
-            style = {"color": colour(len(SETUPS)), "label": "other mixtures"}
-            if setup in SETUPS:
-                style = {"color": setup_colour(setup), "label": setup}
-            ax.plot([entry["step"] for entry in log], [entry["loss"] for entry in log], linewidth=0.7, **style)
-        ax.set(xlabel="step", ylabel="training loss")
-    legend(figure)
-    page.figure("losses", figure, "A line is a run's log.jsonl. Losses of different recipes need not be comparable.")
-
-
-def runs(study: Study, page: Page) -> None:
-    scores, untested, made = list[Json](), list[Json](), list[Json]()
-    for result in study.results:
-        if not result.scores:
-            continue
-        mix = study.mix_of(result) if result.mixture else None
-        for domain, own in result.scores["domains"].items():
-            trained = "unknown" if not mix else "no" if own["withheld"] else "yes"
-            if result.init and own["withheld"]:
-                trained = "unknown: pretrained"
-            row = {"run": result.name, "domain": domain, "trained on its held-out classes": trained}
-            for group, name in GROUPS.items():
-                row[name] = own[group] and 100 * own[group]["balanced_top1"]
-            scores.append(row)
-            if not (mix and (mix.test_domain or study.setup_of(mix))):
-                untested.append(row)
-        imagenet = result.scores["imagenet"]
-        row = {
-            "run": result.name,
-            "rows": result.config["data"].get("rows"),
-            "steps": result.config.get("steps"),
-            "trained in": result.args.get("precision"),
-            "scored in": result.scores["precision"],
-            "ImageNet balanced top-1 (%)": imagenet and 100 * imagenet["balanced_top1"],
-            "hardware": result.config.get("hardware", {}).get("device"),
-            "commit": (result.config.get("commit") or "")[:10] or None,
-            "code": " ".join(version or "unknown" for version in result.config.get("code", ())) or None,
-        }
-        made.append(row)
-
-    caption = (
-        f"Balanced top-1 (%); chance is {study.chance:.1f}. "
-        "Held-out scores measure generalization only where the third column says no."
-    )
-    page.table("other-runs", untested, f"Runs without a test domain. {caption}")
-    with page.section("Every run on every domain", "summary"):
-        page.table("scores", scores, caption)
-    with page.section("How each run was made", "summary"):
-        page.table("runs", made, "The settings are in each run's config.json, and a copy of its code in code/.")
-
-    # With no byte order mark, which R would take for part of the first column's name.
-    lines = itertools.chain([results.COLUMNS], (row.values() for row in results.each_row(study)))
-    numbers = csv_text(lines).encode(errors="replace")
-    page.attach("", "Every number of every run, one a row, for pandas or R:", "results", {"csv": numbers})
-
-
-def is_other_recipe(study: Study, result: Result) -> bool:
-    return results.family_of(result) == study.main.family and study.recipe(result) != study.main
-
-
-def missing(study: Study) -> list[Json]:
-    by_name = {result.name: result for result in study.results}
-    wanted = collections.defaultdict(list)  # run -> experiments
-    for experiment, names in study.plan.items():
-        for name in names:
-            wanted[name].append(experiment)
+    if found := run.analyses.get("embeddings"):
+        rows = []
+        for own, (i, domain) in itertools.product(found["maps"], enumerate(study.domains)):
+            x, y = np.array(own["points"])[study.domain[own["rows"]] == i].T
+            rows.append(
+                {
+                    "panel": f"without {own['without']}" if own["without"] else "all domains",
+                    "series": domain,
+                    "x": x,
+                    "y": y,
+                }
+            )
+        drawn = lines(rows, "", "", linestyle="", markersize=2, markeredgewidth=0, alpha=0.7)
+        figure("embeddings", drawn, f"Test images' embeddings, by {found['projection'].upper()}.")
+        rows = [
+            {"domains": ", ".join(d["domains"]), "between means": d["plain"], "by class": d["per_class"]}
+            for d in found["distances"]
+        ]
+        page.table(f"distances-{run.name}", rows, "Euclidean distances between domains.", 3)
 
     rows = []
-    for name in sorted({*by_name, *wanted}):
-        result = by_name.get(name)
-        if not result:
-            state = "its mixture cannot be made" if name in study.gaps else "not started"
-        elif not result.scores:
-            trained = not result.mixture or (result.folder / "model.pt").exists()
-            state = "not evaluated" if trained else "training has not finished"
-        elif set(wanted[name]) - {"compare"} and is_other_recipe(study, result):
-            state = f"left out of the main figures: trained with {study.recipe(result).others}"
-        elif name in study.repeats:
-            state = "left out: it repeats another run's seed"
-        else:
-            continue
-        rows.append({"run": name, "state": state, "experiments": " ".join(wanted[name]) or None})
-    if not study.plan:  # the stages were run by hand
-        for domain, setup in itertools.product(study.tests, SETUPS):
-            if not study.setup(setup, domain):
-                rows.append({"run": f"{setup} for {domain}", "state": "no result", "experiments": "main"})
-    return rows
+    for row, label in itertools.product(similarity_rows(study, run), REFERENCES.values()):
+        if row[label] is not None and not row["classes"].startswith("all"):
+            rows.append({"panel": row["classes"], "label": row["measure"], "series": label, "value": row[label]})
+    if rows:
+        figure(
+            "similarities", intervals(rows, "similarity"), "The test domain against each other, with its references."
+        )
+
+    for name, prefix, measure in (("cka", "linear", "linear CKA"), ("circuits", "nodes", "Jaccard of kept channels")):
+        if found := run.analyses.get(name):
+            rows = []
+            for domain, group in itertools.product(study.domains, ("held_out", "seen")):
+                line = by_layer(found, prefix, domain, group)
+                if any(value is not None for value in line["y"]):
+                    rows.append({"panel": group_name(study, run, found, group), "series": domain} | line)
+            if rows:
+                figure(prefix, lines(rows, "", measure, found["layers"]), "Each domain against the rest, by layer.")
+
+    if found := run.analyses.get("circuits"):
+        names = {"whole": "whole layer", "kept": "kept channels", "random": "as many random channels"}
+        rows = []
+        for domain, own in found["faithfulness"].items():
+            rows += [{"panel": domain, "series": names[kind], "x": range(len(y)), "y": y} for kind, y in own.items()]
+        caption = "Faithfulness: the class score when one layer is cut down to some channels."
+        figure("faithfulness", lines(rows, "", "cosine with the class", found["layers"]), caption)
+        if found["example"]:
+            caption = "One class's circuit: each layer's strongest channels and their edges, dark where both domains have them."
+            figure("circuit", draw_circuits(found["example"], found["layers"]), caption)
+
+    if found := run.analyses.get("sae"):
+        health = {key.replace("_", " "): found[key] for key in ("explained_variance", "active_per_image", "dead_share")}
+        page.table(
+            f"sae-{run.name}", [{"features": len(found["names"])} | health], "The autoencoder, on test images.", 3
+        )
+        with page.section("Frequent features, and the test images of any class that excite them most", "summary"):
+            page.cards(
+                (
+                    [row for rows in own["rows"].values() for row in rows[:2]],
+                    f"{own['class']}, {own['kind']}: “{found['names'][own['feature']]}”",
+                )
+                for own in found["examples"]
+            )
 
 
-# ---- The command ----------------------------------------------------------------------------------------------------
+def analyses(study: Study, page: Page, finding: Finding) -> None:
+    sharing(study, page, finding)
+    in_figure = {run.name for _, _, run in main_runs(study)} | {
+        row.run for row in study.plan.rows if "added" in row.options
+    }
+    for run in study.runs.values():
+        if run.analyses.keys() - ({"cka"} if run.name in in_figure else set()):
+            with page.section(run.name, "h3"):
+                explain_run(study, page, run)
 
 
-def if_readable(page: Page, section: Callable[..., None], *inputs: Any) -> None:
-    """A report can be made where the datasets are not."""
-    try:
-        section(*inputs)
-    except UserError as error:
-        page.text(f"Images are not shown: {error}.")
+# ---- The data, and the runs --------------------------------------------------------------------------------------
 
 
-def build(study: Study, with_published: bool) -> Page:
-    page, lacking = Page(), missing(study)
-    page.text("When and how does CLIP generalize?", "h1")
-    if study.data.info["notice"]:
-        page.text(study.data.info["notice"], style="notice")
-    warnings(study, page)
+def dataset(study: Study, page: Page) -> None:
+    data = page.data
+    folds = "; ".join(", ".join(np.array(data.classes)[own]) for _, own in sorted(study.held_out.items()))
+    page.text(
+        f"{len(data):,} images of {len(data.classes)} classes in {len(data.domains)} domains, of which {data.natural} "
+        f"is the natural one. {data.info['dropped']:,} unreadable ones were dropped. Held out, by fold: {folds}."
+    )
+    for note in results.read_json(data.folder / "notes.json").get("notes", ()):
+        page.text(f"{note[0].upper()}{note[1:]}.", style="notice")
+    for i, domain in enumerate(data.domains):
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(data.domain == i))[:6].tolist()
+        page.cards(([row], f"{domain}, {data.classes[data.label[row]]}\n“{data[row]['caption']}”") for row in rows)
+
+    mixtures, copies = [], []
+    for path in sorted(data.work.glob("splits/[!.]*.json")):
+        found = results.read_json(path)
+        if "mixture" in found and "rows" in found:
+            sizes = np.bincount(data.domain[found["rows"]["domains"]], minlength=len(data.domains)).tolist()
+            about = {
+                "mixture": path.stem,
+                "rows": sum(map(len, found["rows"].values())),
+                "copies": found.get("copies", "kept"),
+            }
+            mixtures.append(about | {f"in {domain}": size for domain, size in zip(data.domains, sizes, strict=True)})
+        elif "made_from" in found:
+            name = path.name.removesuffix(".audit.json")
+            copies += [{"list": name, "copy": own["train"], "of": own["test"]} for own in found["matches"]]
+    cells = []
+    for name, counts in zip(data.classes, data.counts.transpose(1, 0, 2), strict=True):
+        cells.append(
+            {"class": name}
+            | {f"in {d}": f"{train} + {test}" for d, (test, train) in zip(data.domains, counts, strict=True)}
+        )
+    with page.section("The mixtures", "summary"):
+        page.table("mixtures", mixtures, "Training rows, without any base set.")
+    with page.section(f"{len(copies):,} copies of held-out images", "summary"):
+        page.table("copies", copies[:1000], "No run trains on them, unless its mixture has kept them. splits/ has all.")
+    with page.section("Images by domain and class", "summary"):
+        page.table("cells", cells, "Training + test images.")
+
+
+def standalone(study: Study, page: Page) -> None:
+    """Runs that stand for no row of the plan, such as models from elsewhere, and any that started from weights."""
+    counted, rows = {row.run for row in study.plan.rows if not study.state(row)}, []
+    for run in study.runs.values():
+        before = (run.scores.get("init", {}).get("before_training") or {}).get("domains", {})
+        for domain, own in run.scores.get("domains", {}).items() if run.init or run.name not in counted else ():
+            side = {results.Key(domain, run.fold, run.seed): run}
+            trained = (
+                "yes" if run.mixture and not own["withheld"] else "unknown" if run.init or not run.mixture else "no"
+            )
+            row = {"run": run.name, "domain": domain, "trained on its held-out classes": trained}
+            row |= {measure: study.score(side, measure, whole=False) for measure in (HELD_OUT, SEEN, RECOGNITION)}
+            start = before.get(domain, {}).get("held_out")
+            rows.append(row | {"held-out, before training": start and 100 * start})
+    caption = "Balanced top-1 (%) on the test split, with intervals over its images. It is generalization only where "
+    page.table(
+        "other-runs", rows, caption + "the third column says no. A new text tower scores by luck before training."
+    )
+
+
+def state_of_runs(study: Study, page: Page) -> None:
+    rows, lacking = [], {}
+    for experiment in unique(row.experiment for row in study.plan.rows):
+        states = {row.run: study.state(row) for row in study.plan.rows if row.experiment == experiment}
+        rows.append(
+            {"experiment": experiment, "state": f"{list(states.values()).count('')} of {len(states)} runs scored"}
+        )
+        lacking |= {name: state for name, state in states.items() if state not in ("", "not trained")}
+    rows += [{"experiment": name, "state": "not applicable to this dataset"} for name in study.not_applicable]
+    page.table("experiments", rows, "The command that asked for an experiment continues it.")
+    page.table("missing", [{"run": name, "state": state} for name, state in lacking.items()], "These do not count.")
+
+    losses, made = [], []
+    for domain, setup, run in main_runs(study):
+        if (run.folder / "log.jsonl").exists():
+            log = [json.loads(line) for line in (run.folder / "log.jsonl").read_text().splitlines()]
+            losses.append(
+                {
+                    "panel": domain,
+                    "series": setup,
+                    "x": [e["step"] for e in log],
+                    "y": [e["loss"] for e in log],
+                    "dot": (),
+                }
+            )
+    for run in (run for run in study.runs.values() if run.scores):
+        tested = [
+            domain for domain in study.tests if run.config["withheld"][domain] and domain in run.scores["domains"]
+        ]
+        onto = [f"{study.classes[label]} in {d}" for d in tested for label in results.collapsed_onto(study, run, d)]
+        row = {
+            "run": run.name,
+            "rows": run.data.get("rows"),
+            "steps": run.config.get("steps"),
+            "learned": "yes" if results.has_learned(study, run) else "no",
+            "collapsed onto": ", ".join(onto) or None,
+            "ImageNet (%)": run.scores["imagenet"] and 100 * run.scores["imagenet"]["balanced_top1"],
+            "trained in": run.args.get("precision"),
+            "scored in": run.scores["precision"],
+            "hardware": run.config.get("hardware", {}).get("device"),
+        }
+        made.append(row)
+    with page.section("Each run", "summary"):
+        if losses:
+            page.figure(
+                "losses", lines(losses, "step", "training loss", marker=""), "A line is a run of the main experiment."
+            )
+        page.table("runs", made, "The settings are in each run's config.json, and a copy of its code in code/.")
+
+    if numbers := list(results.each_row(study)):  # with no byte order mark, which R would take for part of a name
+        content = csv_text([numbers[0], *(row.values() for row in numbers)]).encode(errors="replace")
+        page.attach("", "Every number of every run, one a row, for pandas or R:", "results", {"csv": content})
+
+
+# ---- The command -------------------------------------------------------------------------------------------------
+
+
+def build(study: Study, page: Page, with_published: bool) -> None:
+    """The whole report. The verdicts are printed too."""
+    findings, comparisons = results.findings(study), results.comparisons(study)
+    if weights := [run.init for run in study.runs.values() if run.init]:
+        page.text(f"Runs that started from {listed(weights)} may have seen the held-out cells.", style="notice")
     with page.section("Recipes side by side"):
-        compared(study, page)
-    with page.section("Pretrained weights, before and after training"):
-        before_training(study, page)
-    with page.section("The paper's claims, on these results"):
-        verdicts(study, page)
-    with page.section(f"The setups: {study.main}"):
-        page.text(GLOSSARY)
-        setups(study, page, "main", {study.main: None}, study.tests)
-        claims(study, page)
-        if lacking:
-            absent = {row["run"] for row in lacking}
-            done = [experiment for experiment, names in study.plan.items() if absent.isdisjoint(names)]
-            complete = f"Trained and scored: {', '.join(done)}. " if done else ""
-            page.text(f"{complete}The last section lists {counted(len(lacking), 'run')} that this page lacks.")
-    with page.section("Bias or recognition"):
+        compared(study, page, comparisons)
+    with page.section("The paper's claims") if comparisons else contextlib.nullcontext():
+        claims(study, page, findings)
+    with page.section(
+        f"The setups: {results.recipe_name(study.plan.settings, study.recipes) if study.plan.settings else ''}"
+    ):
+        main_experiment(study, page)
+        with page.section("The claims as a table", "summary"):
+            page.table("claims", [row for own in findings for row in claim_rows(own)], "In points.", 2)
+    with page.section("How the setups fail"):
+        curves(study, page)
         failures(study, page)
-        bias(study, page)
-    with page.section("The data"):
-        if_readable(page, samples, study, page)
-    with page.section("Over epochs, and by class"):
-        robustness(study, page)
-        per_class(study, page)
-    sweeps(study, page)
-    variants(study, page)
-    if with_published:
-        with page.section("Beside the published figures"):
+    for name in unique(row.experiment for row in study.plan.rows if row.experiment not in ("main", "compare")):
+        with page.section(name.capitalize()):
+            other_experiment(study, page, name)
+    with page.section("Beside the published figures"):
+        if with_published:
             published(study, page)
-    with page.section("Copies of test images in training"):
-        audit(study, page)
+    with page.section("Other runs, and pretrained ones"):
+        standalone(study, page)
     with page.section("What domains share inside the model"):
-        analyses(study, page)
+        analyses(study, page, findings[-1])
+    with page.section("The data"):
+        dataset(study, page)
     with page.section("The runs"):
-        losses(study, page)
-        runs(study, page)
-    with page.section("What is missing"):
-        page.table("missing", lacking, "`make reproduce`, or an experiment's own target, continues the study.")
-    return page
+        state_of_runs(study, page)
+
+    for finding in findings:
+        common.say(f"{finding.claim} {finding.verdict.capitalize()}. {sentence(finding)}")
+    for row in (recipe_row(study, c) for c in comparisons if c.measure == HELD_OUT):
+        about = "; ".join(filter(None, [row["verdict"], row["beware"]]))
+        common.say(
+            f"difference of {row['recipe']}, {row['setup']}: {shown(row['difference'])} held-out points; {about}"
+        )
 
 
 def parse_args() -> argparse.Namespace:
     parser = common.new_parser(__doc__)
     common.add_work_args(parser)
     parser.add_argument("--published", action="store_true", help="show the paper's figures too (default: on DomainNet)")
+    parser.add_argument("--data-only", action="store_true", help="only the part on the data, in WORK/inspect")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_args()
-    study = Study(Domains(args.work, args.data_root))
-    domainnet = len(study.data.classes) == 345 and study.data.info["held_out"] == list(common.HELD_OUT)
-    with matplotlib.rc_context(STYLE):
-        build(study, args.published or domainnet).write(args.work / "report")
-    for finding in study.findings:
-        common.say(f"{finding.claim.text} {finding.verdict.capitalize()}.")
-    for c in results.comparisons(study):
-        if c.measure == results.HELD_OUT_TOP1:
-            about = "; ".join([c.verdict, *c.caveats])
-            common.say(f"difference of {c.recipe}, {c.setup}: {shown(c.difference, 1)} held-out points; {about}")
-    common.say(f"wrote {args.work / 'report' / 'index.html'}")
+    page, folder = Page(Domains(args.work, args.data_root)), args.work / ("inspect" if args.data_only else "report")
+    page.text("When and how does CLIP generalize?", "h1")
+    if page.data.info["notice"]:
+        page.text(page.data.info["notice"], style="notice")
+    try:
+        study = Study(args.work)
+        domainnet = len(study.classes) == 345 and study.info["held_out"] == list(common.HELD_OUT)
+        with matplotlib.rc_context(STYLE):
+            dataset(study, page) if args.data_only else build(study, page, args.published or domainnet)
+    except results.ResultsError as error:
+        raise UserError(str(error)) from error
+    page.write(folder)
+    common.say(f"Report: {folder / 'index.html'}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 """What the stages share. The study comes first: the class split, models, losses, objectives and mixtures.
-The plumbing follows: messages, files, torchrun, manifests, images and finished runs.
+The plumbing follows: messages, files, torchrun, manifests, copies, images and finished runs.
 
 Importing this module registers MODEL_CONFIGS with open_clip and does nothing else.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import contextvars
 import ctypes
 import dataclasses
 import datetime
@@ -16,6 +17,7 @@ import functools
 import hashlib
 import importlib.util
 import io
+import itertools
 import json
 import logging
 import math
@@ -29,7 +31,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 import traceback
 import unicodedata
@@ -46,7 +47,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from open_clip.modified_resnet import AttentionPool2d, ModifiedResNet
 from open_clip.transformer import ResidualAttentionBlock
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torchvision.transforms import Compose
@@ -392,6 +393,7 @@ class MicroBatch(NamedTuple):
     tokens: Any  # [n, context], on the host
     texts: Any  # unit features of the captions [n, dimensions]
     labels: Any  # [n]
+    domains: Any = None  # [n]: places in the dataset's list of domains. A base set counts as the natural one
 
 
 class GlobalBatch(NamedTuple):
@@ -401,6 +403,7 @@ class GlobalBatch(NamedTuple):
     texts: Any  # likewise
     labels: Any  # [batch]
     ignored: Any = None  # [batch, batch]: true for the pairs that --negatives leaves out of the loss
+    domains: Any = None  # [batch]
 
 
 OBJECTIVES: dict[str, Clip] = {}
@@ -417,15 +420,19 @@ def objective(name: str) -> Callable[[Any], Any]:
 
 
 def find_objective(name: str) -> Clip:
-    """An outside model, or one from a fork's own trainer, is built and scored as CLIP is."""
-    return OBJECTIVES.get(name, OBJECTIVES["clip"])
+    if name not in OBJECTIVES:
+        raise UserError(
+            f"this common.py has no objective {name!r}, only {', '.join(OBJECTIVES)}: use the common.py that defines "
+            "it. A run keeps a copy of its own in code/"
+        )
+    return OBJECTIVES[name]
 
 
 @objective("clip")
 class Clip:
     """The contrastive objective. The others inherit from it, and override what differs."""
 
-    targets: tuple[str, ...] = ("tokens",)  # what is loaded beside each image: "tokens", "labels" or both
+    targets: tuple[str, ...] = ("tokens",)  # what is loaded beside each image: "tokens", "labels", "domains"
     defaults: Json = {}  # 03_train.py's settings, where they differ from CLIP's
     model_options: Json = {}  # for open_clip.create_model
 
@@ -516,9 +523,12 @@ class Supervised(Clip):
 # ---- Mixtures, and the names of runs --------------------------------------------------------------------------------
 
 
-def option(default: Any, in_name: str, **flag: Any) -> Any:
-    """A mixture's option: its default, its part of the name when it has another value, and its flag for argparse."""
-    return dataclasses.field(default=default, metadata={"in_name": in_name, "flag": flag})
+def option(default: Any, in_name: str, choose: Callable[..., np.ndarray] | None = None, **flag: Any) -> Any:
+    """A mixture's option. With another value than `default`, it adds `in_name` to the mixture's name.
+
+    choose(rows, value, data) may then change the rows, once they are cut to size. `flag` is for argparse.
+    """
+    return dataclasses.field(default=default, metadata={"in_name": in_name, "choose": choose, "flag": flag})
 
 
 @dataclasses.dataclass
@@ -532,21 +542,27 @@ class Mixture:
     captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned ones name no domain")
     imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap it in for random rows")
     keep_classes: int | None = option(None, "keep{}", type=int, help="with it: seen classes that the test domain keeps")
-    budget = "paper"  # see FitMixture
+    budget: str = option(
+        "paper",
+        "{}",
+        choices=["paper", "natural", "fit"],
+        help="natural: cut to the natural domain's size. fit only names the mixtures that a work folder has stored",
+    )
+
+    def withholds(self, domains: Sequence[str]) -> bool:
+        """Is there a held-out cell, in any of the dataset's domains, that it may be tested on?"""
+        return self.test_domain is not None or self.domains != domains
 
 
-@dataclasses.dataclass
-class FitMixture(Mixture):
-    """One that --budget fit changes. No other has this field, as forks compare all fields with their stored splits."""
-
-    budget: str = option("paper", "{}", choices=["paper", "fit"], help="fit: shrink it until leave-out can be made")
+MIXTURE_OPTIONS = [field for field in dataclasses.fields(Mixture) if field.metadata]
 
 
-MIXTURE_OPTIONS = [field for field in dataclasses.fields(FitMixture) if field.metadata]
+class Outline(NamedTuple):
+    """As much of a dataset as it takes to name a mixture. A Domains will do as well."""
 
-
-def make_mixture(budget: str = "paper", **fields: Any) -> Mixture:
-    return Mixture(**fields) if budget == "paper" else FitMixture(budget=budget, **fields)
+    domains: list[str]
+    natural: str
+    fold: int = 0
 
 
 def flag_of(name: str) -> str:
@@ -560,16 +576,16 @@ def add_mixture_args(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag_of(field.name), default=field.default, **field.metadata["flag"])
 
 
-def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
+def parse_mixture(args: argparse.Namespace, data: Domains | Outline) -> Mixture:
     if not args.domains:
         raise UserError(f"name the mixture: --domains all, or some of {', '.join(data.domains)}")
     everything = args.domains.strip() == "all"
     domains = data.domains if everything else resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
-    options: Json = {field.name: getattr(args, field.name, field.default) for field in MIXTURE_OPTIONS}
+    options: Json = {field.name: getattr(args, field.name) for field in MIXTURE_OPTIONS}
     test = options["test_domain"] = resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
-    if options["budget"] == "fit" and not (test and data.budgets(test).is_short):  # it would change nothing
+    if not test:  # nothing is cut
         options["budget"] = "paper"
-    mixture = make_mixture(name="", domains=domains, **options)
+    mixture = Mixture(name="", domains=domains, **options)
     if test == data.natural:
         raise UserError(f"{test} is the natural domain: choose another --test-domain")
     if not 0 <= args.allow <= 1:
@@ -584,8 +600,7 @@ def parse_mixture(args: argparse.Namespace, data: Domains) -> Mixture:
     return mixture
 
 
-def mixture_name(mixture: Mixture, data: Domains) -> str:
-    """study.py has this rule too, and run_name's."""
+def mixture_name(mixture: Mixture, data: Domains | Outline) -> str:
     slugs = domain_slugs(data.domains)
     parts = ["all" if mixture.domains == data.domains else "+".join(sorted(map(slugs.__getitem__, mixture.domains)))]
     for field in MIXTURE_OPTIONS:
@@ -622,6 +637,11 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
+def note(message: str) -> None:
+    """Make shows these lines and the warnings, and keeps the rest for the log."""
+    say(f"note: {message}")
+
+
 def warn(message: str) -> None:
     if rank() == 0:
         tqdm.write(f"warning: {message}", file=sys.stderr)
@@ -641,7 +661,9 @@ def run(main: Callable[[], None]) -> None:
     try:
         try:
             main()
-            leave_group()
+            if dist.is_initialized():
+                exchange(None)  # nobody leaves while another still works
+                dist.destroy_process_group()
         except (UserError, OSError) as error:
             sys.exit(f"error: {error}")
         except KeyboardInterrupt:
@@ -751,7 +773,7 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    """An unchanged file keeps its timestamp, so Make redoes nothing."""
+    """An unchanged file is left alone."""
     if not (path.is_file() and path.read_bytes() == data):
         with atomic(path) as file:
             file.write(data)
@@ -810,46 +832,47 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def same_behaviour(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Of what a stage's `probe` gave under two versions of the code. A probe's numbers are in units of its tolerance."""
+    return len(a) == len(b) and np.allclose(a, b, rtol=0, atol=1)
+
+
+def is_current(path: Path, made_from: Json) -> bool:
+    """The rule for a result that is cheap to make again: it stands if it records just what it would be made from now."""
+    recorded = read_json(path).get("made_from", {}) if path.exists() else {}
+    if recorded.keys() != made_from.keys():
+        return False
+    return all(
+        same_behaviour(recorded[key], now) if key.startswith("behaviour") else recorded[key] == now
+        for key, now in made_from.items()
+    )
+
+
 @contextlib.contextmanager
 def lock(path: Path, wait: bool = False) -> Iterator[None]:
-    """Be the only job that holds `path`. A POSIX lock dies with its process, and loader workers do not inherit it.
-
-    Folders made for the lock go again if they stay empty, so a refused job leaves nothing behind.
-    """
-    created = [folder for folder in path.parents if not folder.exists()]
-    while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except (BlockingIOError, PermissionError):
-                raise UserError(f"another job is running in {path.parent}: wait for it, or stop it") from None
-            if os.fstat(file.fileno()).st_nlink == 0:  # its last holder removed it while we waited
-                continue
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    for folder in created:
-                        folder.rmdir()
-            return
+    """Be the only job that holds `path`. A POSIX lock dies with its process, and loader workers do not inherit it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "ab") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"another job is running, and holds {path}: wait for it, or stop it") from None
+        yield
 
 
 # ---- torchrun ----------------------------------------------------------------------------------------------------
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-BEAT_SECONDS, MISSED_BEATS = 2.0, 20  # see watch_neighbour
-LEAVING = threading.Event()
-AFTER_A_FAULT = "What was saved is intact: run the same command to continue"
+CGROUP = Path("/sys/fs/cgroup")
+ALONE = contextvars.ContextVar("alone", default=False)  # while it is set, this process takes no notice of the others
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not ALONE.get() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not ALONE.get() else 1
 
 
 def sharers() -> int:
@@ -857,14 +880,23 @@ def sharers() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(os.environ.get("CLIPSTUDY_JOBS", 1))
 
 
-def host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def container_limit(name: str) -> float:
+    """cpu.max in cores, or memory.max in bytes. The system's own counts are those of the whole host."""
+    try:
+        limit, *period = (CGROUP / name).read_text().split()
+        return int(limit) / int(period[0]) if period else int(limit)
+    except (OSError, ValueError):  # there is no container, or it has no limit
+        return math.inf
+
+
+def host_memory() -> float:
+    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), container_limit("memory.max"))
 
 
 def cores() -> int:
     """CPU cores that this process may count on."""
-    total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, total // sharers())
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.ceil(min(allowed, container_limit("cpu.max"))) // sharers())
 
 
 def nvidia_gpus() -> str:
@@ -943,7 +975,6 @@ def launch(distributed: bool = True, asked: str | None = None) -> torch.device:
         if not distributed:
             raise UserError("this stage runs in one process: start it with python, not torchrun")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        threading.Thread(target=watch_neighbour, args=(rank(), world_size()), daemon=True).start()
     return device
 
 
@@ -959,36 +990,6 @@ def abort(error: BaseException) -> NoReturn:
     os._exit(1 if isinstance(status, str) else status or 0)
 
 
-def watch_neighbour(own: int, count: int) -> None:
-    """Each process beats, and listens to the next one's beat. That goes on whatever the main thread waits for.
-
-    So a peer that is dead or frozen ends the job, and one that is merely slow does not. Beats are counted, and not
-    timed, so that a whole job may be suspended.
-    """
-    heard = [0]
-
-    def beat() -> None:  # a thread of its own, as a frozen store never answers
-        with contextlib.suppress(RuntimeError):
-            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-            while not LEAVING.wait(BEAT_SECONDS / 2):
-                store.add(f"clipstudy/beats/{own}", 1)
-                heard[0] = store.add(f"clipstudy/beats/{(own + 1) % count}", 0)
-
-    threading.Thread(target=beat, daemon=True).start()
-    last, silent = 0, 0
-    while not LEAVING.wait(BEAT_SECONDS) and dist.is_initialized():  # a fork may close the group itself
-        last, silent = heard[0], silent + 1 if heard[0] == last else 0
-        if silent >= MISSED_BEATS:
-            abort(SystemExit(f"error: process {own} has lost touch with the others. {AFTER_A_FAULT}"))
-
-
-def leave_group() -> None:
-    if dist.is_initialized():
-        exchange(None)  # nobody falls silent while another still works
-        LEAVING.set()
-        dist.destroy_process_group()
-
-
 @functools.cache
 def host_group() -> Any:
     """Small messages go between hosts, so they never wait for a GPU. Analyses can finish hours apart."""
@@ -996,7 +997,7 @@ def host_group() -> Any:
 
 
 def limit_waits(minutes: float) -> None:
-    """For work that keeps in step: a peer that lives but is stuck, as on a dead disk, ends the job too."""
+    """For work that keeps in step: a peer that is frozen or stuck, as on a dead disk, ends the job."""
     if world_size() > 1:
         groups: list[Any] = [host_group(), dist.group.WORLD]
         for group in groups:
@@ -1010,7 +1011,10 @@ def exchange(value: Any) -> list[Any]:
         try:
             dist.all_gather_object(values, value, group=host_group())
         except RuntimeError as error:
-            raise UserError(f"another process has ended or is stuck ({str(error)[:150]}). {AFTER_A_FAULT}") from error
+            raise UserError(
+                f"another process has ended or is stuck ({str(error)[:150]}). "
+                "What was saved is intact: run the same command to continue"
+            ) from error
     return values
 
 
@@ -1040,24 +1044,28 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 # ---- Manifests ---------------------------------------------------------------------------------------------------
 
 FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # of an image; see 01_build_captions.py
-CACHE_SHARD = 65_536  # images in each file of the image cache
-CACHE_MARK = b"clipstudy cache"  # the comment in the JPEGs that stage 01 encodes for it
 BASE_PREFIX = "base-"  # and the name that --base takes: a base set's manifest
 FILE_STATE = np.dtype([("row", "<i8"), ("size", "<i8"), ("modified", "<i8")])  # of a file, and its first row
-DECODED = np.dtype([("start", "<i8"), ("height", "<i4"), ("width", "<i4")])  # of an image, in the decoded pixels
+PLACE = np.dtype([("start", "<i8"), ("height", "<i4"), ("width", "<i4")])  # of an image, in a Cache
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}  # what datasets call each
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "crossval"), "val")
 FILES_COMPARED = 1_000_000  # before a run, by size and time; of more, an even sample
 IMAGES_COMPARED = 500  # of the files that differ so, by their pixels: this many, and an even sample of as many
 
 
-class Decoded(NamedTuple):
-    """A dataset's images, end to end."""
+class Cache(NamedTuple):
+    """A dataset's images, end to end. The file is mapped, so every run on a machine reads one copy in its memory."""
 
     values: np.ndarray  # uint8
-    places: np.ndarray  # [images] of DECODED
+    places: np.ndarray  # [images] of PLACE
 
     def pixels(self, row: int) -> np.ndarray:
+        """uint8 [h, w, 3]. An entry with a shape is raw pixels, and one without is an image file."""
         start, height, width = self.places[row].tolist()
-        return self.values[start : start + height * width * 3].reshape(height, width, 3)
+        if height:
+            return self.values[start : start + height * width * 3].reshape(height, width, 3)
+        end = self.places["start"][row + 1] if row + 1 < len(self.places) else None
+        return np.asarray(decode_image(self.values[start:end].tobytes()))
 
 
 class Manifest:
@@ -1074,6 +1082,7 @@ class Manifest:
         self.index = np.load(self.folder / "index.npy", mmap_mode="r")  # start, length, label, domain, train
         self.file = io.FileIO(self.folder / "rows.jsonl")
         self.archives: dict[str, io.FileIO] = {}
+        self.caches: dict[bool, Cache | None] = {}
 
     def __del__(self) -> None:
         if hasattr(self, "archives"):
@@ -1108,33 +1117,37 @@ class Manifest:
             "If the dataset moved, pass --data-root; if it changed, rerun 01_build_captions.py"
         )
 
-    def decoded_file(self) -> Path:
-        """All the pixels, if stage 01 found that they fit in memory. The .npy beside it says where each image is."""
-        content = self.info.get("content", self.info["digest"])
-        return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"decoded-{content}.bin"
+    def cache_file(self, scaled: bool) -> Path:
+        """Of the exact pixels, which stage 01 keeps if they fit in memory, or of its scaled-down JPEGs."""
+        kind, content = "scaled" if scaled else "decoded", self.info.get("content", self.info["digest"])
+        return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"{kind}-{content}.bin"
 
-    @functools.cached_property
-    def decoded(self) -> Decoded | None:
-        """They are mapped, so every run on a machine reads the one copy in its memory."""
-        path = self.decoded_file()
+    def cache(self, scaled: bool) -> Cache | None:
+        if scaled not in self.caches:
+            self.caches[scaled] = self.open_cache(scaled)
+        return self.caches[scaled]
+
+    def open_cache(self, scaled: bool) -> Cache | None:
+        path = self.cache_file(scaled)
         if not (path.exists() and path.with_suffix(".npy").exists()):
             return None
         with contextlib.suppress(ValueError, EOFError):  # either file may be cut short
-            decoded = Decoded(np.asarray(np.memmap(path, np.uint8, "r")), np.load(path.with_suffix(".npy")))
-            sample = [*evenly(range(len(self)), 200), len(self) - 1]
-            if all(self.is_as_checked(row, Image.fromarray(decoded.pixels(row))) for row in sample):
-                return decoded
-        raise UserError(f"{path} is damaged: delete it. 01_build_captions.py makes it again, and runs can do without")
+            cache = Cache(np.asarray(np.memmap(path, np.uint8, "r")), np.load(path.with_suffix(".npy"), "r"))
+            last = cache.pixels(len(self) - 1)
+            if scaled or self.is_as_checked(len(self) - 1, Image.fromarray(last)):
+                return cache
+        raise UserError(f"{path} is damaged: delete it, and rerun the command of 01_build_captions.py that made it")
 
-    def pixels(self, row: int) -> np.ndarray:
+    def pixels(self, row: int, scaled: bool = False) -> np.ndarray:
         """uint8 [h, w, 3], read-only."""
-        return self.decoded.pixels(row) if self.decoded else np.asarray(self.read_image(row))
+        cache = self.cache(scaled)
+        return cache.pixels(row) if cache else np.asarray(self.read_image(row))
 
     def image(self, row: int) -> Image.Image:
-        return Image.fromarray(self.decoded.pixels(row)) if self.decoded else self.read_image(row)
+        return Image.fromarray(self.pixels(row)) if self.cache(scaled=False) else self.read_image(row)
 
     def read_part(self, archive: Path, offset: int, size: int) -> bytes:
-        """From a tar or a file of the cache. These stay open, as opening is slow on a network's disks."""
+        """From a tar. These stay open, as opening is slow on a network's disks."""
         if str(archive) not in self.archives:
             if len(self.archives) >= most_open_archives():
                 self.archives.popitem()[1].close()
@@ -1176,10 +1189,10 @@ class Manifest:
                 suspects.append((same_size, -modified_now, row))
         return [row for _, _, row in sorted(suspects)]
 
-    def changed_images(self) -> list[str]:
-        """Images that are not those that stage 01 checked. A mere copy has new times, so the pixels decide."""
+    def require_unchanged(self) -> None:
+        """Refuse images that are not those that stage 01 checked. A mere copy has new times, so the pixels decide."""
         if not self.info["checked"]:
-            return []
+            return
         suspects = self.suspect_rows()
         changed = []
         for row in [*suspects[:IMAGES_COMPARED], *evenly(suspects[IMAGES_COMPARED:], IMAGES_COMPARED)]:
@@ -1189,30 +1202,11 @@ class Manifest:
                     changed.append(describe(self.root, sample))
             except (OSError, ValueError) as error:
                 changed.append(f"{describe(self.root, sample)}: {error}")
-        return sorted(changed)
-
-    def require_unchanged(self) -> None:
-        if changed := self.changed_images():
+        if changed:
             raise UserError(
                 f"images of {self.name} have changed since 01_build_captions.py checked them. Restore them, or study "
-                f"the new ones in another --work (WORK= with Make):{listing(changed)}"
+                f"the new ones in another --work (WORK= with Make):{listing(sorted(changed))}"
             )
-
-    def cache_shards(self) -> list[Path]:
-        """The optional cache. Each .bin file holds images end to end, and the .npy beside it their offsets."""
-        folder = self.work / "cache" / f"{self.name}-{self.info['digest']}"
-        return [folder / f"{shard:05}.bin" for shard in range(math.ceil(len(self) / CACHE_SHARD))]
-
-
-class Budgets(NamedTuple):
-    """A test domain's training rows."""
-
-    paper: int  # of CG low: the natural domain's, and its own seen classes'
-    leave_out: int  # of all the other domains
-
-    @property
-    def is_short(self) -> bool:
-        return self.leave_out < self.paper
 
 
 class Domains(Manifest):
@@ -1224,23 +1218,22 @@ class Domains(Manifest):
         self.classes: list[str] = self.info["classes"]
         self.natural: str = self.info["natural"]
         self.label, self.domain, self.train = (np.array(self.index[key]) for key in ("label", "domain", "train"))
+        self.counts = np.zeros((len(self.domains), len(self.classes), 2), int)  # of each cell: test, training
+        np.add.at(self.counts, (self.domain, self.label, self.train.astype(int)), 1)
+        everywhere = list(itertools.compress(self.classes, self.counts.all(axis=(0, 2))))
         self.fold = fold
-        self.info["held_out"] = fold_classes(self.info["held_out"], self.classes_everywhere(), fold)
+        self.info["held_out"] = fold_classes(self.info["held_out"], everywhere, fold)
         self.held_out = np.isin(self.classes, self.info["held_out"])  # by label
 
-    def classes_everywhere(self) -> list[str]:
-        """Those with training and test images in every domain."""
-        present = np.zeros((len(self.classes), len(self.domains), 2), bool)
-        present[self.label, self.domain, self.train.astype(int)] = True
-        return [name for name, cells in zip(self.classes, present, strict=True) if cells.all()]
-
-    def budgets(self, test_domain: str) -> Budgets:
-        own = self.rows(test_domain, train=True)
-        seen = int((~self.held_out[self.label[own]]).sum())
-        return Budgets(len(self.rows(self.natural, train=True)) + seen, int(self.train.sum()) - len(own))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Domains, (self.work, self.data_root, self.fold)
 
     def rows(self, domain: str, train: bool) -> np.ndarray:
         return np.flatnonzero((self.domain == self.domains.index(domain)) & (self.train == train))
+
+    def held_out_rows(self, domain: str) -> np.ndarray:
+        """Of both splits."""
+        return np.flatnonzero((self.domain == self.domains.index(domain)) & self.held_out[self.label])
 
 
 def open_bases(args: argparse.Namespace) -> list[Manifest]:
@@ -1280,20 +1273,55 @@ def imagenet_classes() -> list[str]:
     return [renamed.get(label, name) for label, name in enumerate(open_clip.IMAGENET_CLASSNAMES)]
 
 
+# ---- Copies of held-out images ------------------------------------------------------------------------------------
+
+NEAR_COPY = 0.97  # the cosine between two perceptual fingerprints; docs/protocol.md has the measured error rates
+
+
+def directions(prints: np.ndarray) -> Tensor:
+    """Unit vectors. A blank image has no look, so the bits of its hash stand in, and it matches only its like."""
+    looks = prints["look"].astype(np.float32)
+    blank = ~looks.any(1)
+    looks[blank, :64] = 2.0 * np.unpackbits(prints["exact"][blank, None].view(np.uint8), axis=1) - 1
+    return F.normalize(torch.from_numpy(looks), dim=1)
+
+
+def find_copies(manifest: Manifest, rows: np.ndarray, data: Domains) -> tuple[dict[int, int], list[int]]:
+    """Which of these rows copy an image of another cell that may be withheld: a held-out class, in a non-natural domain.
+
+    Returns each such row with the row of `data` that it is most like, and all the rows of `data` that are copied.
+    The time is that of one matrix product, so it grows linearly with the rows.
+    """
+    originals = np.concatenate([data.held_out_rows(domain) for domain in data.domains if domain != data.natural])
+    if not (manifest.info["checked"] and data.info["checked"] and len(originals)):
+        return {}, []
+    targets, cells = directions(data.fingerprints[originals]), data.label * len(data.domains) + data.domain
+    closest: dict[int, int] = {}
+    copied = np.zeros(len(originals), bool)
+    for chunk in progress(chunks(rows, 512), f"looking for copies in {manifest.name}"):
+        cosines = directions(manifest.fingerprints[chunk]) @ targets.T  # [rows, originals]
+        suspect = (cosines.amax(1) >= NEAR_COPY).numpy()
+        for row, own in zip(chunk[suspect].tolist(), cosines.numpy()[suspect], strict=True):
+            if manifest is data:  # a copy within a cell is withheld with it
+                own[cells[originals] == cells[row]] = 0
+            if own.max() >= NEAR_COPY:
+                closest[row] = int(originals[own.argmax()])
+                copied |= own >= NEAR_COPY
+    return closest, originals[copied].tolist()
+
+
+def copies_file(manifest: Manifest, data: Domains) -> tuple[Path, Json]:
+    """Where stage 02 lists a manifest's copies for this fold, and what that list must have been made from."""
+    path = data.work / "splits" / f"{in_fold(manifest.name, data.fold)}.audit.json"
+    made_from = {own.name: own.info.get("content", own.info["digest"]) for own in (data, manifest)}
+    return path, made_from | {"held_out": data.info["held_out"], "near": NEAR_COPY}
+
+
 # ---- Images ------------------------------------------------------------------------------------------------------
 
 MAX_PIXELS = 175_000_000
 MAX_FILE_BYTES = 1_000_000_000  # of an image
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-UPRIGHT = {  # EXIF orientation -> the turn that undoes it
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def describe(root: Path, sample: Json) -> str:
@@ -1323,11 +1351,8 @@ def decode_image(data: bytes) -> Image.Image:
         raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise ValueError(str(error)) from error
-    turn = None
     with contextlib.suppress(Exception):  # a damaged EXIF block leaves the image as it is stored
-        turn = UPRIGHT.get(image.getexif().get(0x0112, 1))
-    if turn is not None:
-        image = image.transpose(turn)
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F":
         raise ValueError("floating-point pixels have no agreed range")
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
@@ -1356,13 +1381,22 @@ def inference_batch(device: torch.device, preprocess: Json) -> int:
     return 256 if device.type == "cuda" else min(256, max(16, 16 * 224**2 // pixels))
 
 
+def eval_transform(preprocess: Json) -> Compose:
+    """open_clip's own resizing and cropping, short of making a normalised tensor."""
+    settings = open_clip.transform.PreprocessCfg(**preprocess)
+    return Compose(open_clip.transform.image_transform_v2(settings, is_train=False).transforms[:-2])
+
+
+def probe_pixels(number: int) -> np.ndarray:
+    """A fixed image for the stages' probes: blocks of colour, in a frame that is not square."""
+    return np.random.default_rng(number).integers(0, 256, (5, 6, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+
+
 class EvalImages:
-    """Rows of a manifest -> uint8 [n, h, w, 3], resized and cropped by open_clip's own evaluation transform."""
+    """Rows of a manifest -> uint8 [n, h, w, 3]."""
 
     def __init__(self, manifest: Manifest, preprocess: Json) -> None:
-        settings = open_clip.transform.PreprocessCfg(**preprocess)
-        self.manifest = manifest
-        self.resize = Compose(open_clip.transform.image_transform_v2(settings, is_train=False).transforms[:-2])
+        self.manifest, self.resize = manifest, eval_transform(preprocess)
         _ = manifest.root  # found once, not by each worker
 
     def __getitem__(self, rows: Sequence[int]) -> Tensor:
@@ -1386,8 +1420,13 @@ def ignore_sigterm(worker: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # schedulers signal the whole job, and the trainer must save first
 
 
-def load(dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.device) -> Iterator[Any]:
-    """dataset[key] for each key, in order, made ahead by worker processes."""
+def load(
+    dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.device, outlast_sigterm: bool = False
+) -> Iterator[Any]:
+    """dataset[key] for each key, in order, made ahead by worker processes.
+
+    Whoever asks for workers that `outlast_sigterm` must close this iterator, or Python waits for them at exit.
+    """
     gpu = device.type == "cuda"
     if workers is None:
         workers = min(12, cores()) if gpu else 0
@@ -1397,7 +1436,7 @@ def load(dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.d
         sampler=keys,
         num_workers=workers,
         pin_memory=gpu,
-        worker_init_fn=ignore_sigterm,
+        worker_init_fn=ignore_sigterm if outlast_sigterm else None,
         generator=torch.Generator(),
     )
     batches = iter(loader)
@@ -1407,8 +1446,7 @@ def load(dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.d
                 raise batch
             yield batch
     finally:
-        # The workers ignore the SIGTERM that Python sends them at exit. torch has no public way to stop them,
-        # which is why pyproject.toml caps its version.
+        # torch has no public way to stop them, which is why pyproject.toml caps its version.
         if workers:
             batches._shutdown_workers()  # type: ignore[attr-defined]
 
@@ -1447,13 +1485,22 @@ class Run:
 
     @property
     def objective(self) -> Clip:
-        return find_objective(self.config["args"]["objective"])
+        """An outside model is scored as CLIP is."""
+        return find_objective("clip" if "pretrained" in self.config else self.config["args"]["objective"])
+
+    def weights_digest(self) -> str:
+        """A checkpoint is a zip file, whose index has a checksum of each tensor. So nothing large is read."""
+        if "pretrained" in self.config:
+            return str(self.config["data"]["weights"])
+        with zipfile.ZipFile(self.folder / "model.pt") as archive:
+            return digest([member.CRC for member in archive.infolist()])
 
     def load(self, device: torch.device, weights: Path | None = None) -> Any:
         """The final model, or a snapshot, in eval mode."""
         if "pretrained" in self.config:
-            if fingerprint_weights(self.config["pretrained"]) != self.config["data"]["weights"]:
-                raise UserError(f"{self.config['pretrained']} has moved or changed since {self.folder} was made")
+            source = self.config["pretrained"] or self.model_name
+            if self.config["data"]["weights"] not in ("", fingerprint_weights(source)):
+                raise UserError(f"{source} has moved or changed since {self.folder} was made")
             model = load_outside(self.model_name, self.config["pretrained"], self.config["args"]["like"])
             if rank() == 0:
                 write_json(self.folder / "config.json", self.config)  # only now is it known to be good
@@ -1466,6 +1513,22 @@ class Run:
             if self.init:
                 model.visual.preprocess_cfg = self.config["preprocess"]
         return model.to(device).eval().requires_grad_(False)
+
+
+def seen_held_out_curve(predictions: Json, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Balanced top-1 on the seen and on the held-out classes (Chao et al. 2016), from one domain's predictions.npz.
+
+    As a threshold passes an image's margin, the image goes from its best seen class to its best held-out one.
+    """
+    labels = predictions["label"]
+    held = held_out[labels]
+    if held.all() or not held.any():
+        return None
+    right = np.where(held, predictions["among_held_out"], predictions["among_seen"]) == labels
+    worth = right / np.bincount(labels)[labels]  # each image's part of its class's accuracy
+    _, step = np.unique(predictions["margin"], return_inverse=True)  # images with equal margins move together
+    lost, gained = (np.bincount(step, worth * group) / len(np.unique(labels[group])) for group in (~held, held))
+    return lost.sum() - np.cumsum([0, *lost]), np.cumsum([0, *gained])
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -1576,11 +1639,18 @@ def open_runs(names: Sequence[str], args: argparse.Namespace, data: Domains) -> 
     return runs
 
 
-def fingerprint_weights(pretrained: str) -> str:
-    """A file's SHA-256. A tag stands for itself."""
-    if not Path(pretrained).is_file():
-        return pretrained
-    with open(pretrained, "rb") as file:
+def fingerprint_weights(source: str) -> str:
+    """The SHA-256 of a file, or of the files in a local-dir:. A tag or a name on the hub stands for itself."""
+    if source.startswith("local-dir:"):
+        files = sorted(filter(Path.is_file, Path(source.removeprefix("local-dir:")).glob("[!.]*")))
+        return digest([fingerprint_weights(str(path)) for path in files if path.suffix != ".md"])
+    return file_hash(source, file_state(Path(source))) if Path(source).is_file() else source
+
+
+@functools.cache
+def file_hash(path: str, state: tuple[int, int] | None) -> str:
+    """Read once for each `state`, as all of a study's runs may start from it."""
+    with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -1589,16 +1659,18 @@ def outside_run(args: argparse.Namespace, data: Domains) -> Run:
         raise UserError("--model needs --pretrained FILE or TAG")
     pretrained = os.path.abspath(args.pretrained) if Path(args.pretrained).is_file() else args.pretrained
     name = args.model if ":" in args.model else args.model.replace("/", "-")
-    config = {
+    config: Json = {
         "args": {"model": name, "objective": "outside", "base": "unknown", "seed": 0, "like": args.like},
         "pretrained": pretrained,
         "mixture": None,
-        "data": {"domains": data.info["digest"], "weights": fingerprint_weights(pretrained)},
+        "data": {"domains": data.info["digest"], "weights": fingerprint_weights(pretrained or name)},
         "withheld": dict.fromkeys(data.domains, False),  # nobody knows what it saw
     }
     folder = args.out or args.work / "runs" / slug(f"outside_{name}_{Path(pretrained).stem}")
     if (folder / "config.json").exists():
         saved = read_json(folder / "config.json")
+        if saved["data"].get("weights") == "":  # it recorded none, and is taken as it is
+            saved["data"]["weights"] = config["data"]["weights"]
         if (saved["args"], saved["data"]) != (config["args"], config["data"]):
             raise UserError(f"{folder} holds results of other weights or data: choose another --out")
     return Run(folder, config)

@@ -1,4 +1,4 @@
-"""A work folder's runs, and the statistics on them. It imports neither torch nor matplotlib, so a notebook can.
+"""A study's plan joined with its runs: scores, intervals and verdicts. It imports neither torch nor matplotlib.
 
     import pandas, results
     table = pandas.DataFrame(results.rows("work/demo"))    # every number, as in report/results.csv
@@ -9,57 +9,72 @@
 docs/conclusions.md has the rules and the methods, and bench/calibration.py measures their error rates.
 """
 
-import ast
 import collections
 import functools
 import itertools
 import json
 import math
-import re
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 Json = dict[str, Any]
 
-FORMAT = 1  # as common.FORMAT
+FORMAT = 2  # of plan.json. Every other file has format 1
 REPLICATES = 3  # the fewest that can give a verdict
 TAIL = 0.025  # the chance of a false verdict, each way
-Z = float(stats.norm.ppf(1 - TAIL))
 PERMUTATIONS = 20_000
+FEWEST_MIXTURES = 5  # for the fourth claim: no order of four is rare enough
+MOST_COPIED = 0.01  # of the scored images, that a run may have trained on
 
 # ---- Setups and claims -------------------------------------------------------------------------------------------
 
-SETUPS = NATURAL_ONLY, LEAVE_OUT, CG_LOW, CG_HIGH = "natural-only", "leave-out", "CG low", "CG high"
-BOUND_OF = {f"{setup}, upper bound": setup for setup in (CG_LOW, CG_HIGH)}
-BOUNDS = tuple(BOUND_OF)
-# The domains that join the natural one, given all the domains and the test domain. study.py has these too.
-ADDED_DOMAINS: dict[str, Callable[[set[str], str], set[str]]] = {
+NATURAL_ONLY, LEAVE_OUT, CG_LOW, CG_HIGH = "natural-only", "leave-out", "CG low", "CG high"
+# The domains that join the natural one, given all the domains and the test domain.
+SETUPS: dict[str, Callable[[set[str], str], set[str]]] = {
     NATURAL_ONLY: lambda every, test: set(),
     LEAVE_OUT: lambda every, test: every - {test},
     CG_LOW: lambda every, test: {test},
     CG_HIGH: lambda every, test: every,
 }
+# What is measured, on a test domain: balanced top-1 on either group of classes, the area under the curve between
+# the two, and balanced top-1 when only held-out classes compete.
+MEASURES = HELD_OUT, SEEN, AREA, RECOGNITION = "held-out", "seen", "area", "among held-out"
 GROUPS = {"held_out": "held-out", "seen": "seen", "all": "all"}
 
+DIVERSITY = "1. Domain diversity is essential."
+PARTIAL = "2. Seeing part of the test domain can be worse than seeing none."
+OVERLAP = "3. The gap narrows when the test domain's training classes overlap less with those queried."
+SHARING = "4. Generalization goes with representations shared across domains."
+# Pairs of setups, of which the first should score higher.
+CLAIMED = {DIVERSITY: [(LEAVE_OUT, NATURAL_ONLY), (CG_HIGH, CG_LOW)], PARTIAL: [(LEAVE_OUT, CG_LOW)]}
+CONTRASTS = [*CLAIMED[DIVERSITY], *CLAIMED[PARTIAL], (LEAVE_OUT, CG_HIGH)]
+SWEEPS = {
+    "added": "diversity",
+    "allow": "allow",
+    "imagenet_sketch": "overlap",
+}  # option -> the experiment that varies it
 
-class Claim(NamedTuple):
-    text: str
-    experiment: str  # the one whose runs decide it
-    contrasts: Sequence[tuple[str, str]] = ()  # setups, of which the first should score higher
+
+class ResultsError(Exception):
+    """A fault that the user can mend."""
 
 
-DIVERSITY = Claim("1. Domain diversity is essential.", "main", [(LEAVE_OUT, NATURAL_ONLY), (CG_HIGH, CG_LOW)])
-PARTIAL = Claim("2. Seeing part of the test domain can be worse than seeing none.", "main", [(LEAVE_OUT, CG_LOW)])
-OVERLAP = Claim(
-    "3. The gap narrows when the test domain's training classes overlap less with those queried.", "overlap"
-)
-SHARING = Claim("4. Generalization goes with representations shared across domains.", "main")
-CLAIMS = (DIVERSITY, PARTIAL, OVERLAP, SHARING)
+def setup_named(text: str) -> str:
+    """As the report spells it, or as Make does: cg-low."""
+    for setup in SETUPS:
+        if text.lower().replace(" ", "-") == setup.lower().replace(" ", "-"):
+            return setup
+    raise ResultsError(f"unknown setup {text!r}; choose from: natural-only, leave-out, cg-low, cg-high")
+
+
+def listed(items: Iterable[str], most: int = 5) -> str:
+    items = list(dict.fromkeys(items))
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
 
 # ---- Statistics --------------------------------------------------------------------------------------------------
 
@@ -80,10 +95,14 @@ class Correlation(NamedTuple):
     value: float
     p_above: float  # the chance of one this high, if there were none
     p_below: float
-    least_p: float = 0  # what a perfect order of these points would get
 
 
 Sample = tuple[np.ndarray, np.ndarray]  # one test set: values [seeds, images], and labels [images]
+
+
+def student_t(replicates: float, tail: float = TAIL) -> float:
+    """With infinitely many, it is the normal quantile."""
+    return float(special.stdtrit(replicates - 1, 1 - tail))
 
 
 def class_balanced(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -92,18 +111,25 @@ def class_balanced(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.asarray(values @ (1 / sizes[which]) / len(sizes))
 
 
-def by_replicate(scores: Sequence[np.ndarray], folds: Sequence[int] | None = None) -> np.ndarray:
-    """Each replicate's mean over the test sets, from each test set's scores [seeds] and its fold.
+def by_replicate(samples: Sequence[Sample], folds: Sequence[int] = ()) -> np.ndarray:
+    """Each replicate's class-balanced mean over the test sets, given each test set's fold.
 
     With three folds or more a replicate is a fold, averaged over its seeds. Otherwise it is a seed.
     """
-    if folds is None or len(set(folds)) < REPLICATES:
+    scores = [class_balanced(*sample) for sample in samples]
+    if len(set(folds)) < REPLICATES:
         return np.asarray(np.mean(scores, axis=0))
     means = np.array([own.mean() for own in scores])
     return np.array([means[np.equal(folds, fold)].mean() for fold in sorted(set(folds))])
 
 
-def paired_image_variance(sample: Sample, classes: int | None) -> float:
+def replicate_reach(replicates: np.ndarray, tail: float = TAIL, count: int = 0) -> float:
+    """Half of Student's interval for their mean, or for that of `count` replicates that vary as they do."""
+    count = count or len(replicates)
+    return student_t(count, tail) * float(replicates.std(ddof=1)) / math.sqrt(count) if count > 1 else 0.0
+
+
+def paired_image_variance(sample: Sample, classes: int) -> float:
     """How a test set's class-balanced difference varies when each class's images are drawn again.
 
     Each class gains two imaginary images, one for each side (Bonett and Price 2012). So a unanimous handful is
@@ -114,136 +140,89 @@ def paired_image_variance(sample: Sample, classes: int | None) -> float:
     per_image = values.mean(0)
     mean = np.bincount(which, per_image) / (sizes + 2)
     square = (np.bincount(which, per_image**2) + 2) / (sizes + 2)
-    missing = max(0, (classes or 0) - len(sizes))
+    missing = max(0, classes - len(sizes))
     return float((((square - mean**2) / sizes).sum() + missing) / len(sizes) ** 2)
 
 
-def effective_images(labels: np.ndarray) -> float:
-    """Kish's: the number of equally weighted images that would be as precise as a mean over these classes."""
-    sizes = np.unique(labels, return_counts=True)[1]
-    return float(len(sizes) ** 2 / (1 / sizes).sum())
-
-
-def balanced_mean(
-    samples: Sequence[Sample],
-    paired: bool,
-    folds: Sequence[int] | None = None,
-    classes: int | None = None,
-    tail: float = TAIL,
-    repeats: int = 1,
-) -> tuple[float, float, float]:
-    """The mean over test sets, classes and replicates; its variance; and the multiplier for an interval.
-
-    The variance has two parts: redrawing the images, and redrawing the replicates. Each gets its own quantile
-    (Banerjee 1961), which keeps the coverage whatever their ratio. Welch's pooled degrees of freedom do not:
-    three replicates that happen to agree would pass for many.
-    """
-    replicates = by_replicate([class_balanced(*sample) for sample in samples], folds)
-    mean, count = float(replicates.mean()), len(replicates)
-    if paired:
-        images = repeats * sum(paired_image_variance(sample, classes) for sample in samples) / len(samples) ** 2
-    else:  # folds share their seen classes' images, so more test sets are not counted as more images
-        images = mean * (1 - mean) / min(effective_images(labels) for _, labels in samples)
-    runs = float(replicates.var(ddof=1)) / count if count > 1 else 0.0
-    z = normal_quantile(tail)
-    if runs == 0:
-        return mean, images, z
-    reach = math.sqrt(z**2 * images + student_t(count, tail) ** 2 * runs)
-    return mean, images + runs, reach / math.sqrt(images + runs)
-
-
-@functools.cache
-def normal_quantile(tail: float) -> float:
-    return float(stats.norm.ppf(1 - tail))
-
-
-@functools.cache
-def student_t(replicates: int, tail: float = TAIL) -> float:
-    return float(stats.t.ppf(1 - tail, replicates - 1))
-
-
 def difference(
-    samples: Sequence[Sample],
-    folds: Sequence[int] | None = None,
-    classes: int | None = None,
-    tail: float = TAIL,
-    repeats: int = 1,
+    samples: Sequence[Sample], folds: Sequence[int] = (), classes: int = 0, tail: float = TAIL, repeats: int = 1
 ) -> Estimate:
-    """Of values that are paired differences of hits, in percentage points.
+    """The class-balanced mean of values that are paired differences of hits, in percentage points.
 
     `folds` gives each sample's fold, and `classes` the number that each should have. `repeats` is the number
     of samples that an image may be in.
     """
-    mean, variance, multiplier = balanced_mean(samples, True, folds, classes, tail, repeats)
-    if len(by_replicate([values[:, 0] for values, _ in samples], folds)) < REPLICATES:
+    replicates = by_replicate(samples, folds)
+    mean = float(replicates.mean())
+    if len(replicates) < REPLICATES:
         return Unreplicated(100 * mean, -100.0, 100.0)
-    reach = multiplier * math.sqrt(variance)
+    reach = replicate_reach(replicates, tail)
+    # Folds share no held-out image, so their spread holds the images' noise, unless a tie hides it. Otherwise that
+    # noise is added, with a quantile of its own (Banerjee 1961): three seeds that agree must not pass for many.
+    if len(set(folds)) < REPLICATES or repeats > 1 or reach < 1e-9:
+        images = repeats * sum(paired_image_variance(sample, classes) for sample in samples) / len(samples) ** 2
+        reach = math.hypot(reach, student_t(math.inf, tail) * math.sqrt(images))
     return Estimate(100 * mean, 100 * max(-1.0, mean - reach), 100 * min(1.0, mean + reach))
 
 
-def proportion(sample: Sample, *more: Sample, folds: Sequence[int] | None = None) -> Estimate:
-    """Of hits, in percent: Wilson's interval, at the number of images that would give this variance.
+def proportion(samples: Sequence[Sample], folds: Sequence[int] = ()) -> Estimate:
+    """Of hits, in percent: Wilson's interval, at the number of images that would vary as these images and runs do.
 
     With one replicate it covers the test images alone.
     """
-    p, variance, multiplier = balanced_mean([sample, *more], False, folds)
-    n = p * (1 - p) / (variance * (multiplier / Z) ** 2) if 1e-9 < p < 1 - 1e-9 else effective_images(sample[1])
-    centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    reach = Z * math.sqrt(max(0, p * (1 - p)) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+    replicates, z = by_replicate(samples, folds), student_t(math.inf)
+    p = min(1.0, float(replicates.mean()))
+    # Kish's effective number. Folds share their seen classes' images, so more test sets do not count as more images.
+    sizes = [np.unique(labels, return_counts=True)[1] for _, labels in samples]
+    n = min(len(own) ** 2 / (1 / own).sum() for own in sizes)
+    if 1e-9 < p < 1 - 1e-9:
+        n = 1 / (1 / n + (replicate_reach(replicates) / z) ** 2 / (p * (1 - p)))
+    centre = (p + z**2 / (2 * n)) / (1 + z**2 / n)
+    reach = z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
     return Estimate(100 * p, 100 * max(0.0, min(p, centre - reach)), 100 * max(p, min(1.0, centre + reach)))
 
 
 def student(replicates: np.ndarray, lowest: float, tail: float = TAIL) -> Estimate:
     """Student's interval for a mean that lies between `lowest` and 100."""
-    mean, count = float(replicates.mean()), len(replicates)
-    if count < REPLICATES:
+    mean, reach = float(replicates.mean()), replicate_reach(replicates, tail)
+    if len(replicates) < REPLICATES:
         return Unreplicated(mean, lowest, 100.0)
-    reach = student_t(count, tail) * float(replicates.std(ddof=1)) / math.sqrt(count)
     return Estimate(mean, max(lowest, mean - reach), min(100.0, mean + reach))
 
 
-def has_order(x: Sequence[float], y: Sequence[float]) -> bool:
-    return len(x) >= 3 and len(set(x)) > 1 and len(set(y)) > 1
+def what_would_decide(estimate: Estimate, replicates: np.ndarray, tail: float) -> str:
+    """For planning another study: adding runs to this one until a verdict comes gives false verdicts."""
+    reach = max(estimate.high - estimate.value, estimate.value - estimate.low)
+    from_images = math.sqrt(max(0, reach**2 - replicate_reach(replicates, tail) ** 2))
+    for count in range(len(replicates) + 1, 200):
+        if math.hypot(from_images, replicate_reach(replicates, tail, count)) < abs(estimate.value):
+            return f"a new study would need about {count} replicates for an effect of this size"
+    return "replicates cannot decide so small an effect, which needs more test images or classes"
 
 
 def correlation_within(groups: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Correlation | None:
-    """The mean of Spearman's correlation within each group of (x, y), tested by permuting within the groups."""
-    rng = np.random.default_rng(0)
-    observed, permuted, orders = [], [], 1
-    for group in groups:
-        if has_order(*group):
-            orders *= math.factorial(len(group[0]))
-            x, y = (stats.zscore(stats.rankdata(values)) for values in group)
-            observed.append(x @ y / len(x))
-            permuted.append(rng.permuted(np.tile(y, (PERMUTATIONS, 1)), axis=1) @ x / len(x))
-    if not observed:
+    """The mean of Spearman's correlation within each group of (x, y), where the groups' points match one to one.
+
+    One permutation serves all groups, so a mixture that is high on both axes everywhere counts as one coincidence.
+    """
+    from scipy import stats  # slow to import
+
+    if not groups or any(len(x) < 3 or min(len(set(x)), len(set(y))) < 2 for x, y in groups):
         return None
-    value, by_chance = float(np.mean(observed)), np.mean(permuted, axis=0)
+    x, y = stats.zscore(stats.rankdata(groups, axis=2), axis=2).transpose(1, 0, 2)  # each [groups, points]
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(x.shape[1]), (PERMUTATIONS, 1)), axis=1)
+    value, by_chance = float(np.mean(x * y)), (x[:, None] * y[:, orders]).mean((0, 2))
     above, below = int((by_chance >= value - 1e-9).sum()), int((by_chance <= value + 1e-9).sum())
-    return Correlation(value, (above + 1) / (PERMUTATIONS + 1), (below + 1) / (PERMUTATIONS + 1), 1 / orders)
+    return Correlation(value, (above + 1) / (PERMUTATIONS + 1), (below + 1) / (PERMUTATIONS + 1))
 
 
-def rank_correlation(x: Sequence[float], y: Sequence[float], independent: int) -> Estimate | None:
-    """Spearman's for one group, with Bonett and Wright's interval for that many independent points."""
-    if not has_order(x, y):
-        return None
-    rho = float(stats.spearmanr(x, y).statistic)
-    if independent < 6:  # not even a perfect order of five is rare enough
-        return Estimate(rho, -1, 1)
-    z, reach = math.atanh(min(0.999, max(-0.999, rho))), Z * math.sqrt((1 + rho**2 / 2) / (independent - 3))
-    return Estimate(rho, min(rho, math.tanh(z - reach)), max(rho, math.tanh(z + reach)))
-
-
-def verdict(*contrasts: Estimate | Correlation | None) -> str:
-    """A claim with several contrasts needs them to agree."""
-    sides = set()
-    for contrast in contrasts:
-        if isinstance(contrast, Correlation):
-            above, below = contrast.p_above <= TAIL, contrast.p_below <= TAIL
-        else:
-            above, below = (contrast.low > 0, contrast.high < 0) if contrast else (False, False)
-        sides.add("supported" if above else "contradicted" if below else "undecided")
-    return sides.pop() if len(sides) == 1 else "undecided"
+def verdict(evidence: Estimate | Correlation | None) -> str:
+    """By the numbers alone. A contrast's own verdict also heeds the objections below."""
+    if isinstance(evidence, Correlation):
+        above, below = evidence.p_above <= TAIL, evidence.p_below <= TAIL
+    else:
+        above, below = (evidence.low > 0, evidence.high < 0) if evidence else (False, False)
+    return "supported" if above else "contradicted" if below else "undecided"
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
@@ -251,40 +230,18 @@ def mean_of(values: Sequence[float | None]) -> float | None:
     return None if not values or None in values else float(np.mean(np.array(values, float)))
 
 
-# ---- Files -------------------------------------------------------------------------------------------------------
-
-
-class ResultsError(Exception):
-    """A fault in the work folder, which the user can mend."""
+# ---- Runs --------------------------------------------------------------------------------------------------------
 
 
 def read_json(path: Path) -> Json:
-    if not path.is_file():
-        raise ResultsError(f"{path} does not exist: name the study's folder")
+    """Empty if there is no such file."""
     try:
-        content: Json = json.loads(path.read_bytes())
+        content: Json = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
         raise ResultsError(f"{path} is damaged ({error}): delete it and rerun the stage that writes it") from error
-    if content.get("format") != FORMAT:
-        raise ResultsError(f"{path} has format {content.get('format')}, but this clipstudy reads {FORMAT}: upgrade it")
+    if content.get("format", FORMAT) > FORMAT:
+        raise ResultsError(f"{path} has format {content['format']}, which is newer than this clipstudy: upgrade it")
     return content
-
-
-class Dataset:
-    """The multi-domain dataset's labels: common.Domains, without the images."""
-
-    def __init__(self, work: Path) -> None:
-        self.work, self.folder = work, work / "manifests" / "domains"
-        self.info = read_json(self.folder / "manifest.json")
-        self.domains: list[str] = self.info["domains"]
-        self.classes: list[str] = self.info["classes"]
-        self.natural: str = self.info["natural"]
-        self.held_out = np.isin(self.classes, self.info["held_out"])  # by label, in fold 0
-        index = np.load(self.folder / "index.npy")
-        self.label, self.domain, self.train = index["label"], index["domain"], index["train"]
-
-    def rows(self, domain: str, train: bool) -> np.ndarray:
-        return np.flatnonzero((self.domain == self.domains.index(domain)) & (self.train == train))
 
 
 class Result:
@@ -292,152 +249,176 @@ class Result:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.name, self.config = folder, folder.name, read_json(folder / "config.json")
-        self.args, self.mixture = self.config["args"], self.config["mixture"]
+        self.args, self.mixture, self.data = self.config["args"], self.config["mixture"], self.config["data"]
         self.fold: int = self.config.get("fold", 0)
         self.seed: int = self.args["seed"]
-        self.budget: str = (self.mixture or {}).get("budget", "paper")
         self.init: str | None = None if self.args.get("init", "none") == "none" else self.args["init"]
-        evaluated = (folder / "eval.json").exists() and (folder / "predictions.npz").exists()
-        self.scores = read_json(folder / "eval.json") if evaluated else {}
-        self.analyses = {path.stem: read_json(path) for path in sorted(folder.glob("analysis/[!.]*.json"))}
+        self.scores = read_json(folder / "eval.json") if (folder / "predictions.npz").exists() else {}
 
-    @property
-    def key(self) -> "Key":
-        return (self.fold, self.seed) if self.fold else self.seed
-
-    def log(self) -> list[Json]:
-        path = self.folder / "log.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    @functools.cached_property
+    def analyses(self) -> dict[str, Json]:
+        return {path.stem: read_json(path) for path in sorted(self.folder.glob("analysis/[!.]*.json"))}
 
     @functools.cached_property
     def predictions(self) -> dict[str, np.ndarray]:
-        """Each test image's `row`, its best class, and its best held-out class."""
+        """Each scored image's `row` in the manifest, in order, its best class, and its best held-out class."""
         with np.load(self.folder / "predictions.npz") as file:
-            found = {"row": file["row"], "top1": file["top5"][:, 0], "among_held_out": file["among_held_out"]}
+            rows, top5, among_held_out = (
+                np.concatenate([file[name] for name in (key, f"rest_{key}") if name in file])
+                for key in ("row", "top5", "among_held_out")
+            )
+        found = {"row": rows, "top1": top5[:, 0], "among_held_out": among_held_out}
         # Every run's are held at once, so they are kept small.
-        return {name: values.astype(np.min_scalar_type(values.max())) for name, values in found.items()}
+        return {name: values[rows.argsort()].astype(np.min_scalar_type(values.max())) for name, values in found.items()}
+
+    def predicted(self, rows: np.ndarray, kind: str = "top1") -> np.ndarray:
+        return np.asarray(self.predictions[kind][np.searchsorted(self.predictions["row"], rows)])
+
+    def metric(self, domain: str, group: str, name: str = "balanced_top1") -> float | None:
+        """From eval.json, in percent."""
+        scores = self.scores["domains"][domain][group]
+        return 100 * scores[name] if scores else None
 
 
-Key = int | tuple[int, int]  # what pairs two runs: the seed in fold 0, and (fold, seed) in the others
-Seeds = dict[Key, Result]  # the runs of one recipe and mixture
+# ---- The plan ----------------------------------------------------------------------------------------------------
 
 
-class Recipe(NamedTuple):
-    """How runs were trained. Runs are pooled only if they differ in nothing but seed, fold and precision."""
+class Row(NamedTuple):
+    """A run that an experiment needs. One that several experiments or test domains share has a row for each."""
 
-    model: str
-    objective: str
-    base: str
-    others: str  # the settings in which it differs from others of this model, objective and base
-
-    @property
-    def family(self) -> tuple[str, str, str]:
-        return self.model, self.objective, self.base
-
-    def __str__(self) -> str:
-        return ", ".join(filter(None, (self.model, self.objective, f"base {self.base}", self.others)))
-
-
-class Mix(NamedTuple):
-    """A mixture, in any fold."""
-
-    domains: frozenset[str]
-    test_domain: str | None
-    allow: float = 0
-    captions: str = "standard"
-    imagenet_sketch: bool = False
-    keep_classes: int | None = None
-    others: str = ""  # any further options that are not at their defaults
+    experiment: str
+    recipe: str  # a name for its settings
+    setup: str
+    options: Json  # what its mixture has beyond the setup: `added` domains, and common.Mixture's options
+    test_domain: str
+    fold: int
+    seed: int
+    run: str  # its folder, under WORK/runs
+    mixture: str  # its name
+    settings: Json  # of 03_train.py, with the defaults filled in
+    flags: Sequence[str] = ()  # for 03_train.py
+    analyses: Sequence[str] = ()
 
 
-def listed(items: Iterable[str], most: int = 5) -> str:
-    items = list(items)
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+class Plan(NamedTuple):
+    rows: list[Row]
+    settings: Json  # the study's own, which the claims are about
 
 
-def refuse_mixed_data(results: list[Result], data: Dataset) -> None:
-    versions: dict[str, dict[str, str]] = collections.defaultdict(dict)  # what -> digest -> who has it
-    dataset = versions["the dataset or its held-out classes"]
-    dataset[data.info["digest"]] = str(data.folder)
-    for result in results:
-        used = result.config["data"]
-        dataset.setdefault(used["domains"], result.name)
-        dataset.setdefault(result.scores.get("test_set", used["domains"]), result.name)
-        for name in used:
-            if name.startswith(("base-", "imagenet-")):
-                versions[name].setdefault(used[name], result.name)
-        if result.mixture:
-            versions[f"the mixture {result.mixture['name']}"].setdefault(used["mixture"], result.name)
-        if "held_out" in used:
-            versions[f"the classes of fold {result.fold}"].setdefault(str(used["held_out"]), result.name)
-        if result.scores.get("imagenet"):
-            versions["ImageNet validation"].setdefault(result.scores["imagenet"]["digest"], result.name)
-    faults = [f"\n  {what}: {' against '.join(who.values())}" for what, who in versions.items() if len(who) > 1]
-    if faults:
-        raise ResultsError(
-            f"runs on different data cannot be pooled; move the outdated ones out of {data.work / 'runs'}. "
-            f"These differ:{''.join(faults[:20])}"
-        )
+def recipe_name(settings: Json, others: Iterable[Json] = ()) -> str:
+    """The model, objective and base set, and the settings in which it differs from other recipes with those."""
+    family = {name: settings[name] for name in ("model", "objective", "base")}
+    relatives = [other for other in others if family.items() <= other.items()] + [settings | {"init": "none"}]
+    parts = [family["model"], family["objective"], f"base {family['base']}"]
+    for name, value in settings.items():
+        if any(other.get(name) != value for other in relatives):
+            parts.append(f"{name} {value}")
+    return ", ".join(parts)
+
+
+def setups_of(study: "Study", run: Result, domain: str) -> list[tuple[str, Json]]:
+    """What a run's mixture is to a test domain: a setup and its options. With two domains, it can be two setups."""
+    domains, test_domain = set(run.mixture["domains"]) - {study.natural}, run.mixture["test_domain"]
+    if test_domain != domain and (test_domain or domains):
+        return []
+    options = {}
+    for name, value in run.mixture.items():
+        if name not in ("name", "domains", "test_domain", "budget") and value != study.implied["mixture"].get(name):
+            options[name] = value
+    if not test_domain:
+        return [(NATURAL_ONLY, options)]
+    every = set(study.domains) - {study.natural}
+    exact = [setup for setup in (LEAVE_OUT, CG_LOW, CG_HIGH) if SETUPS[setup](every, domain) == domains]
+    added = {"added": sorted(domains - {domain})}
+    return [(setup, options) for setup in exact] or [(CG_LOW if domain in domains else NATURAL_ONLY, options | added)]
+
+
+def derive_plan(study: "Study", named: Json) -> Plan:
+    """From the configs of runs that were made by hand, or whose plan has format 1 and so only `named` them."""
+    planned = set(itertools.chain(*named.get("experiments", {}).values()))
+    runs = [run for run in study.runs.values() if run.mixture and run.scores]
+    # Of two equal runs, the one that counts is the planned one, or else the one whose folder was not renamed.
+    runs.sort(
+        key=lambda run: (run.name not in planned, not run.name.endswith(f"_{run.mixture['name']}_seed{run.seed}"))
+    )
+    tested = {run.mixture["test_domain"] for run in runs} - {None} or set(study.domains) - {study.natural}
+
+    rows: dict[str, Row] = {}
+    for run, domain in itertools.product(runs, sorted(tested)):
+        for setup, options in setups_of(study, run, domain):
+            about = (study.recipe(run), setup, options, domain, run.fold, run.seed)
+            experiment = "upper" if options == {"allow": 1} else SWEEPS.get(next(iter(options), ""), "others")
+            row = Row(experiment, *about, run.name, run.mixture["name"], study.settings(run))
+            rows.setdefault(json.dumps(about), row)
+
+    def usual(rows: list[Row]) -> Json:
+        return max(rows, key=lambda row: sum(row.recipe == other.recipe for other in rows)).settings if rows else {}
+
+    plan = list(rows.values())
+    headline = [row for row in plan if row.run in named.get("headline", ())]
+    main = usual(headline or [row for row in plan if row.settings["objective"] == "clip"] or plan)
+    plan = [row._replace(experiment="main") if row.settings == main and not row.options else row for row in plan]
+    for name, recipe in named.get("recipes", {}).items():
+        own = [row for row in rows.values() if row.run in recipe["runs"]]
+        settings = usual(own)
+        plan += [row._replace(experiment="compare", recipe=name, settings=settings) for row in own]
+    return Plan(plan, main)
 
 
 # ---- Replicates --------------------------------------------------------------------------------------------------
 
 
-def fold_and_seed(key: Key) -> tuple[int, int]:
-    return key if isinstance(key, tuple) else (0, key)
+class Key(NamedTuple):
+    """What pairs two runs."""
+
+    domain: str
+    fold: int
+    seed: int
 
 
-class Design(NamedTuple):
-    """The folds and seeds that an estimate rests on."""
+Side = dict[Key, Any]  # the planned runs of one recipe and mixture: each a Result, or None while there is none
 
-    keys: list[Key]
 
-    @property
-    def folds(self) -> list[int]:
-        return sorted({fold_and_seed(key)[0] for key in self.keys})
+class Design(list[Key]):
+    """The test domains, folds and seeds that an estimate rests on."""
 
-    @property
-    def seeds(self) -> list[int]:
-        return sorted({fold_and_seed(key)[1] for key in self.keys})
+    def each(self, field: str) -> list[Any]:
+        return sorted({getattr(key, field) for key in self})
 
     @property
     def over_folds(self) -> bool:
-        return len(self.folds) >= REPLICATES
+        return len(self.each("fold")) >= REPLICATES
 
     @property
     def replicates(self) -> int:
-        return len(self.folds if self.over_folds else self.seeds)
-
-    def of_fold(self, fold: int) -> list[Key]:
-        return [key for key in self.keys if fold_and_seed(key)[0] == fold]
+        return len(self.each("fold" if self.over_folds else "seed"))
 
     def __str__(self) -> str:
-        if self.over_folds:
-            return f"{len(self.folds)} folds"
-        seeds = "one seed" if len(self.seeds) == 1 else f"{len(self.seeds)} seeds"
-        return seeds + (" in 2 folds" if len(self.folds) == 2 else "")
+        kind = "fold" if self.over_folds else "seed"
+        return f"{self.replicates} {kind}s" if self.replicates > 1 else "one seed"
 
 
-def design_of(keys: Collection[Key]) -> Design:
-    """As many of these runs as can be used. Where a replicate is a seed, each fold must have the same seeds."""
-    every = Design(sorted(keys, key=fold_and_seed))
-    if every.over_folds or not keys:
-        return every
-    single_folds = [Design(every.of_fold(fold)) for fold in every.folds]
-    shared = set.intersection(*(set(design.seeds) for design in single_folds))
-    both_folds = Design([key for key in every.keys if fold_and_seed(key)[1] in shared])
-    return max([both_folds, *single_folds], key=lambda design: design.replicates)
+def balanced(keys: Collection[Key]) -> Design:
+    """As many of these as can be averaged: each test domain must have the same folds and seeds.
 
-
-def shared_design(available: dict[str, set[Key]]) -> tuple[Design, list[str]]:
-    """The design that these test domains share, and the domains that have it.
-
-    While a study is under way, a domain that lags must not take the others' replicates away, so it is left out.
+    Where a replicate is a seed, so must each fold. A domain or a fold that lags is left out, if it would take the
+    others' replicates away.
     """
-    design = design_of(set.intersection(*available.values()))
-    if design.replicates < REPLICATES:
-        design = max([design, *map(design_of, available.values())], key=lambda design: design.replicates)
-    return design, [domain for domain, keys in available.items() if keys >= set(design.keys)]
+    every = Design(sorted(keys))
+    choices = []
+    for domains in [every.each("domain"), *([domain] for domain in every.each("domain"))]:
+        shared = [key for key in every if all(key._replace(domain=domain) in keys for domain in domains)]
+        design = Design(key for key in shared if key.domain in domains)
+        if design.over_folds:
+            choices.append(design)
+            continue
+        for folds in [design.each("fold"), *([fold] for fold in design.each("fold"))]:
+            shared = [key for key in design if all(key._replace(fold=fold) in keys for fold in folds)]
+            choices.append(Design(key for key in shared if key.fold in folds))
+    best = max(choices, key=lambda design: min(design.replicates, REPLICATES))
+    # Any other domain that has all of those joins.
+    whole = [d for d in every.each("domain") if all(key._replace(domain=d) in keys for key in best)]
+    return Design(sorted({key._replace(domain=domain) for key in best for domain in whole}))
 
 
 class Score(NamedTuple):
@@ -446,442 +427,308 @@ class Score(NamedTuple):
     estimate: Estimate
     replicates: list[float]
     design: Design
-    domains: list[str]
-    runs: list[tuple[Result, str]]  # each with the domain that it was tested on
-
-
-class Collapse(NamedTuple):
-    class_name: str
-    share: float  # of the predictions in a domain
+    verdict: str = "undecided"  # of a difference
+    reason: str = ""  # why it is undecided
 
 
 # ---- A study -----------------------------------------------------------------------------------------------------
 
-Term = tuple[str, Seeds, Seeds]  # a test domain, and the two sides of a difference on it
-
 
 class Study:
-    """Every run in a work folder, by recipe, mixture and replicate."""
+    """A work folder: its dataset's labels, its plan, and the runs that count for the plan's rows."""
 
-    def __init__(self, data: Any) -> None:
-        """`data` is the work folder, or its dataset."""
-        self.data: Dataset = Dataset(Path(data)) if isinstance(data, str | Path) else data
-        work = self.data.work
-        self.asked = read_json(work / "plan.json") if (work / "plan.json").exists() else {}
-        self.plan: dict[str, list[str]] = self.asked.get("experiments", {})
-        self.results = [Result(path.parent) for path in sorted(work.glob("runs/[!.]*/config.json"))]
-        refuse_mixed_data(self.results, self.data)
-        self.all_test_rows = {domain: self.data.rows(domain, train=False) for domain in self.data.domains}
-        self.chance = 100 / len(self.data.classes)
+    def __init__(self, work: str | Path) -> None:
+        self.work = Path(work)
+        self.info = read_json(self.work / "manifests/domains/manifest.json")
+        if not self.info:
+            raise ResultsError(f"{work} has no manifests/domains/manifest.json: name the study's folder")
+        self.domains, self.classes, self.natural = self.info["domains"], self.info["classes"], self.info["natural"]
+        index = np.load(self.work / "manifests/domains/index.npy")
+        self.label, self.domain, self.train = index["label"], index["domain"], index["train"]
+        self.chance = 100 / len(self.classes)
 
-        self.held_out = {0: self.data.held_out}  # fold -> by label
-        self.implied: dict[str, Json] = {"args": {}, "mixture": {}}  # what a run did if it predates a setting
-        for result in self.results:
-            if result.fold not in self.held_out:
-                self.held_out[result.fold] = np.isin(self.data.classes, result.config["data"]["held_out"])
-            for part, values in result.config.get("implied", {}).items():
-                self.implied[part] = self.implied.get(part, {}) | values
-        self.varying = self.varying_settings()
+        self.runs = {path.parent.name: Result(path.parent) for path in sorted(self.work.glob("runs/[!.]*/config.json"))}
+        self.held_out = {0: np.isin(self.classes, self.info["held_out"])}  # fold -> by label
+        # What a run did if it does not record a setting or an option: it was made before there was one.
+        self.implied: Json = {"args": {}, "mixture": {"allow": 0, "captions": "standard", "imagenet_sketch": False}}
+        stored = read_json(self.work / "plan.json")
+        for record in [*(run.config for run in self.runs.values()), stored]:
+            for part, values in record.get("implied", {}).items():
+                self.implied[part] |= values
+        for run in self.runs.values():
+            self.admit(run)
 
-        self.runs: dict[Recipe, dict[Mix, Seeds]] = {}
-        self.repeats: set[str] = set()  # runs whose seed another has taken
-        self.other_folds: set[str] = set()  # runs that are no part of the folds that were last asked for
-        self.other_budget = self.of_other_budget()
-        self.gaps = self.impossible_runs()
-        for result in self.results:
-            if result.mixture and not self.fits_folds(result):
-                self.other_folds.add(result.name)
-            elif result.name in self.other_budget:
-                continue
-            elif result.mixture and result.scores:
-                seeds = self.runs.setdefault(self.recipe(result), {}).setdefault(self.mix_of(result), {})
-                if seeds.setdefault(result.key, result) is not result:
-                    self.repeats.add(result.name)
+        self.not_applicable: list[str] = stored.get("not_applicable", [])  # experiments that this dataset cannot have
+        if "rows" in stored:
+            self.plan = Plan([Row(**row) for row in stored["rows"]], stored["settings"])
+        else:
+            self.plan = derive_plan(self, stored)
+        self.tests = [d for d in self.domains if any(row.test_domain == d for row in self.plan.rows)]
 
-        self.main = max(self.runs, key=self.standing, default=Recipe("no model", "", "none", ""))
-        tested = {mix.test_domain for mixes in self.runs.values() for mix in mixes}
-        self.tests = [d for d in self.data.domains if d != self.data.natural and (d in tested or tested == {None})]
+    def admit(self, run: Result) -> None:
+        held_out = np.isin(self.classes, run.data.get("held_out", self.info["held_out"]))
+        same_classes = (self.held_out.setdefault(run.fold, held_out) == held_out).all()
+        if not same_classes or {run.data["domains"], run.scores.get("test_set")} - {self.info["digest"], None}:
+            raise ResultsError(f"{run.folder} was made from other data or held-out classes than the rest: move it away")
 
-    # Which runs belong together
+    def settings(self, run: Result) -> Json:
+        """Those that make a recipe. The precision, like the seed, only changes a run's luck."""
+        every = self.implied["args"] | run.args if run.mixture else run.args
+        return {name: value for name, value in every.items() if name not in ("seed", "precision")}
 
-    def fits_folds(self, result: Result) -> bool:
-        folds = self.asked.get("folds")
-        if folds and folds >= REPLICATES and "SEEDS" not in self.asked.get("variables", {}):
-            return bool(result.fold < folds and result.seed == result.fold)
-        return not folds or result.fold < folds
-
-    def of_other_budget(self) -> set[str]:
-        """A test domain's setups must be of one size. Of two budgets, the one last asked for counts."""
-        asked = self.asked.get("variables", {}).get("BUDGET", "paper") if self.asked else "fit"
-        groups = collections.defaultdict(list)
-        for result in self.results:
-            if result.mixture and result.mixture["test_domain"]:
-                groups[result.fold, result.mixture["test_domain"]].append(result)
-        others = set()
-        for group in groups.values():
-            if len({result.budget for result in group}) > 1:
-                others |= {result.name for result in group if result.budget != asked}
-        return others
-
-    def impossible_runs(self) -> dict[str, str]:
-        """Planned runs whose mixtures cannot be made, each with the reason."""
-        gaps: dict[str, str] = {}
-        for path in sorted(self.data.work.glob("splits/[!.]*.gap.json")):
-            gap, ending = read_json(path), f"_{path.name.removesuffix('.gap.json')}_seed"
-            if gap["manifests"]["domains"] == self.data.info["digest"]:
-                gaps |= {name: gap["reason"] for name in itertools.chain(*self.plan.values()) if ending in name}
-        return gaps
-
-    def settings(self, result: Result) -> Json:
-        return self.implied["args"] | result.args
-
-    def varying_settings(self) -> dict[tuple[str, ...], list[str]]:
-        """(model, objective, base) -> the settings in which its runs differ."""
-        families = collections.defaultdict(list)
-        for result in self.results:
-            if result.scores:
-                families[family_of(result)].append(self.settings(result))
-        varying = {}
-        for family, members in families.items():
-            names = [name for name in dict.fromkeys(itertools.chain(*members)) if name not in ("seed", "precision")]
-            usual = members[0] | {"init": "none"}  # pretrained weights are always named
-            varying[family] = [name for name in names if any(m.get(name) != usual.get(name) for m in members)]
-        return varying
-
-    def recipe(self, result: Result) -> Recipe:
-        settings, family = self.settings(result), family_of(result)
-        others = [f"{name} {settings.get(name, 'as released')}" for name in self.varying.get(family, ())]
-        return Recipe(family[0], family[1], family[2], ", ".join(others))
-
-    def mix_of(self, result: Result) -> Mix:
-        known: Json = {}
-        others = []
-        for name, value in result.mixture.items():
-            if name in Mix._fields:
-                known[name] = value
-            elif name not in ("name", "budget") and value != self.implied["mixture"].get(name):
-                others.append(f"{name} {value}")
-        known |= {"domains": frozenset(known["domains"]), "others": ", ".join(others)}
-        return Mix(**known)
-
-    def pooled(self, recipe: Recipe) -> list[Result]:
-        return [result for seeds in self.runs.get(recipe, {}).values() for result in seeds.values()]
-
-    def standing(self, recipe: Recipe) -> tuple[bool, bool, bool, int]:
-        """The headline is the recipe that Make was last asked for. Failing that, it is CLIP's with most mixtures."""
-        names = {result.name for result in self.pooled(recipe)}
-        asked = not names.isdisjoint(self.asked.get("headline", ()))
-        planned = not names.isdisjoint(self.plan.get("main", ()))
-        return asked, planned, recipe.objective == "clip", len(self.runs[recipe])
-
-    # Finding runs
-
-    def mix(self, setup: str, domain: str) -> Mix:
-        added = ADDED_DOMAINS[BOUND_OF.get(setup, setup)](set(self.data.domains), domain)
-        test_domain = None if setup == NATURAL_ONLY else domain  # one model serves every test domain
-        return Mix(frozenset(added | {self.data.natural}), test_domain, allow=float(setup in BOUNDS))
-
-    def setup_of(self, mix: Mix) -> str | None:
-        for setup in SETUPS + BOUNDS:
-            if mix == self.mix(setup, mix.test_domain or ""):
-                return setup
-        return None
-
-    def find(self, mix: Mix, domain: str, recipe: Recipe | None = None) -> Seeds:
-        """Unless the mixture is meant to hold the domain's held-out classes, only runs that never saw them."""
-        seeds, found = self.runs.get(recipe or self.main, {}).get(mix, {}), {}
-        for key in sorted(seeds, key=fold_and_seed):
-            scores = seeds[key].scores["domains"].get(domain)
-            if scores and (mix.allow > 0 or scores["withheld"]):
-                found[key] = seeds[key]
-        return found
-
-    def setup(self, setup: str, domain: str, recipe: Recipe | None = None) -> Seeds:
-        return self.find(self.mix(setup, domain), domain, recipe)
+    def recipe(self, run: Result) -> str:
+        return recipe_name(self.settings(run), self.recipes)
 
     @functools.cached_property
-    def fullest_folds(self) -> dict[str, list[int]]:
-        """Test domain -> the most folds that one of the main setups has."""
-        fullest = {}
-        for domain in self.tests:
-            fullest[domain] = max((design_of(self.setup(setup, domain)).folds for setup in SETUPS), key=len)
-        return fullest
+    def recipes(self) -> list[Json]:
+        return list({str(self.settings(run)): self.settings(run) for run in self.runs.values()}.values())
 
-    def comparable(self, seeds: Seeds, domain: str) -> Seeds:
-        """Accuracies that stand side by side must be of the same classes. So these runs, if they have those folds."""
-        folds = self.fullest_folds.get(domain)
-        if not folds:
-            return seeds
-        chosen = {key: run for key, run in seeds.items() if run.fold in folds}
-        return chosen if design_of(chosen).folds == folds else {}
+    # Joining the plan with the runs
 
-    def test_rows(self, domain: str, held_out: bool = True, fold: int = 0) -> np.ndarray:
-        rows = self.all_test_rows[domain]
-        return np.asarray(rows[self.held_out[fold][self.data.label[rows]] == held_out])
+    def state(self, row: Row) -> str:
+        """Why the row's run does not count. Empty if it does."""
+        run = self.runs.get(row.run)
+        if not run:
+            return "not trained"
+        recorded = self.implied["args"] | run.args | {"mixture": run.mixture and run.mixture["name"]}
+        planned = row.settings | {"mixture": row.mixture, "seed": row.seed}
+        if changed := [f"{name} {recorded.get(name)}" for name in planned if recorded.get(name) != planned[name]]:
+            return f"trained with {listed(changed)}, which is not what was planned"
+        if row.test_domain not in run.scores.get("domains", ()):
+            return "not scored"
+        if not (run.config["withheld"][row.test_domain] or run.mixture["allow"]):
+            return "trained on the held-out classes"
+        return ""
 
-    def held_out_names(self, fold: int) -> list[str]:
-        return [self.data.classes[label] for label in np.flatnonzero(self.held_out[fold])]
+    def side(self, **wanted: Any) -> Side:
+        """The runs of the rows that have these values."""
+        rows = [row for row in self.plan.rows if all(getattr(row, name) == wanted[name] for name in wanted)]
+        return {Key(r.test_domain, r.fold, r.seed): None if self.state(r) else self.runs[r.run] for r in rows}
 
-    # Scores. A `prediction` is "top1", or "among_held_out" for recognition.
+    def setup(self, setup: str, domains: Collection[str] = (), **options: Any) -> Side:
+        """Under the study's own settings, on these test domains or on all."""
+        return on(self.side(setup=setup, options=options, settings=self.plan.settings), domains or self.tests)
 
-    def predicted(self, result: Result, rows: np.ndarray, prediction: str = "top1") -> np.ndarray:
-        return np.asarray(result.predictions[prediction][np.isin(result.predictions["row"], rows)])  # both are sorted
+    # Scores
 
-    def hits(self, results: Sequence[Result], rows: np.ndarray, prediction: str = "top1") -> np.ndarray:
-        """[results, rows]: 1 where the prediction is right."""
-        found = np.stack([self.predicted(result, rows, prediction) for result in results])
-        return np.asarray(found == self.data.label[rows], float)
+    def rows(self, domain: str, fold: int = 0, measure: str | None = None, whole: bool = False) -> np.ndarray:
+        """A domain's test images, or those that a measure is of. `whole` adds the training images."""
+        chosen = (self.domain == self.domains.index(domain)) & (whole | ~self.train)
+        if measure:
+            chosen &= self.held_out[fold][self.label] != (measure == SEEN)
+        return np.flatnonzero(chosen)
 
-    def is_contested(self, prediction: str) -> bool:
-        """A lone held-out class has nothing to be told from."""
-        return prediction == "top1" or int(self.data.held_out.sum()) > 1
-
-    def score_on(self, seeds: Seeds, rows: Callable[[int], np.ndarray], prediction: str = "top1") -> Score | None:
-        """Balanced top-1 on rows(fold)."""
-        design = design_of([key for key, result in seeds.items() if len(rows(result.fold))])
-        if not (design.keys and self.is_contested(prediction)):
-            return None
+    def samples(
+        self, side: Side, design: Design, measure: str, whole: bool, without: Collection[tuple[str, int, int]] = ()
+    ) -> list[Sample]:
+        """One for each test domain and fold: hits [seeds, images], or areas. `without` holds (domain, fold, label)."""
         samples = []
-        for fold in design.folds:
-            runs = [seeds[key] for key in design.of_fold(fold)]
-            samples.append((self.hits(runs, rows(fold), prediction), self.data.label[rows(fold)]))
-        replicates = 100 * by_replicate([class_balanced(*sample) for sample in samples], design.folds)
-        return Score(proportion(*samples, folds=design.folds), replicates.tolist(), design, [], [])
+        for (domain, fold), keys in itertools.groupby(design, lambda key: key[:2]):
+            runs = [side[key] for key in keys]
+            if measure == AREA:
+                areas = [[run.scores["domains"][domain].get("ausuc")] for run in runs]
+                samples.append((np.array(areas, float), np.zeros(1)))
+                continue
+            rows = self.rows(domain, fold, measure, whole and measure != SEEN)
+            rows = rows[~np.isin(self.label[rows], [cell[2] for cell in without if cell[:2] == (domain, fold)])]
+            kind = "among_held_out" if measure == RECOGNITION else "top1"
+            hits = np.stack([run.predicted(rows, kind) for run in runs]) == self.label[rows]
+            samples.append((hits.astype(float), self.label[rows]))
+        return samples
 
-    def score(self, seeds: Seeds, domain: str, prediction: str = "top1", held_out: bool = True) -> Score | None:
-        """Balanced top-1 on the domain's held-out classes, or on its seen ones."""
-        return self.score_on(seeds, lambda fold: self.test_rows(domain, held_out, fold), prediction)
+    def design(self, sides: Sequence[Side], measure: str) -> Design:
+        """What all these sides have, where the measure is defined."""
+        if measure == RECOGNITION and self.held_out[0].sum() < 2:  # a lone class has nothing to be told from
+            return Design()
+        keys = []
+        for key in sides[0]:
+            runs = [side.get(key) for side in sides]
+            scores = [run.scores["domains"][key.domain] for run in runs if run]
+            needed = {AREA: "ausuc", SEEN: "seen"}.get(measure, "held_out")
+            if all(runs) and all(own.get(needed) is not None for own in scores):
+                keys.append(key)
+        return balanced(set(keys)) if keys else Design()
 
-    def paired_design(self, terms: Sequence[Term]) -> tuple[Design, list[Term]]:
-        """The replicates that both sides have on every test domain, and the terms that have them."""
-        available = {}
-        for domain, a, b in terms:
-            if keys := {key for key in a.keys() & b.keys() if len(self.test_rows(domain, fold=a[key].fold))}:
-                available[domain] = keys
-        if not available:
-            return Design([]), []
-        design, domains = shared_design(available)
-        return design, [term for term in terms if term[0] in domains]
-
-    def compare(
-        self, terms: Sequence[Term], prediction: str = "top1", held_out: bool = True, tail: float = TAIL
-    ) -> Score | None:
-        """The mean over the terms of a - b in balanced top-1, paired by fold, seed and test image."""
-        design, terms = self.paired_design(terms)
-        if not (terms and self.is_contested(prediction)):
+    def score(self, side: Side, measure: str = HELD_OUT, whole: bool | None = None) -> Score | None:
+        """Scores that stand side by side must be given the same `whole`."""
+        design = self.design([side], measure)
+        if not design:
             return None
-        samples, folds, used = [], [], []
-        for (domain, a, b), fold in itertools.product(terms, design.folds):
-            rows = self.test_rows(domain, held_out, fold)
-            if not len(rows):
-                return None
-            first, second = ([side[key] for key in design.of_fold(fold)] for side in (a, b))
-            gain = self.hits(first, rows, prediction) - self.hits(second, rows, prediction)
-            samples.append((gain, self.data.label[rows]))
-            folds.append(fold)
-            used += [(result, domain) for result in first + second]
-        if held_out:
-            estimate = difference(samples, folds, int(self.data.held_out.sum()), tail)
-        else:  # every fold scores nearly the same seen images
-            estimate = difference(samples, folds, None, tail, repeats=len(design.folds))
-        replicates = 100 * by_replicate([class_balanced(*sample) for sample in samples], folds)
-        return Score(estimate, replicates.tolist(), design, [domain for domain, _, _ in terms], used)
+        samples = self.samples(side, design, measure, scored_whole([side]) if whole is None else whole)
+        replicates = 100 * by_replicate(samples, folds_of(design))
+        estimate = student(replicates, 0.0) if measure == AREA else proportion(samples, folds_of(design))
+        return Score(estimate, replicates.tolist(), design)
 
-    def terms(self, a: str, b: str, domains: Sequence[str], recipe: Recipe | None = None) -> list[Term]:
-        return [(domain, self.setup(a, domain, recipe), self.setup(b, domain, recipe)) for domain in domains]
-
-    def difference_between(
-        self, a: str, b: str, domains: Sequence[str], recipe: Recipe | None = None, prediction: str = "top1"
+    def contrast(
+        self, plus: Sequence[Side], minus: Sequence[Side], measure: str = HELD_OUT, tail: float = TAIL
     ) -> Score | None:
-        return self.compare(self.terms(a, b, domains, recipe), prediction)
-
-    # The same, as plain estimates
-
-    def accuracy(self, seeds: Seeds, rows: np.ndarray) -> Estimate | None:
-        return estimate_of(self.score_on(seeds, lambda fold: rows))
-
-    def contrast(self, *terms: Term) -> tuple[Estimate | None, list[str], int]:
-        """The difference, the domains that have both sides, and the number of replicates."""
-        found = self.compare(terms)
-        return (found.estimate, found.domains, found.design.replicates) if found else (None, [], 0)
-
-    def between(self, a: str, b: str, domains: Sequence[str], recipe: Recipe | None = None) -> Any:
-        return self.contrast(*self.terms(a, b, domains, recipe))
-
-
-def family_of(result: Result) -> tuple[str, ...]:
-    return result.args["model"], result.args["objective"], result.args["base"]
-
-
-def estimate_of(score: Score | None) -> Estimate | None:
-    return score.estimate if score else None
-
-
-def mean_over_replicates(values: dict[Key, float | None]) -> float | None:
-    design = design_of(values.keys())
-    return mean_of([mean_of([values[key] for key in design.of_fold(fold)]) for fold in design.folds])
-
-
-def metric(seeds: Seeds, domain: str, group: str, name: str) -> float | None:
-    """From eval.json, in percent."""
-    values: dict[Key, float | None] = {}
-    for key, result in seeds.items():
-        if scores := result.scores["domains"].get(domain, {}).get(group):
-            values[key] = 100 * scores[name]
-    return mean_over_replicates(values)
-
-
-# ---- Bias or recognition -----------------------------------------------------------------------------------------
-
-
-def curve(study: Study, result: Result, domain: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """Balanced top-1 (%) on the seen and on the held-out classes, as a threshold passes each image's margin."""
-    if result.scores["domains"][domain].get("ausuc") is None:
-        return None
-    with np.load(result.folder / "predictions.npz") as file:
-        own = np.isin(file["row"], study.all_test_rows[domain])
-        labels, margins = file["label"][own], file["margin"][own]
-        held = study.held_out[result.fold][labels]
-        right = np.where(held, file["among_held_out"][own], file["among_seen"][own]) == labels
-    worth = 100 * right / np.bincount(labels)[labels]  # each image's part of its class's accuracy
-    _, step = np.unique(margins, return_inverse=True)
-    lost, gained = (np.bincount(step, worth * group) / len(np.unique(labels[group])) for group in (~held, held))
-    return lost.sum() - np.cumsum([0, *lost]), np.cumsum([0, *gained])
-
-
-def with_area(seeds: Seeds, domain: str) -> Seeds:
-    return {key: run for key, run in seeds.items() if run.scores["domains"][domain].get("ausuc") is not None}
-
-
-def areas(seeds: Seeds, domain: str, keys: Sequence[Key]) -> np.ndarray:
-    return np.array([100 * seeds[key].scores["domains"][domain]["ausuc"] for key in keys])
-
-
-def area(seeds: Seeds, domain: str) -> Estimate | None:
-    """Under the seen/held-out curve, in percent."""
-    design = design_of(with_area(seeds, domain).keys())
-    if not design.keys:
-        return None
-    scores = [areas(seeds, domain, design.of_fold(fold)) for fold in design.folds]
-    return student(by_replicate(scores, design.folds), lowest=0.0)
-
-
-def area_difference(study: Study, terms: Sequence[Term], tail: float = TAIL) -> Estimate | None:
-    """An area grows with accuracy on the seen cells, so this is None unless both sides trained on them or neither."""
-    for domain, a, b in terms:
-        if len({domain in run.mixture["domains"] for run in [*a.values(), *b.values()]}) > 1:
+        """The sum of some sides less that of others, paired by fold, seed and image, and averaged over test domains."""
+        sides = [*plus, *minus]
+        design = self.design(sides, measure)
+        folds, whole = folds_of(design), scored_whole(sides)
+        if not design or (measure == AREA and not trained_alike(sides, design)):
             return None
-    asked = len(terms)
-    design, terms = study.paired_design([(d, with_area(a, d), with_area(b, d)) for d, a, b in terms])
-    gains, folds = [], []
-    for (domain, a, b), fold in itertools.product(terms, design.folds):
-        gains.append(areas(a, domain, design.of_fold(fold)) - areas(b, domain, design.of_fold(fold)))
-        folds.append(fold)
-    whole = gains and len(terms) == asked  # a mean over fewer domains would pass for the one that was asked for
-    return student(by_replicate(gains, folds), lowest=-100.0, tail=tail) if whole else None
+
+        def measured(without: Collection[tuple[str, int, int]]) -> tuple[Estimate | None, np.ndarray]:
+            gains = []
+            for own in zip(*(self.samples(side, design, measure, whole, without) for side in sides), strict=True):
+                values, labels = [values for values, _ in own], own[0][1]
+                gains.append((np.sum(values[: len(plus)], 0) - np.sum(values[len(plus) :], 0), labels))
+                if without and len(set(labels)) < 2:  # so an area, which cannot leave a class out, is undecided too
+                    return None, np.zeros(0)
+            replicates = 100 * by_replicate(gains, folds)
+            if measure == AREA:
+                return student(replicates, -100.0, tail), replicates
+            if measure == SEEN:  # every fold scores nearly the same images
+                return difference(gains, folds, 0, tail, len(set(folds))), replicates
+            return difference(gains, folds, 0 if without else int(self.held_out[0].sum()), tail), replicates
+
+        estimate, replicates = measured(())
+        assert estimate
+        reason = objection(self, sides, design)
+        if not reason and verdict(estimate) == "undecided":
+            reason = what_would_decide(estimate, replicates, tail)
+        collapsed = collapses(self, sides, design)
+        if not reason and collapsed and verdict(measured(collapsed)[0]) != verdict(estimate):
+            reason = rests_on(self, collapsed)
+        return Score(estimate, replicates.tolist(), design, "undecided" if reason else verdict(estimate), reason)
+
+    def difference_between(self, a: str, b: str, domains: Sequence[str] = (), measure: str = HELD_OUT) -> Score:
+        """Of two setups, on these test domains or on all."""
+        if unknown := set(domains) - set(self.tests):
+            raise ResultsError(f"{listed(unknown)} is not among the test domains: {', '.join(self.tests)}")
+        found = self.contrast([self.setup(setup_named(a), domains)], [self.setup(setup_named(b), domains)], measure)
+        if not found:
+            raise ResultsError(f"{a} and {b} have no scored runs in common that {measure} can be compared on")
+        return found
 
 
-# ---- Warnings ----------------------------------------------------------------------------------------------------
+def on(side: Side, domains: Collection[str]) -> Side:
+    return {key: run for key, run in side.items() if key.domain in domains}
 
 
-def natural_accuracy(study: Study, result: Result) -> Estimate | None:
-    return study.accuracy({result.key: result}, study.all_test_rows[study.data.natural])
+def folds_of(design: Design) -> list[int]:
+    """Of each of Study.samples."""
+    return [fold for _, fold in sorted({key[:2] for key in design})]
 
 
-def has_learned(study: Study, result: Result) -> bool:
+def scored_whole(sides: Iterable[Side]) -> bool:
+    """Were all these runs scored on the withheld cells' training images too?"""
+    scores = [run.scores["domains"][key.domain] for side in sides for key, run in side.items() if run]
+    return all("held_out_whole" in own for own in scores)
+
+
+def trained_alike(sides: Sequence[Side], design: Design) -> bool:
+    """An area grows with accuracy on the seen cells, so it compares only runs that all trained on them, or none."""
+    return len({key.domain in side[key].mixture["domains"] for side in sides for key in design}) == 1
+
+
+# ---- What stands in the way of a verdict -------------------------------------------------------------------------
+
+
+def has_learned(study: Study, run: Result) -> bool:
     """Not if the interval of its balanced top-1 on the natural domain reaches chance."""
-    found = natural_accuracy(study, result)
-    return found is None or found.low > study.chance
+    rows = study.rows(study.natural)
+    hits = run.predicted(rows) == study.label[rows]
+    return not len(rows) or proportion([(hits[None], study.label[rows])]).low > study.chance
 
 
-def favourite_class(study: Study, result: Result, domain: str) -> tuple[int, float]:
-    """The label that takes most of its predictions in a domain, and its share of them."""
-    counts = np.bincount(study.predicted(result, study.all_test_rows[domain]))
-    return int(counts.argmax()), float(counts.max() / counts.sum())
+def favourite_class(run: Result, rows: np.ndarray) -> tuple[int, float]:
+    """The label that takes most of its predictions on these images, and its share of them."""
+    counts = np.bincount(run.predicted(rows), minlength=1)
+    return int(counts.argmax()), float(counts.max() / max(1, len(rows)))
 
 
-def collapse(study: Study, result: Result, domain: str) -> Collapse | None:
-    """One class takes over half of the predictions in this domain, and at least twice its true share."""
-    label, share = favourite_class(study, result, domain)
-    true_share = np.mean(study.data.label[study.all_test_rows[domain]] == label)
-    return Collapse(study.data.classes[label], share) if share > 0.5 and share >= 2 * true_share else None
+def collapsed_onto(study: Study, run: Result, domain: str) -> set[int]:
+    """A class that takes over half of the predictions, and twice its true share: in a domain, or its held-out part."""
+    labels = set()
+    for rows in (study.rows(domain), study.rows(domain, run.fold, HELD_OUT)):
+        label, share = favourite_class(run, rows)
+        if share > 0.5 and share >= 2 * np.mean(study.label[rows] == label):
+            labels.add(label)
+    return labels
 
 
-def definitions(folder: Path) -> dict[str, str]:
-    """A copy of the code -> each top-level definition, without its comments, docstrings and layout."""
-    found: dict[str, str] = collections.defaultdict(str)
-    for path in sorted(folder.glob("*.py")):
-        tree = ast.parse(path.read_bytes())
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-                del node.body[0]
-        for node in tree.body:
-            if isinstance(node, ast.ClassDef | ast.FunctionDef):
-                name = node.name
-            else:  # an assignment's target, or the keyword of any other statement
-                name = re.split(r"\W", ast.unparse(node))[0]
-            found[f"{name} in {path.name}"] += ast.dump(node)
+def collapses(study: Study, sides: Sequence[Side], design: Design) -> set[tuple[str, int, int]]:
+    """(domain, fold, label). A run that calls everything one class scores 100 % on it, having recognised nothing."""
+    found = set()
+    for side, key in itertools.product(sides, design):
+        found |= {(key.domain, key.fold, label) for label in collapsed_onto(study, side[key], key.domain)}
     return found
 
 
-def who_has(groups: dict[Any, list[str]]) -> str:
-    """The smaller groups of runs, as the odd ones out."""
-    _, *smaller = sorted(groups.values(), key=len, reverse=True)
-    return listed(dict.fromkeys(itertools.chain(*smaller)), 3)
+def rests_on(study: Study, collapsed: Collection[tuple[str, int, int]]) -> str:
+    cells = listed((f"{study.classes[label]} in {domain}" for domain, _, label in sorted(collapsed)), 3)
+    return f"runs collapsed onto one class ({cells}), and it does not hold without those images"
 
 
-def code_differences(results: Sequence[Result]) -> list[str]:
-    copies: dict[str, dict[str, str]] = {}  # version -> its definitions
-    users: dict[str, list[str]] = collections.defaultdict(list)  # version -> runs
-    unrecorded: dict[str, list[str]] = collections.defaultdict(list)  # commit -> runs
-    for result in results:
-        for version in result.config.get("code", [None]):
-            folder = result.folder / "code" / str(version)
-            if version not in copies and folder.is_dir():
-                copies[version] = definitions(folder)
-            if version in copies:
-                users[version].append(result.name)
-            else:
-                unrecorded[result.config.get("commit") or "unknown"].append(result.name)
-
-    found = []
-    names = dict.fromkeys(itertools.chain(*copies.values()))
-    changed = [name for name in names if len({copy.get(name) for copy in copies.values()}) > 1]
-    if changed:
-        alike: dict[str, list[str]] = collections.defaultdict(list)
-        for version, runs in users.items():
-            alike[json.dumps(copies[version], sort_keys=True)] += runs
-        found.append(f"the code differs in {listed(changed)}; see code/ in the folders of {who_has(alike)}")
-    if unrecorded and copies:
-        found.append(f"the code may differ, as no copy was kept for {listed(itertools.chain(*unrecorded.values()), 3)}")
-    elif len(unrecorded) > 1:
-        found.append(f"the commit differs ({listed(commit[:10] for commit in unrecorded)}) for {who_has(unrecorded)}")
-    return found
+def leak(study: Study, run: Result, domain: str) -> str:
+    """Did it train on copies of the images that it is scored on, or might it have?"""
+    audit = read_json(study.work / "splits" / f"{run.mixture['name']}.audit.json")
+    audits = [audit if audit.get("mixture") == run.data["mixture"] else {}]
+    for base in (name for name in run.data if name.startswith("base-")):
+        audit = read_json(study.work / "splits" / f"{base}{f'_fold{run.fold}' if run.fold else ''}.audit.json")
+        audits.append(audit | {"copied": []} if run.config.get("drops_copies") else audit)
+    if not all("copied" in audit and "checked" in audit for audit in audits):
+        return "its runs have not been audited for copies: run `make report`, or 02_make_splits.py with each --fold"
+    if not all(audit["checked"] for audit in audits):
+        return "the images were never checked (--skip-images), so copies may have leaked"
+    copied = [row for audit in audits for row in audit["copied"]]
+    for whole in (False, True):
+        rows = study.rows(domain, run.fold, HELD_OUT, whole)
+        if (count := np.isin(rows, copied).sum()) > MOST_COPIED * len(rows):
+            return f"{run.name} trained on copies of {count} of the {len(rows)} held-out images of {domain}"
+    return ""
 
 
-def differences(results: Sequence[Result], same_recipe: bool = True) -> list[str]:
-    """What differs among runs that are pooled or compared, though it is no setting."""
-    values: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
-    for result in results:
-        about = {"the training precision": result.args.get("precision")}
-        about["the scoring precision"] = result.scores.get("precision")
-        if same_recipe:
-            shape = json.dumps(result.config.get("model_config"), sort_keys=True)
-            about["the model's shape"] = zlib.crc32(shape.encode())
-            about["the starting weights' content"] = result.config["data"].get("init")
-        for library, version in result.config.get("versions", {}).items():
-            if library != "python":
-                about[f"the version of {library}"] = version
-        for what, value in about.items():
-            values[what][str(value)].append(result.name)
-    found = code_differences(results)
-    for what, groups in values.items():
-        if len(groups) > 1:
-            found.append(f"{what} differs ({listed(groups)}) for {who_has(groups)}")
-    return found
+def how_made(study: Study, run: Result, same_recipe: bool) -> Json:
+    """What must be the same for runs that are compared. Whatever a run does not record is taken to be so."""
+    how = {name: digest for name, digest in run.data.items() if name.startswith("base-")}
+    for name, value in run.scores.get("made_from", {}).items():
+        if name.startswith("behaviour"):
+            how[name.replace("behaviour of", "how the code scores")] = value
+    if same_recipe:
+        how |= study.settings(run) | {"the model's shape": run.config.get("model_config")}
+        how["the starting weights"] = None if run.data.get("init") == run.init else run.data.get("init")
+        how["how the code trains"] = run.config.get("behaviour")
+    return {name: value for name, value in how.items() if value is not None}
 
 
-# ---- Similarities ------------------------------------------------------------------------------------------------
+def unlike(study: Study, runs: Collection[Result]) -> str:
+    """What differs among these runs, that their recipes do not name."""
+    planned = {row.run: str(row.settings) for row in study.plan.rows}
+    first: dict[tuple[str, str], tuple[Result, Any]] = {}  # (recipe, what) -> who had it first, and its value
+    for run, same_recipe in itertools.product(runs, (False, True)):
+        for name, value in how_made(study, run, same_recipe).items():
+            other, usual = first.setdefault((planned[run.name] if same_recipe else "", name), (run, value))
+            probed = name.startswith("how the code") and len(value) == len(usual)  # in units of a tolerance
+            if not (np.allclose(value, usual, rtol=0, atol=1) if probed else value == usual):
+                return f"{other.name} and {run.name} differ in {name}"
+    return ""
+
+
+def objection(study: Study, sides: Sequence[Side], design: Design) -> str:
+    """The first reason why these sides can have no verdict, whatever their numbers."""
+    if lacking := {
+        key for key in sides[0] if all(key in side for side in sides) and not all(side[key] for side in sides)
+    }:
+        return f"{len(lacking)} of its planned comparisons lack a run that counts"
+    if design.replicates < REPLICATES:
+        return f"a verdict needs {REPLICATES} replicates, as runs differ by chance alone: add SEEDS=0,1,2 or FOLDS=3"
+    for key in design:
+        runs = [side[key] for side in sides]
+        sizes = sorted({run.data["rows"] for run in runs})
+        if len(sizes) > 1 and all(run.args["base"] == "none" for run in runs):
+            return f"its sides differ in size, {sizes[0]:,} rows against {sizes[-1]:,}: BUDGET=natural makes them equal"
+        for run in runs:
+            if not has_learned(study, run):
+                return f"{run.name} cannot be told from chance on {study.natural}: train longer, or at another rate"
+            if reason := leak(study, run, key.domain):
+                return reason
+    return unlike(study, [side[key] for side in sides for key in design])
+
+
+# ---- The claims --------------------------------------------------------------------------------------------------
 
 
 def similarity(analysis: Json, domain: str | None, names: Sequence[str], group: str, kind: str = "score") -> Any:
@@ -898,266 +745,177 @@ def middle_third(analysis: Json, prefix: str) -> list[str]:
     return [f"{prefix}/{layer}" for layer in analysis["layers"][third : len(analysis["layers"]) - third]]
 
 
-CLAIMED_MEASURE = "linear CKA, middle layers"
-MEASURES: dict[str, tuple[str, Callable[[Json], list[str]]]] = {  # name -> analysis, and the metrics to average
-    CLAIMED_MEASURE: ("cka", lambda analysis: middle_third(analysis, "linear")),
-    "RBF CKA, middle layers": ("cka", lambda analysis: middle_third(analysis, "rbf")),
-    "SAE feature sharing": ("sae", lambda _: ["sharing"]),
-    "circuit nodes, middle layers": ("circuits", lambda analysis: middle_third(analysis, "nodes")),
-    "circuit edges": ("circuits", lambda _: ["edges"]),
-    "WL kernel, 1 round": ("circuits", lambda _: ["wl1"]),
-    "WL kernel, 2 rounds": ("circuits", lambda _: ["wl2"]),
-    "WL kernel, 3 rounds": ("circuits", lambda _: ["wl3"]),
-}
-
-
-def held_out_sharing(study: Study, result: Result, domain: str, measure: str) -> float | None:
-    """None unless the run was analysed on all its held-out classes, and scored on some."""
-    name, metrics = MEASURES[measure]
-    analysis = result.analyses.get(name)
-    if not (analysis and set(study.held_out_names(result.fold)) <= set(analysis["classes"])):
+def held_out_cka(study: Study, run: Result | None, domain: str) -> float | None:
+    """In the middle layers. None unless the run was analysed on all its held-out classes."""
+    analysis = run and run.analyses.get("cka")
+    if not (run and analysis and np.isin(study.classes, analysis["classes"])[study.held_out[run.fold]].all()):
         return None
-    if not result.scores["domains"][domain]["held_out"]:
-        return None
-    return similarity(analysis, domain, metrics(analysis), "held_out")
+    return similarity(analysis, domain, middle_third(analysis, "linear"), "held_out")
 
 
-def domain_points(study: Study, domain: str, measure: str, recipe: Recipe) -> list[Json]:
-    """A point for each mixture that withholds the domain's held-out classes: its means over the same replicates."""
-    sharing: dict[Mix, dict[Key, float | None]] = {}
-    for mix in study.runs.get(recipe, ()):
-        if not mix.allow and (mix.test_domain == domain or mix == study.mix(NATURAL_ONLY, domain)):
-            runs = study.find(mix, domain, recipe)
-            values = {key: held_out_sharing(study, run, domain, measure) for key, run in runs.items()}
-            if defined := {key: value for key, value in values.items() if value is not None}:
-                sharing[mix] = dict(defined)
-    replicated = {mix: own for mix, own in sharing.items() if design_of(own.keys()).replicates >= REPLICATES}
-    if len(replicated) >= 3:  # a mixture that lags must not take the others' replicates away
-        sharing = replicated
-    design = design_of(set.intersection(*map(set, sharing.values())) if sharing else ())
-    if not design.keys:
-        return []
+def diversity_sweeps(study: Study) -> dict[str, list[Side]]:
+    """Test domain -> its mixtures from CG low to CG high, in an order that matches them across domains.
 
-    points = []
-    for mix, values in sharing.items():
-        runs = {key: study.runs[recipe][mix][key] for key in design.keys}
-        x = mean_over_replicates({key: values[key] for key in design.keys})
-        y = metric(runs, domain, "held_out", "balanced_top1")
-        points.append({"mix": mix, "domain": domain, "x": x, "y": y, "design": design, "runs": list(runs.values())})
-    return points
+    All of them hold the test domain, as having seen it may raise both accuracy and CKA. A run without CKA is lacking.
+    """
+    sweeps = {}
+    for domain in study.tests:
+        rows = [row for row in study.plan.rows if (row.test_domain, row.setup) == (domain, CG_LOW)]
+        added = {tuple(row.options["added"]) for row in rows if row.options.keys() == {"added"}}
+        between = [study.setup(CG_LOW, [domain], added=list(own)) for own in sorted(added, key=lambda a: (len(a), a))]
+        sides = [study.setup(CG_LOW, [domain]), *between, study.setup(CG_HIGH, [domain])]
+        sweeps[domain] = [
+            {key: None if held_out_cka(study, run, domain) is None else run for key, run in side.items()}
+            for side in filter(None, sides)
+        ]
+    longest = max(map(len, sweeps.values()), default=0)
+    return {domain: sides for domain, sides in sweeps.items() if len(sides) == longest >= 3}
 
 
-def sharing_points(study: Study, measure: str, recipe: Recipe) -> tuple[list[Json], Correlation | None]:
-    """Each mixture's sharing and accuracy on its test domain, and their rank correlation within test domains."""
-    groups = [points for domain in study.tests if (points := domain_points(study, domain, measure, recipe))]
+class Point(NamedTuple):
+    """A mixture's means over its replicates."""
 
-    def axes(points: list[Json]) -> tuple[list[float], list[float]]:
-        return [point["x"] for point in points], [point["y"] for point in points]
-
-    # Only the domains that count are returned, unless none does.
-    groups = [points for points in groups if has_order(*axes(points))] or groups
-    groups = [points for points in groups if points[0]["design"].replicates >= REPLICATES] or groups
-    return list(itertools.chain(*groups)), correlation_within([axes(points) for points in groups])
-
-
-# ---- The claims --------------------------------------------------------------------------------------------------
-
-
-class Contrast(NamedTuple):
-    name: str
-    headline: Score | None  # in held-out balanced top-1
-    recognition: Score | None = None  # when only held-out classes compete
+    domain: str
+    cka: float
+    accuracy: float
 
 
 class Finding(NamedTuple):
-    """A claim, on a study's main recipe."""
-
-    claim: Claim
+    claim: str
     verdict: str
-    recognition_verdict: str | None
-    contrasts: list[Contrast]
-    correlation: Correlation | None
-    design: Design  # the one with fewest replicates, of those that it rests on
-    domains: list[str]
-    unlearned: list[Result]
-    collapsed: list[tuple[Result, str]]  # each with its test domain
-    pending: int  # runs of its experiment that are still to come
+    reason: str  # why it is undecided
+    contrasts: dict[str, Score] = {}  # by name, in held-out balanced top-1
+    recognition: dict[str, Score] = {}  # the same, when only held-out classes compete
+    correlation: Correlation | None = None
+    points: Sequence[Point] = ()
+    design: Design = Design()
 
 
-def finding(
-    study: Study,
-    claim: Claim,
-    contrasts: list[Contrast],
-    correlation: Correlation | None = None,
-    points: Sequence[Json] = (),
-) -> Finding:
-    scores = [contrast.headline for contrast in contrasts if contrast.headline]
-    designs = [score.design for score in scores] + [point["design"] for point in points]
-    design = min(designs, key=lambda design: design.replicates, default=Design([]))
-    used = [pair for score in scores for pair in score.runs]
-    used = list(dict.fromkeys(used + [(run, point["domain"]) for point in points for run in point["runs"]]))
-    unlearned = [run for run in dict.fromkeys(run for run, _ in used) if not has_learned(study, run)]
-    collapsed = [(run, domain) for run, domain in used if collapse(study, run, domain)]
-
-    def decide(evidence: Sequence[Estimate | Correlation | None]) -> str:
-        return verdict(*evidence) if design.replicates >= REPLICATES and not unlearned else "undecided"
-
-    outcome = decide([estimate_of(contrast.headline) for contrast in contrasts] or [correlation])
-    recognition = None
-    if any(contrast.recognition for contrast in contrasts):
-        recognition = decide([estimate_of(contrast.recognition) for contrast in contrasts])
-    domains = list(dict.fromkeys(domain for _, domain in used))
-    done = {run.name for run in study.results if run.scores and (claim is not SHARING or "cka" in run.analyses)}
-    pending = set(study.plan.get(claim.experiment, ())) - done - study.gaps.keys()
-    return Finding(
-        claim, outcome, recognition, contrasts, correlation, design, domains, unlearned, collapsed, len(pending)
-    )
+def agreed(scores: Iterable[Score]) -> str:
+    """A claim's contrasts must agree."""
+    verdicts = {score.verdict for score in scores}
+    return verdicts.pop() if len(verdicts) == 1 else "undecided"
 
 
-def setup_contrasts(study: Study, claim: Claim) -> list[Contrast]:
-    """A claim's contrasts are about the same test domains."""
-    domains = study.tests
-    for a, b in claim.contrasts:
-        domains = [domain for domain, _, _ in study.paired_design(study.terms(a, b, domains))[1]]
-    contrasts = []
-    for a, b in claim.contrasts:
-        terms = study.terms(a, b, domains)
-        contrasts.append(Contrast(f"{a} − {b}", study.compare(terms), study.compare(terms, "among_held_out")))
-    return contrasts
+def contrast_finding(study: Study, claim: str, pairs: dict[str, tuple[Side, Side]], needs: str) -> Finding:
+    """All of a claim's contrasts are about the same test domains."""
+    shared = set(study.tests).intersection(*(study.design(sides, HELD_OUT).each("domain") for sides in pairs.values()))
+    # A planned domain that has no runs yet stays in, so that the verdict waits for it.
+    shared |= {key.domain for sides in pairs.values() for side in sides for key, run in side.items() if not run}
+    found: dict[str, dict[str, Score]] = {HELD_OUT: {}, RECOGNITION: {}}
+    for (name, (a, b)), measure in itertools.product(pairs.items(), found):
+        if score := study.contrast([on(a, shared)], [on(b, shared)], measure):
+            found[measure][name] = score
+    scores = list(found[HELD_OUT].values())
+    if not pairs or len(scores) < len(pairs):
+        return Finding(claim, "undecided", f"it needs {needs}")
+    reasons = [score.reason for score in scores if score.reason] or ["its contrasts disagree"]
+    reason = reasons[0] if agreed(scores) == "undecided" else ""
+    return Finding(claim, agreed(scores), reason, found[HELD_OUT], found[RECOGNITION], design=scores[0].design)
 
 
-def overlap_contrast(study: Study) -> Contrast:
-    """A sweep that is under way has not reached its smallest overlap, so the plan says which that is."""
-    counts = [int(n) for name in study.plan.get(OVERLAP.experiment, ()) for n in re.findall(r"_keep(\d+)_", name)]
-    counts += [mix.keep_classes for mix in study.runs.get(study.main, ()) if mix.keep_classes is not None]
-    if not counts:
-        return Contrast(f"smallest overlap − {CG_HIGH}", None)
-    terms = []
-    for domain in study.tests:
-        smallest = study.mix(CG_HIGH, domain)._replace(imagenet_sketch=True, keep_classes=min(counts))
-        terms.append((domain, study.find(smallest, domain), study.setup(CG_HIGH, domain)))
-    return Contrast(f"smallest overlap (seen classes kept: {min(counts)}) − {CG_HIGH}", study.compare(terms))
+def sharing_finding(study: Study) -> Finding:
+    sweeps = diversity_sweeps(study)
+    # The n-th mixtures of all domains make one side, so that every point is of the same replicates.
+    sides = [dict(collections.ChainMap(*own)) for own in zip(*sweeps.values(), strict=True)]
+    design = study.design(sides, HELD_OUT) if sides else Design()
+    if not design:
+        return Finding(
+            SHARING, "undecided", "it needs the diversity experiment, with CKA on four held-out classes or more"
+        )
+
+    def measured(without: Collection[tuple[str, int, int]]) -> tuple[Correlation | None, list[Point]]:
+        groups, points = [], []
+        for domain in design.each("domain"):
+            own, x, y = Design(key for key in design if key.domain == domain), [], []
+            for side in sides:
+                samples = study.samples(side, own, HELD_OUT, scored_whole(sides), without)
+                if any(len(set(labels)) < 2 for _, labels in samples):
+                    return None, []
+                x.append(mean_of([held_out_cka(study, side[key], domain) for key in own]) or 0.0)
+                y.append(100 * float(by_replicate(samples, folds_of(own)).mean()))
+                points.append(Point(domain, x[-1], y[-1]))
+            groups.append((x, y))
+        return correlation_within(groups), points
+
+    correlation, points = measured(())
+    reason = objection(study, sides, design)
+    if len(sides) < FEWEST_MIXTURES:
+        reason = f"a verdict needs {FEWEST_MIXTURES} mixtures that hold the test domain, and there are {len(sides)}"
+    if not reason and verdict(correlation) == "undecided":
+        reason = "chance alone often gives as much: it would need more mixtures"
+    collapsed = collapses(study, sides, design)
+    if not reason and collapsed and verdict(measured(collapsed)[0]) != verdict(correlation):
+        reason = rests_on(study, collapsed)
+    outcome = "undecided" if reason else verdict(correlation)
+    return Finding(SHARING, outcome, reason, correlation=correlation, points=points, design=design)
 
 
 def findings(study: Study) -> list[Finding]:
-    points, correlation = sharing_points(study, CLAIMED_MEASURE, study.main)
-    return [
-        finding(study, DIVERSITY, setup_contrasts(study, DIVERSITY)),
-        finding(study, PARTIAL, setup_contrasts(study, PARTIAL)),
-        finding(study, OVERLAP, [overlap_contrast(study)]),
-        finding(study, SHARING, [], correlation, points if correlation else ()),
-    ]
+    """The paper's four claims, under the study's own settings."""
+    found = []
+    for claim, setups in CLAIMED.items():
+        pairs = {f"{a} − {b}": (study.setup(a), study.setup(b)) for a, b in setups}
+        found.append(contrast_finding(study, claim, pairs, f"runs of {listed(itertools.chain(*setups))}"))
+
+    pairs = {}
+    if counts := [row.options["keep_classes"] for row in study.plan.rows if "keep_classes" in row.options]:
+        smallest = study.setup(CG_HIGH, imagenet_sketch=True, keep_classes=min(counts))
+        pairs[f"smallest overlap (seen classes kept: {min(counts)}) − {CG_HIGH}"] = smallest, study.setup(CG_HIGH)
+    found.append(contrast_finding(study, OVERLAP, pairs, "the main and overlap experiments, with ImageNet-Sketch"))
+    return [*found, sharing_finding(study)]
 
 
 # ---- Recipes side by side ----------------------------------------------------------------------------------------
-
-RECIPE_MEASURES = HELD_OUT_TOP1, SEEN_TOP1, AREA, AMONG_HELD_OUT = "held-out", "seen", "area", "among held-out"
 
 
 class Comparison(NamedTuple):
     """A recipe less the baseline, in points, averaged over test domains."""
 
     recipe: str
-    setup: str
+    setup: str  # or a contrast of two, which the recipe changes by this much
     measure: str
     baseline: float
     difference: Estimate
     verdict: str
     design: Design
-    domains: list[str]
-    runs: list[tuple[Result, str]]
-    caveats: list[str]
+    reason: str
 
 
-def recipe_runs(study: Study, name: str, setup: str, domain: str) -> Seeds:
-    """Those that `make compare` planned for it. Captions are part of a recipe, so they do not decide the setup."""
-    planned, found = set(study.asked["recipes"][name]["runs"]), {}
-    for result in study.results:
-        withheld = result.name in planned and result.scores.get("domains", {}).get(domain, {}).get("withheld")
-        if withheld and study.mix_of(result)._replace(captions="standard") == study.mix(setup, domain):
-            found[result.key] = result
-    return found
-
-
-def corrected_tail(study: Study) -> float:
-    """Bonferroni's, for the recipes that are set against the baseline. Equal ones count once."""
-    distinct = {tuple(recipe["runs"]) for recipe in study.asked["recipes"].values()}
-    return TAIL / max(1, len(distinct) - 1)
-
-
-def baseline_value(terms: Sequence[Term], design: Design, measure: str) -> float:
-    means = []
-    for domain, _, seeds in terms:
-        values: dict[Key, float | None] = {}
-        for key in design.keys:
-            scores = seeds[key].scores["domains"][domain]
-            if measure == AREA:
-                values[key] = scores["ausuc"]
-            elif measure == AMONG_HELD_OUT:
-                values[key] = scores["held_out"]["balanced_top1_among_held_out"]
-            else:
-                values[key] = scores["seen" if measure == SEEN_TOP1 else "held_out"]["balanced_top1"]
-        means.append(mean_over_replicates(values) or 0.0)
-    return 100 * float(np.mean(means))
-
-
-def unexplained_settings(study: Study, names: Sequence[str], runs: Collection[Result]) -> list[str]:
-    """Those in which the runs differ, though no flag of these recipes asks for it. A run may have been made anew."""
-    flags = " ".join(study.asked["recipes"][name]["flags"] for name in names)
-    explained = {flag.replace("-", "_") for flag in re.findall(r"(?:^| )--([\w-]+)", flags)} | {"seed", "precision"}
-    for flag, follows in (("batch_size", "micro_batch"), ("init", "model")):
-        explained |= {follows} if flag in explained else set()
-    settings = [study.settings(run) for run in runs]
-    keys = dict.fromkeys(key for own in settings for key in own if key not in explained)
-    return [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
-
-
-def compare_recipe(study: Study, name: str, setup: str, domains: Sequence[str]) -> Iterator[Comparison]:
-    baseline, tail = next(iter(study.asked["recipes"])), corrected_tail(study)
-    terms = [(d, recipe_runs(study, name, setup, d), recipe_runs(study, baseline, setup, d)) for d in domains]
-    headline = study.compare(terms, tail=tail)
-    if not headline:
-        return
-    terms = [term for term in terms if term[0] in headline.domains]
-    differences = {
-        HELD_OUT_TOP1: headline.estimate,
-        SEEN_TOP1: estimate_of(study.compare(terms, held_out=False, tail=tail)),
-        AREA: area_difference(study, terms, tail),
-        AMONG_HELD_OUT: estimate_of(study.compare(terms, "among_held_out", tail=tail)),
-    }
-    runs = {run for run, _ in headline.runs}
-    unexplained = unexplained_settings(study, [name, baseline], runs)
-    caveats = [f"the runs also differ in {listed(unexplained)}"] if unexplained else []
-    if any(run.init for run in runs):
-        caveats.append("pretrained weights may have seen the held-out cells")
-    if collapsed := {run for run, domain in headline.runs if collapse(study, run, domain)}:
-        caveats.append(f"{len(collapsed)} of {len(runs)} runs collapsed")
-
-    no_verdict = ""
-    if unexplained and len(set(map(family_of, runs))) == 1:  # another model, objective or base has its own defaults
-        no_verdict = "undecided: the runs are unlike"
-    elif not all(has_learned(study, run) for run in runs):
-        no_verdict = "undecided: a run did not learn"
-    design = headline.design
-    for measure, estimate in differences.items():
-        if estimate is None:
-            continue
-        outcome = no_verdict or {"supported": "higher", "contradicted": "lower"}.get(verdict(estimate), "undecided")
-        if all(a == b for _, a, b in terms):  # no other seed or image could make them differ
-            estimate, outcome = Estimate(0.0, 0.0, 0.0), "the same runs"
-        elif measure == AREA and not design.over_folds and outcome in ("higher", "lower"):
-            outcome += " on these test images"  # its interval covers the seeds alone
-        value = baseline_value(terms, design, measure)
-        yield Comparison(
-            name, setup, measure, value, estimate, outcome, design, headline.domains, headline.runs, caveats
-        )
+def compared_recipes(study: Study) -> tuple[list[str], float]:
+    """Their names, with the baseline's first, and Bonferroni's tail for them. Equal recipes count once."""
+    runs = collections.defaultdict(set)
+    for row in study.plan.rows:
+        if row.experiment == "compare":
+            runs[row.recipe].add(row.run)
+    return list(runs), TAIL / max(1, len(set(map(frozenset, runs.values()))) - 1)
 
 
 def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:
     """Each recipe of the last `make compare` against the first, on these test domains or on all."""
-    found: list[Comparison] = []
-    for name, setup in itertools.product(list(study.asked.get("recipes", ()))[1:], SETUPS):
-        found += compare_recipe(study, name, setup, domains or study.tests)
+    names, tail = compared_recipes(study)
+    sides = {}
+    for name, setup in itertools.product(names, SETUPS):
+        sides[name, setup] = on(study.side(experiment="compare", recipe=name, setup=setup), domains or study.tests)
+
+    # A recipe that helps every setup alike changes none of the paper's contrasts.
+    subjects = [(setup,) for setup in SETUPS] + CONTRASTS
+    found = []
+    for name, subject, measure in itertools.product(names[1:], subjects, MEASURES):
+        own, usual = ([sides[recipe, setup] for setup in subject] for recipe in (name, names[0]))
+        score = study.contrast(own[:1] + usual[1:], usual[:1] + own[1:], measure, tail)
+        if not score:
+            continue
+        samples = [study.samples(side, score.design, measure, scored_whole(own + usual)) for side in usual]
+        first, *second = (100 * float(by_replicate(each, folds_of(score.design)).mean()) for each in samples)
+        estimate, reason = score.estimate, score.reason
+        outcome = {"supported": "higher", "contradicted": "lower"}.get(score.verdict, "undecided")
+        if own == usual:  # no other seed or image could make them differ
+            estimate, outcome, reason = Estimate(0.0, 0.0, 0.0), "the same runs", ""
+        elif measure == AREA and not (score.design.over_folds or reason):
+            outcome += " on these test images"  # its interval covers the seeds alone
+        title = " − ".join(subject)
+        found.append(Comparison(name, title, measure, first - sum(second), estimate, outcome, score.design, reason))
     return found
 
 
@@ -1168,30 +926,26 @@ class Number(NamedTuple):
     domain: str | None
     group: str | None
     metric: str
-    value: float | None
+    value: Any
     detail: str | None = None  # a class, an epoch or a layer
     other_domain: str | None = None
 
 
-def group_numbers(domain: str, group: str, scores: Json | None) -> Iterator[Number]:
-    for name, value in (scores or {}).items():
-        if isinstance(value, int | float):
-            yield Number(domain, group, name, value)
-
-
-def score_numbers(study: Study, result: Result) -> Iterator[Number]:
-    for domain, scores in result.scores.get("domains", {}).items():
-        for group in GROUPS:
-            yield from group_numbers(domain, group, scores[group])
-            if scores[group] and group != "all":
-                for name, value in scores[group]["per_class"].items():
+def score_numbers(study: Study, run: Result) -> Iterator[Number]:
+    imagenet = {"/imagenet": {"all": run.scores.get("imagenet")}}
+    for domain, scores in (run.scores.get("domains", {}) | imagenet).items():
+        for group in (*GROUPS, "held_out_whole"):
+            own = scores.get(group) or {}
+            yield from (Number(domain, group, name, value) for name, value in own.items())
+            if group != "all":
+                for name, value in own.get("per_class", {}).items():
                     yield Number(domain, group, "class_top1", value, name)
-        yield Number(domain, "all", "chance", 1 / len(study.data.classes))
-        yield Number(domain, "all", "ausuc", scores.get("ausuc"))
-        label, share = favourite_class(study, result, domain)
-        yield Number(domain, "all", "favourite_class_share", share, study.data.classes[label])
-    yield from group_numbers("/imagenet", "all", result.scores.get("imagenet"))
-    for point in result.scores.get("epochs", ()):
+        if domain in study.domains:
+            label, share = favourite_class(run, study.rows(domain))
+            yield Number(domain, "all", "chance", study.chance / 100)
+            yield Number(domain, "all", "ausuc", scores.get("ausuc"))
+            yield Number(domain, "all", "favourite_class_share", share, study.classes[label])
+    for point in run.scores.get("epochs", ()):
         for domain, groups in (point["domains"] | {"/imagenet": {"all": point["imagenet"]}}).items():
             for group, value in groups.items():
                 yield Number(domain, group, "epoch_balanced_top1", value, str(point["epoch"]))
@@ -1215,32 +969,49 @@ def analysis_numbers(name: str, analysis: Json) -> Iterator[Number]:
         yield Number(None, None, f"{name}_{key}", analysis.get(key))
 
 
-COLUMNS = (
-    "run", "recipe", "setup", "mixture", "test_domain", "fold", "seed",
-    "domain", "withheld", "other_domain", "group", "metric", "detail", "value", "init",
-)  # fmt: skip
+def about_run(study: Study, run: Result) -> Json:
+    mixture, setup = run.mixture or {}, None
+    for name, options in setups_of(study, run, mixture["test_domain"] or study.natural) if mixture else ():
+        if options in ({}, {"allow": 1}):
+            setup = setup or (f"{name}, upper bound" if options else name)
+    about = {"run": run.name, "recipe": study.recipe(run), "setup": setup, "mixture": mixture.get("name")}
+    return about | {"test_domain": mixture.get("test_domain"), "fold": run.fold, "seed": run.seed}
 
 
 def each_row(study: Study) -> Iterator[Json]:
-    for result in study.results:
-        mix = study.mix_of(result) if result.mixture else None
-        about = {
-            "run": result.name,
-            "recipe": str(study.recipe(result)),
-            "setup": study.setup_of(mix) if mix else None,
-            "mixture": result.mixture["name"] if mix else None,
-            "test_domain": mix.test_domain if mix else None,
-            "fold": result.fold,
-            "seed": result.seed,
-            "init": result.init,
-        }
-        analyses = itertools.starmap(analysis_numbers, result.analyses.items())
-        for number in itertools.chain(score_numbers(study, result), *analyses):
-            if number.value is not None:
-                row = about | number._asdict() | {"withheld": result.config["withheld"].get(number.domain)}
-                yield {column: row[column] for column in COLUMNS}
+    for run in study.runs.values():
+        about, analyses = about_run(study, run), itertools.starmap(analysis_numbers, run.analyses.items())
+        for number in itertools.chain(score_numbers(study, run), *analyses):
+            if isinstance(number.value, int | float):
+                yield about | {
+                    "domain": number.domain,
+                    "withheld": run.config["withheld"].get(number.domain),
+                    "other_domain": number.other_domain,
+                    "group": number.group,
+                    "metric": number.metric,
+                    "detail": number.detail,
+                    "value": number.value,
+                    "init": run.init,
+                }
 
 
 def rows(work: str | Path) -> list[Json]:
     """The rows of report/results.csv: each number of each run. Scores are fractions."""
     return list(each_row(Study(work)))
+
+
+def predictions(work: str | Path) -> Iterator[Json]:
+    """A row for each run and each image that it was scored on."""
+    study = Study(work)
+    with open(study.work / "manifests/domains/rows.jsonl") as file:
+        paths = [json.loads(line)["path"] for line in file]
+    for run in study.runs.values():
+        about = about_run(study, run)
+        for row, label in zip(run.predictions["row"], run.predictions["top1"], strict=True) if run.scores else ():
+            yield about | {
+                "path": paths[row],
+                "domain": study.domains[study.domain[row]],
+                "class": study.classes[study.label[row]],
+                "held_out": bool(study.held_out[run.fold][study.label[row]]),
+                "prediction": study.classes[label],
+            }

@@ -1,4 +1,4 @@
-"""Usage: clipstudy TARGET [VARIABLE=VALUE ...]   a Make target: quick, reproduce, plan ... (`clipstudy help`)
+"""Usage: clipstudy TARGET [VARIABLE=VALUE ...]   as with Make: reproduce, quick, main, plan, report ...
        clipstudy STAGE [FLAGS ...]             a script: {stages}
 
 Both work in the current folder, with the interpreter that clipstudy is installed in. On several GPUs:
@@ -7,9 +7,10 @@ Both work in the current folder, with the interpreter that clipstudy is installe
 """
 
 import os
-import shutil
 import sys
 from pathlib import Path
+
+from clipstudy import SCRIPTS, child
 
 STAGES = {
     "get-data": "00_get_data.py",
@@ -23,23 +24,23 @@ STAGES = {
 
 
 def main() -> None:
-    package, arguments = Path(__file__).resolve().parent, sys.argv[1:]
-    scripts = package / "scripts" if (package / "scripts").is_dir() else package.parent  # the latter: a checkout
-    if not arguments or arguments[0] in ("-h", "--help"):
+    arguments = sys.argv[1:]
+    if not arguments or arguments[0] in ("help", "-h", "--help"):
         print(__doc__.format(stages=", ".join(STAGES)))
         return
     name, rest = arguments[0].replace("_", "-"), arguments[1:]
-    # `report` is a target too, which it is when given variables, or when there is only Make's demo to report on.
-    variables = "=" in rest[0] and not rest[0].startswith("-") if rest else not Path("work/manifests").is_dir()
-    if name in STAGES and not (name == "report" and variables):
-        os.execv(sys.executable, [sys.executable, str(scripts / STAGES[name]), *rest])
-    if name in ("setup", "test", "check", "bench"):
-        sys.exit(f"error: `make {name}` is for a clone of the repository")
-    if not shutil.which("make"):
-        sys.exit(f"error: `clipstudy {name}` needs GNU Make: install it, or run the stages one by one")
-    os.execvp(
-        "make", ["make", "-f", str(scripts / "Makefile"), f"SRC={scripts}/", f"PYTHON={sys.executable}", *arguments]
-    )
+    # `report` is a target too, unless it is given flags, or there is a folder of runs made by hand to report on.
+    is_target = name == "report" and not (rest[0].startswith("-") if rest else Path("work/manifests").is_dir())
+    if name in STAGES and not is_target:
+        os.execv(sys.executable, [sys.executable, str(SCRIPTS / STAGES[name]), *rest])
+
+    by_make = name == "make"  # as the Makefile calls us
+    words, parent = rest if by_make else arguments, os.getppid()
+    if not {"plan", "jobs", "accept", "prune"} & set(words):
+        child.start_server()  # so that it imports torch while we do
+    from clipstudy import runner
+
+    runner.main(words, parent if by_make else None)
 
 
 if __name__ == "__main__":

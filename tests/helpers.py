@@ -103,10 +103,9 @@ def stage(number, *arguments):
 
 
 def snapshot(folder):
-    return {
-        str(path.relative_to(folder)): path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in folder.rglob("*")
-    }
+    """Each file's hash. Locks hold nothing."""
+    files = [path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock")]
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
 def refused(number, *arguments):

@@ -1,0 +1,288 @@
+"""Make's targets. A study goes in phases: the manifests, the splits, each run's chain, and the report.
+
+One rule says what is current: each output records what it was made from. Stages 01 and 02 are always called, and
+redo what is outdated. Stages 04 and 05 are called if their record differs. A trained run is never deleted or redone:
+if it is outdated, stage 03's check stops the study before anything is trained.
+"""
+
+import contextlib
+import csv
+import functools
+import importlib
+import itertools
+import json
+import os
+import re
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+import common
+import study
+from clipstudy import SCRIPTS, doctor, estimate, plan
+from clipstudy.machine import Machine, Step
+from clipstudy.variables import Variables
+from common import UserError
+from results import ResultsError, Row
+
+train, evaluate, analyze = map(importlib.import_module, ("03_train", "04_eval", "05_analyze"))
+
+# ---- Phase 1: the manifests --------------------------------------------------------------------------------------
+
+
+def must(s: Variables, *steps: Step) -> None:
+    if not Machine(s).run(steps):
+        sys.exit(1)
+
+
+def get_data(s: Variables) -> None:
+    if not s["DOWNLOADS"]:
+        raise UserError(f"STUDY={s.name} has nothing to download")
+    title = f"getting the data into {s['DATA']}"
+    must(s, Step("00_get_data.py", [*s.words("DOWNLOADS"), "--out", s["DATA"]], "data", title))
+
+
+def build_manifest(s: Variables, name: str, command: Sequence[str | Path]) -> None:
+    flags = [*command, *s.flags("BUILD_FLAGS"), "--work", s.work]
+    must(s, Step("01_build_captions.py", flags, f"manifests-{name}", f"reading {name}; details are in {s.work}/logs/"))
+
+
+def read_domains(s: Variables) -> Variables:
+    """Returns the variables anew, as they now go by the manifest."""
+    if not s["DOMAINS_ROOT"]:
+        raise UserError("STUDY=custom needs DOMAINS_ROOT=<folder>, NATURAL=<domain> and HELD_OUT=<class>,<class>")
+    flags = [f"{common.flag_of(name.lower())}={s[name]}" for name in study.DATASET if s[name]]
+    build_manifest(s, "domains", ["domains", f"--root={s['DOMAINS_ROOT']}", *flags])
+    return Variables(s.given | {"STUDY": s.name})
+
+
+def read_other_datasets(s: Variables, rows: Sequence[Row]) -> None:
+    commands = {name: command for row in rows for name, command in plan.sources(s, row).items()}
+    for name, command in commands.items():
+        build_manifest(s, name, command)
+
+
+# ---- Phase 2: the splits -----------------------------------------------------------------------------------------
+
+
+def make_splits(s: Variables, rows: Sequence[Row]) -> bool:
+    """The rows' mixtures, and `all`, which is there for training by hand."""
+    columns = ["domains", *(field.name for field in common.MIXTURE_OPTIONS)]
+    with tempfile.TemporaryDirectory() as folder:
+        steps = []
+        for fold in range(s.count("FOLDS")):
+            mixtures = {row.mixture: plan.parse(row.flags) for row in rows if row.fold == fold}
+            table = Path(folder, f"{fold}.tsv")
+            with open(table, "w", encoding="utf-8", newline="") as file:
+                lines = [[getattr(args, column) for column in columns] for args in mixtures.values()]
+                csv.writer(file, delimiter="\t").writerows([columns, ["all"] + [""] * len(columns[1:]), *lines])
+            flags = ["--table", table, "--fold", fold, *s.flags("SPLIT_FLAGS"), "--work", s.work]
+            steps.append(Step("02_make_splits.py", flags, "splits"))
+        return Machine(s).run(steps)
+
+
+# ---- Phase 3: each run's chain -----------------------------------------------------------------------------------
+
+
+@functools.cache
+def probe(settings: str) -> list[float]:
+    """Once for each recipe."""
+    return list(train.probe(json.loads(settings)))
+
+
+def probe_once(settings: common.Json) -> list[float]:
+    return probe(json.dumps(settings | {"seed": 0}))
+
+
+def training(s: Variables, row: Row) -> Step:
+    return Step("03_train.py", [*row.flags, *s.here, *s.device], f"runs-{row.run}", f"training {row.run}", "all")
+
+
+def show_score(folder: Path) -> None:
+    """Balanced top-1 on the test images of each domain whose held-out classes the run never saw."""
+    scores, test_domain = (
+        common.read_json(folder / "eval.json"),
+        common.read_json(folder / "config.json")["mixture"]["test_domain"],
+    )
+    parts = []
+    for domain, own in scores["domains"].items():
+        if domain == test_domain or (own["withheld"] and not test_domain):
+            held_out, seen = (f"{100 * own[g]['balanced_top1']:.1f}" if own[g] else "-" for g in ("held_out", "seen"))
+            parts.append(f"{domain} {held_out} held-out, {seen} seen")
+    caveat = " (pretrained, so it may have seen these cells)" if "init" in scores else ""
+    print(f"scored {folder.name}: {'; '.join(parts)}{caveat}", flush=True)
+
+
+def chain_of(s: Variables, row: Row, data: common.Domains) -> list[Step]:
+    """The steps that the row's run lacks. Raises if the run has begun and is not what the row would give now."""
+    folder, log = s.work / "runs" / row.run, f"runs-{row.run}"
+    run = None  # until it is trained
+    if train.read_saved(folder):
+        args = plan.parse([*row.flags, *s.here, "--out", str(folder)])
+        config, _ = train.check_run(args, data, torch.device("cpu"), probe_once)
+        run = common.Run(folder, config) if (folder / "model.pt").exists() else None
+    chain = [] if run else [training(s, row)]
+
+    flags = [str(folder), *(["--imagenet"] if s["IMAGENET"] else []), *s.flags("EVAL_FLAGS"), *s.here, *s.device]
+    args = evaluate.parse_args(flags)
+    if not (run and evaluate.is_scored(run, args)):
+        chain.append(Step("04_eval.py", flags, log, gpus="one", then=functools.partial(show_score, folder)))
+
+    for name in row.analyses:
+        flags = [name, str(folder), *s.flags(f"FLAGS.{name}"), *s.here, *s.device]
+        args = analyze.parse_args(flags)
+        if not (run and common.is_current(folder / "analysis" / f"{name}.json", analyze.made_from(run, args))):
+            # Circuits alone are shared out among a run's GPUs.
+            chain.append(
+                Step("05_analyze.py", flags, log, f"{name} of {row.run}", "all" if name == "circuits" else "one")
+            )
+    return chain
+
+
+# ---- Phase 4: the report -----------------------------------------------------------------------------------------
+
+
+def report(s: Variables, *flags: str | Path) -> None:
+    """It needs no dataset. Runs from before stage 02 left copies out are audited for them first."""
+    configs = [common.read_json(path) for path in s.work.glob("runs/*/config.json")]
+    if folds := {config.get("fold", 0) for config in configs if config["mixture"] and "drops_copies" not in config}:
+        Machine(s).run([Step("02_make_splits.py", ["--fold", *sorted(folds), "--work", s.work], "splits")])
+    must(s, Step("06_report.py", [*flags, *s.here, *(["--published"] if s.name == "paper" else [])], "report"))
+
+
+# ---- The targets -------------------------------------------------------------------------------------------------
+
+
+def whole_study(s: Variables) -> list[str]:
+    return s.words("EXPERIMENTS") + (["compare"] if s["RECIPES"] else [])
+
+
+def prepare(s: Variables, names: Sequence[str], skip_missing: bool = False) -> tuple[Variables, list[Row]]:
+    """Phases 1 and 2, for these experiments."""
+    if s["DOMAINS"]:  # a mistake, or a missing dataset, should not come to light after hours of reading images
+        rows = plan.rows_of(s, names)
+        if s.name in ("demo", "lite") and not Path(s["DOMAINS_ROOT"]).exists():
+            get_data(s)
+        if (missing := plan.describe_missing(s, rows)) and not skip_missing:
+            raise UserError(f"nothing was started, as {missing}")
+    s = read_domains(s)
+    rows = plan.rows_of(s, names)
+    if skip_missing and (missing := plan.describe_missing(s, rows)):
+        common.warn(f"some runs are left out, as {missing}")
+        rows = [row for row in rows if not plan.missing_paths(s, row)]
+    read_other_datasets(s, rows)
+    if not make_splits(s, rows):
+        sys.exit(1)
+    return s, rows
+
+
+def run_experiments(s: Variables, goals: Sequence[str]) -> None:
+    if "compare" in goals and not s["RECIPES"]:
+        raise UserError("compare needs RECIPES=<file>: see docs/forking.md")
+    names = [name for goal in goals for name in (whole_study(s) if goal == "reproduce" else [goal])]
+    s, rows = prepare(s, list(dict.fromkeys(names)))
+    for goal in set(goals) - {"reproduce", *(row.experiment for row in rows)}:
+        raise UserError(f"{goal} has no runs with these domains and variables: see docs/make.md")
+    folds = [common.Domains(s.work, fold=fold) for fold in range(s.count("FOLDS"))]
+    chains = [chain_of(s, row, folds[row.fold]) for row in plan.by_run(rows)]
+    plan.store(s, rows, names)
+    all_well = Machine(s, rows).run(*chains)
+    report(s)  # on whatever exists
+    if not all_well:
+        raise UserError("a step failed, as said above. The same command goes on from there")
+
+
+def inspect(s: Variables) -> None:
+    """The report of the dataset, with the mixtures of `main`. The page is wanted most if they cannot be made."""
+    if s.name in ("demo", "lite") and not Path(s["DOMAINS_ROOT"]).exists():
+        get_data(s)
+    s = read_domains(s)
+    possible = make_splits(s, plan.rows_of(s, ["main"]))
+    report(s, "--data-only")
+    if not possible:
+        sys.exit(1)
+
+
+def planned_rows(s: Variables) -> tuple[Variables, list[Row]]:
+    """A public study is planned without its data. A user's own is known only once it has been read."""
+    if not s["DOMAINS"]:
+        with contextlib.redirect_stdout(sys.stderr):
+            return prepare(s, whole_study(s), skip_missing=True)
+    return s, plan.rows_of(s, whole_study(s))
+
+
+def list_jobs(s: Variables) -> None:
+    s, rows = planned_rows(s)
+    machine = Machine(s, rows)
+    threads = [f"OMP_NUM_THREADS={machine.threads}"] if machine.threads else []
+    for row in plan.by_run(rows):
+        if not (s.work / "runs" / row.run / "model.pt").exists():
+            step = training(s, row)
+            print(*threads, shlex.join([*machine.python(step), str(SCRIPTS / step.script), *step.flags]))
+
+
+def accept(s: Variables) -> None:
+    """Record today's behaviour as that of every run that was trained with another."""
+    count = 0
+    for path in sorted(s.work.glob("runs/*/config.json")):
+        config = common.read_json(path)
+        if "behaviour" in config and config["args"]["objective"] in common.OBJECTIVES:
+            now = probe_once(train.implied()["args"] | config["args"])
+            if not common.same_behaviour(config["behaviour"], now):
+                train.write_config(path.parent, config | {"behaviour": now})
+                count += 1
+    print(f"{count} runs in {s.work} now count as trained with today's code")
+
+
+def prune(s: Variables) -> None:
+    snapshots = [path for path in s.work.glob("runs/*/epochs/*.pt") if path.stem.isdigit()]
+    scored = [path for path in snapshots if path.with_suffix(".json").exists()]
+    size = sum(path.stat().st_size for path in scored)
+    for path in scored:
+        path.unlink()
+    print(
+        f"deleted {len(scored)} scored snapshots ({size / 1e9:,.2f} GB); kept {len(snapshots) - len(scored)} unscored"
+    )
+
+
+TARGETS: dict[str, Callable[[Variables], object]] = {
+    "data": get_data,
+    "inspect": inspect,
+    "splits": lambda s: prepare(s, whole_study(s), skip_missing=True),
+    "plan": lambda s: estimate.show(*planned_rows(s)),
+    "jobs": list_jobs,
+    "report": report,
+    "accept": accept,
+    "prune": prune,
+    "doctor": lambda s: doctor.check(s, run_experiments),
+}
+
+
+def make(words: Sequence[str]) -> None:
+    """`words` are goals, and VARIABLE=VALUE. Any goal that is not one of TARGETS is `reproduce` or an experiment."""
+    given = dict(word.split("=", 1) for word in words if "=" in word)
+    goals = [word for word in words if "=" not in word]
+    if parallel := re.search(r"-j ?(\d+)", os.environ.get("MAKEFLAGS", "") + " ".join(goals)):
+        given.setdefault("JOBS", parallel[1])
+        goals = re.sub(r"-j ?\d+", "", " ".join(goals)).split()
+    try:
+        # Experiments that are named together are run together.
+        for is_target, group in itertools.groupby(goals, TARGETS.__contains__):
+            if is_target:
+                for goal in group:
+                    TARGETS[goal](Variables(given))
+            else:
+                run_experiments(Variables(given), list(group))
+    except ResultsError as error:
+        raise UserError(str(error)) from error
+
+
+def main(words: Sequence[str], make_process: int | None) -> None:
+    Machine.make = make_process
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, which stops the steps in good order
+    common.run(lambda: make(words))

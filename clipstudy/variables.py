@@ -1,0 +1,136 @@
+"""A study's variables: those of the command line, over its table in study.py."""
+
+import argparse
+import functools
+import math
+import os
+import shlex
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import common
+import results
+import study
+from common import UserError
+
+
+class Variables:
+    """s["MODEL"] is a variable's text. The methods read one as a list, or refuse it by name."""
+
+    def __init__(self, given: dict[str, str]) -> None:
+        self.given = dict(given)
+        self.name = self.given.pop("STUDY", "demo")
+        if self.name not in study.STUDIES:
+            raise UserError(f'STUDY is one of {", ".join(study.STUDIES)}, not "{self.name}"')
+        self.table = study.STUDIES[self.name]
+        self.work = Path(self["WORK"] or ".")
+        # A slip in a variable would give a whole study with other settings than were meant.
+        for name in self.given:
+            if name not in self.table and not name.startswith(("ADDED.", "FLAGS.")):
+                raise UserError(f"{name} is not a variable of a study: docs/make.md lists them")
+        for name in (self.table.keys() | {"STUDY"}) & os.environ.keys() - given.keys() - {"VERBOSE"}:
+            if os.environ[name] not in ("", self.name if name == "STUDY" else self[name]):
+                raise UserError(
+                    f"{name} is set in the environment, where it does nothing. To use it, put "
+                    f"{name}={shlex.quote(os.environ[name])} after the target. Otherwise unset it"
+                )
+        if self["BASE_SOURCE"] and self["BASE"] in ("none", "imagenet-captions"):
+            raise UserError("BASE_SOURCE needs a name for the base set: add BASE=<name>")
+        for name, choices in {"BUDGET": ("", "paper", "natural"), "WARM": ("yes", "no")}.items():
+            if self[name] not in choices:
+                raise UserError(f'{name} is {choices[-2]} or {choices[-1]}, not "{self[name]}"')
+
+    def __getitem__(self, name: str) -> str:
+        value = self.given.get(name, self.table.get(name, ""))
+        text = value(self) if callable(value) else value
+        return os.path.expanduser(text) if text.startswith("~/") else text  # some shells leave DATA=~/x to us
+
+    def words(self, name: str) -> list[str]:
+        return self[name].replace(",", " ").split()
+
+    def flags(self, name: str) -> list[str]:
+        return split(self[name], name)
+
+    def numbers(self, name: str, kind: type, low: float, high: float = math.inf) -> list[Any]:
+        """Read as numbers, so that 0.10 and 0.1 name the same run."""
+        try:
+            return list(dict.fromkeys(map(common.number(kind, low, high), self.words(name))))
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            raise UserError(f'{name} cannot be "{self[name]}": {error}') from None
+
+    def count(self, name: str) -> int:
+        """One whole number. Empty, it is 1."""
+        first, *others = self.numbers(name, int, 0) or [1]
+        if others:
+            raise UserError(f'{name} takes one number, not "{self[name]}"')
+        return max(1, int(first))
+
+    def setups(self, name: str) -> list[str]:
+        return list(map(results.setup_named, self.words(name)))
+
+    @property
+    def here(self) -> list[str]:
+        """The flags that tell a stage where things are. The public datasets may have moved since they were read."""
+        moved = ["--data-root", self["DATA"]] if self.name in ("paper", "lite") else []
+        return ["--work", str(self.work), *moved]
+
+    @property
+    def device(self) -> list[str]:
+        return ["--device", self["DEVICE"]] if self["DEVICE"] else []
+
+    # The dataset's domains
+
+    @functools.cached_property
+    def outline(self) -> common.Outline:
+        """From the manifest. Until there is one, the study's table stands in."""
+        folds = self.count("FOLDS")
+        if (self.work / "manifests/domains/manifest.json").exists():
+            data = common.Domains(self.work, fold=folds - 1)  # which refuses a fold that cannot be made
+            return common.Outline(data.domains, data.natural)
+        if folds > self.count("MOST_FOLDS"):
+            raise UserError(f"this dataset's classes allow FOLDS={self['MOST_FOLDS']} at most")
+        return common.Outline(self.words("DOMAINS"), self["NATURAL"])
+
+    def domains_in(self, text: str) -> list[str]:
+        """Names are separated by commas, or by spaces where they have none of their own. Not the natural domain."""
+        others = [domain for domain in self.outline.domains if domain != self.outline.natural]
+        found = []
+        for part in filter(str.strip, text.split(",")):
+            try:
+                found.append(common.resolve(part, others, "test domain"))
+            except UserError:
+                found += [common.resolve(word, others, "test domain") for word in part.split()]
+        return list(dict.fromkeys(found))
+
+    def spelled(self, domains: Sequence[str]) -> str:
+        """As in the names of runs, where they have no comma or space."""
+        slugs = common.domain_slugs(self.outline.domains)
+        return ",".join(slugs[domain] for domain in domains)
+
+    @functools.cached_property
+    def tests(self) -> list[str]:
+        others = [domain for domain in self.outline.domains if domain != self.outline.natural]
+        return self.domains_in(self["TEST_DOMAINS"]) or others
+
+    @functools.cached_property
+    def recipes(self) -> dict[str, str]:
+        """Name -> flags for 03_train.py. The first is the baseline."""
+        if not self["RECIPES"]:
+            return {}
+        advice = 'It needs a line for the baseline, then one for each other recipe, such as: fast = "--lr 3e-3"'
+        try:
+            table = tomllib.loads(Path(self["RECIPES"]).read_text("utf-8-sig"))
+        except ValueError as error:
+            raise UserError(f"{self['RECIPES']} is not TOML in UTF-8 ({error}). {advice}") from None
+        if len(table) < 2 or not all(name and isinstance(text, str) for name, text in table.items()):
+            raise UserError(f"{self['RECIPES']} does not hold recipes. {advice}")
+        return table
+
+
+def split(text: str, where: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UserError(f"{where} is not shell text: {error}") from None
