@@ -15,6 +15,7 @@ A manifest is made again only if its sources have changed, and is never changed 
 """
 
 import argparse
+import contextlib
 import csv
 import dataclasses
 import functools
@@ -150,9 +151,12 @@ def read_lines(path: Path) -> Lines:
         for number, line in enumerate(file, 1):
             where = f"{path}, line {number}"
             try:
-                yield where, line.decode("utf-8-sig")
+                text = line.decode().removeprefix("\ufeff")
             except UnicodeDecodeError:
                 raise UserError(f"{where}: not UTF-8; save it as UTF-8") from None
+            if number == 1 and "\r" in text.strip():
+                raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
+            yield where, text
 
 
 def find_columns(header: Iterable[str], columns: dict[str, Sequence[str]], where: str) -> dict[str, int]:
@@ -210,8 +214,6 @@ def read_table(path: Path, columns: dict[str, Sequence[str]], needed: int) -> It
     # Lines are taken one by one, so that the rows follow on from the header.
     tries = ((where, line, delimiter) for where, line in itertools.islice(lines, 20) for delimiter in "\t,;")
     for where, line, delimiter in tries:
-        if "\r" in line.strip():
-            raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
         dialect: Json = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}  # as people type
         header = next(csv.reader([line[: csv.field_size_limit()]], **dialect))
         places = find_columns(header, columns, where)
@@ -539,7 +541,9 @@ def read_class_names(path: Path) -> dict[str, str]:
         if not (isinstance(names, dict) and all(isinstance(name, str) for name in names.values())):
             raise UserError(f"{path} must map each class, as the dataset spells it, to its name")
         return names
-    lines = {where: line.strip() for where, line in read_lines(path) if line.strip(" \t,;\r\n")}
+    lines = {where: line.strip() for where, line in read_lines(path) if line.strip(" \t,;\r\n") not in ("", "sep=")}
+    if not lines:
+        raise UserError(f"{path} is empty")
     delimiter = next((mark for mark in "\t;," if all(mark in line for line in lines.values())), " ")
     names = {}
     for where, line in lines.items():
@@ -811,15 +815,15 @@ def base_table(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
 
     Relative paths start at --images, or at the table's folder, or at the current one.
     """
-    start = args.images
+    start = args.images and os.path.abspath(args.images)
     for where, record in read_table(args.source, BASE_COLUMNS, 2):
         name = record["filepath"].strip()
         if not name or "://" in name:
             raise UserError(f"{where}: the filepath is {name!r}. {URL_ADVICE}")
         if not start:
             here = os.path.exists(name) and not (args.source.parent / name).exists()
-            start = Path() if here else args.source.parent
-        yield os.path.abspath(os.path.join(start, name)), record["title"]
+            start = os.path.abspath("" if here else args.source.parent)
+        yield os.path.normpath(os.path.join(start, name)), record["title"]
 
 
 def read_base_table(args: argparse.Namespace) -> Source:
@@ -971,7 +975,9 @@ def digest_sources(args: argparse.Namespace, read: object) -> str:
     paths = {key: value.absolute() for key, value in flags.items() if isinstance(value, Path)}
     summary = hashlib.sha256(Path(__file__).read_bytes() + repr(sorted((flags | paths).items())).encode())
     for path in source_files(args, [paths[key] for key in sorted(paths) if key != "data_root"], read):
-        summary.update(os.fsencode(f"{os.path.abspath(path)} {file_state(Path(path))}\n"))
+        with contextlib.suppress(OSError):  # a file that is missing adds nothing, until it is there
+            status = os.stat(path)
+            summary.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\n"))
     return summary.hexdigest()[:16]
 
 
@@ -1027,11 +1033,11 @@ def checked_rows(source: Source, args: argparse.Namespace, saved: Path) -> Itera
 # ---- Writing -----------------------------------------------------------------------------------------------------
 
 
-def images_of(rows_file: str | Path, prints_file: str | Path, root: Path) -> Iterator[tuple[str, bytes]]:
+def images_of(rows_file: str | Path, prints_file: str | Path) -> Iterator[tuple[str, bytes]]:
     """Each image of a manifest, and the hash of its pixels."""
     with open(rows_file, "rb") as lines, open(prints_file, "rb") as prints:
         for line in lines:
-            yield common.describe(root, json.loads(line)), prints.read(common.FINGERPRINT.itemsize)[:8]
+            yield common.describe(Path(), json.loads(line)), prints.read(common.FINGERPRINT.itemsize)[:8]
 
 
 def differences(before: Json, now: Json, old: Iterator[Any], new: Iterator[Any]) -> list[str]:
@@ -1057,6 +1063,18 @@ def differences(before: Json, now: Json, old: Iterator[Any], new: Iterator[Any])
         if names:
             causes.append(f"images were {verb}: {some(sorted(names))}")
     return causes or ["the images are the same, but their split, classes, captions or order changed"]
+
+
+def refuse_under_runs(folder: Path, before: Json, now: Json, images: Iterator[Any]) -> None:
+    """Runs that were made from the old manifest could be neither continued nor compared with new ones."""
+    configs = sorted(folder.parents[1].glob("runs/*/config.json"))
+    runs = [path.parent.name for path in configs if load_json(path)["data"].get(folder.name) == before["digest"]]
+    if runs:
+        causes = differences(before, now, images_of(folder / "rows.jsonl", folder / "fingerprints.bin"), images)
+        raise UserError(
+            f"{folder} would change, but runs were made from it ({some(runs, 2)}). Restore the data and the flags, "
+            f"or study the new ones in another --work (WORK= with Make):{listing(causes)}"
+        )
 
 
 def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Namespace) -> Json:
@@ -1114,16 +1132,9 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
             "empty_captions": empty_captions,
         }
         if before and before["digest"] != header["digest"]:
-            configs = sorted(work.glob("runs/*/config.json"))
-            if runs := [p.parent.name for p in configs if load_json(p)["data"].get(folder.name) == before["digest"]]:
-                lines.flush()
-                prints.flush()
-                old = images_of(folder / "rows.jsonl", folder / "fingerprints.bin", Path())
-                causes = differences(before, header, old, images_of(lines.name, prints.name, Path()))
-                raise UserError(
-                    f"{folder} would change, but runs were made from it ({some(runs, 2)}). Restore the data and the "
-                    f"flags, or study the new ones in another --work (WORK= with Make):{listing(causes)}"
-                )
+            lines.flush()
+            prints.flush()
+            refuse_under_runs(folder, before, header, images_of(lines.name, prints.name))
             (folder / "manifest.json").unlink()  # it vouches for the other files, so it goes before they change
 
     save_array(folder / "index.npy", np.frombuffer(index, INDEX))

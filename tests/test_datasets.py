@@ -95,6 +95,14 @@ def test_an_extra_level_is_found_under_other_names_too(inner, tmp_path):
     assert "--layout '{domain}/**/{class}'" in refused(1, *command(tmp_path, "goldfish"))
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), ("0,cat\r1,dog\r", "lone CR"), ("cat,0", "first column")]
+)
+def test_class_names_are_never_ignored_in_silence(text, cause, tmp_path):
+    tree(tmp_path, *(f"{domain}/{i}" for domain in ("photo", "sketch") for i in range(2)))
+    assert cause in refused(1, *command(tmp_path, "0", "--class-names", write(tmp_path / "n.csv", text)))
+
+
 def test_class_names_that_are_numbered_otherwise_are_refused(tmp_path):
     tree(tmp_path, *(f"{domain}/{i}" for domain in ("photo", "sketch") for i in range(3)))
     names = write(tmp_path / "n.csv", "1,cat\n2,dog\n3,fox\n")
@@ -155,6 +163,7 @@ def test_missing_and_tiny_cells_are_named_before_training(tmp_path, capsys):
     [
         ("n.csv", "\ufefffolder,name\r\n028.camel,camel\r\n,\r\n"),
         ("n.csv", '028.camel; "camel"'),
+        ("n.csv", "sep=;\n028.camel;camel"),
         ("n.txt", "028.camel\tcamel\n"),
         ("n.txt", "028.camel camel\n"),
         ("n.json", '{"028.camel": "camel"}'),
