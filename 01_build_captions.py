@@ -141,109 +141,6 @@ def some(items: Sequence[str], most: int = 5) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
-# ---- Tables. This section needs only UserError, Json and Pillow's Image ------------------------------------------
-
-Lines = Iterator[tuple[str, str]]  # where each is, for messages, and its text
-
-
-def read_lines(path: Path) -> Lines:
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            where = f"{path}, line {number}"
-            try:
-                text = line.decode().removeprefix("\ufeff")
-            except UnicodeDecodeError:
-                raise UserError(f"{where}: not UTF-8; save it as UTF-8") from None
-            if number == 1 and "\r" in text.strip():
-                raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
-            yield where, text
-
-
-def find_columns(header: Iterable[str], columns: dict[str, Sequence[str]], where: str) -> dict[str, int]:
-    """Where each column is, by the first of its spellings that the header has."""
-    names, places = [name.strip(' "\r\n').lower() for name in header], {}
-    for column, spellings in columns.items():
-        if found := [name for name in spellings if name in names]:
-            if names.count(found[0]) > 1:
-                raise UserError(f"{where}: the header names {found[0]} twice")
-            places[column] = names.index(found[0])
-    return places
-
-
-def split_row(line: str, following: Lines, dialect: Json, key: int) -> list[str]:
-    """A row's fields. Quotes are CSV quoting if they close properly before the next row, and otherwise text.
-
-    The next row is known by its column `key`, which names an image, or stands between tabs.
-    """
-    delimiter = dialect["delimiter"]
-
-    def own_lines() -> Iterator[str]:
-        yield line
-        for _, text in following:
-            fields = text.split(delimiter)
-            name = fields[key].strip(' "\r\n') if len(fields) > max(1, key) else ""
-            if name and (delimiter == "\t" or Path(name).suffix.lower() in Image.registered_extensions()):
-                return
-            yield text
-
-    return next(csv.reader(own_lines(), strict=True, **dialect))
-
-
-def read_table(path: Path, columns: dict[str, Sequence[str]], needed: int) -> Iterator[tuple[str, Json]]:
-    """(where, column -> text) for each row of a CSV, TSV or JSON Lines file.
-
-    `columns` gives each one's spellings, in lower case. The first `needed` must be there. Whatever stands above the
-    header, such as a title or Excel's `sep=;`, is passed over.
-    """
-    lines, required = read_lines(path), list(columns)[:needed]
-    if path.suffix.lower() == ".jsonl":
-        for where, line in lines:
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-                values = ["" if value is None else str(value) for value in record.values()]
-            except (ValueError, AttributeError):
-                raise UserError(f"{where}: not a JSON object") from None
-            places = find_columns(record, columns, where)
-            if not places.keys() >= set(required):
-                raise UserError(f"{where}: each line must have {' and '.join(required)}")
-            yield where, {column: values[place] for column, place in places.items()}
-        return
-
-    # Lines are taken one by one, so that the rows follow on from the header.
-    tries = ((where, line, delimiter) for where, line in itertools.islice(lines, 20) for delimiter in "\t,;")
-    for where, line, delimiter in tries:
-        dialect: Json = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}  # as people type
-        header = next(csv.reader([line[: csv.field_size_limit()]], **dialect))
-        places = find_columns(header, columns, where)
-        if places.keys() >= set(required):
-            break
-    else:
-        raise UserError(
-            f"{path}: the header must name {' and '.join(required)}, separated by tabs, commas or semicolons"
-        )
-
-    while entry := next(lines, None):
-        where, line = entry
-        fields = line.rstrip("\r\n").split(delimiter)
-        if '"' in line:
-            lines, unread = itertools.tee(lines)  # to come back to, if the quotes turn out to be text
-            try:
-                fields = split_row(line, lines, dialect, places[required[0]])
-            except csv.Error:
-                lines = unread
-            del unread  # or it would keep every line from here on
-        if fields == header or not "".join(fields).strip():
-            continue
-        if len(fields) <= max(places.values()) or any(fields[len(header) :]):
-            raise UserError(
-                f"{where}: {len(fields)} fields where the header has {len(header)}. "
-                f"A field that holds {delimiter!r} or a line break must be in double quotes"
-            )
-        yield where, {column: fields[place] for column, place in places.items()}
-
-
 # ---- The multi-domain dataset: finding its images ----------------------------------------------------------------
 
 
@@ -349,7 +246,7 @@ def items_in_lists(args: argparse.Namespace, paths: list[str], lists: dict[str, 
     items, faults, find = [], [], file_finder(args.root, paths)
     pattern = compile_layout(args.layout or LAYOUT)
     for name, split in lists.items():
-        for where, line in read_lines(args.root / name):
+        for where, line in common.read_lines(args.root / name):
             entry = re.fullmatch(r'\s*"?(.*?[^\s,;"])"?[\s,;]+(\d+)[\s,;]*', line)
             if entry and (place := pattern.match(path := find(entry[1]))):
                 # A list that is named for its domain gives the spelling.
@@ -368,7 +265,7 @@ def items_in_lists(args: argparse.Namespace, paths: list[str], lists: dict[str, 
 
 def items_in_table(args: argparse.Namespace, paths: list[str]) -> list[Item]:
     items, faults, find = [], [], file_finder(args.root, paths)
-    for where, record in read_table(args.table, TABLE_COLUMNS, 3):
+    for where, record in common.read_table(args.table, TABLE_COLUMNS, 3):
         path, domain, label = record["path"].strip(), record["domain"].strip(), record["class"].strip()
         split = SPLITS.get(record.get("split", "").strip().lower())
         if not (path and domain and label) or label == "-1":
@@ -541,7 +438,9 @@ def read_class_names(path: Path) -> dict[str, str]:
         if not (isinstance(names, dict) and all(isinstance(name, str) for name in names.values())):
             raise UserError(f"{path} must map each class, as the dataset spells it, to its name")
         return names
-    lines = {where: line.strip() for where, line in read_lines(path) if line.strip(" \t,;\r\n") not in ("", "sep=")}
+    lines = {
+        where: line.strip() for where, line in common.read_lines(path) if line.strip(" \t,;\r\n") not in ("", "sep=")
+    }
     if not lines:
         raise UserError(f"{path} is empty")
     delimiter = next((mark for mark in "\t;," if all(mark in line for line in lines.values())), " ")
@@ -790,7 +689,7 @@ def read_imagenet_val(args: argparse.Namespace) -> Source:
             "Sort them all, or pass LOC_val_solution.csv as --solution"
         )
     rows = []
-    for where, record in read_table(args.solution, {"ImageId": ["imageid"], "boxes": ["predictionstring"]}, 2):
+    for where, record in common.read_table(args.solution, {"ImageId": ["imageid"], "boxes": ["predictionstring"]}, 2):
         name, wnid = record["ImageId"].strip(), record["boxes"].strip().partition(" ")[0]
         rows.append({"path": files.pop(name, f"{name}.JPEG"), "label": imagenet_label(wnid, where)})
     if files:
@@ -816,7 +715,7 @@ def base_table(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     Relative paths start at --images, or at the table's folder, or at the current one.
     """
     start = args.images and os.path.abspath(args.images)
-    for where, record in read_table(args.source, BASE_COLUMNS, 2):
+    for where, record in common.read_table(args.source, BASE_COLUMNS, 2):
         name = record["filepath"].strip()
         if not name or "://" in name:
             raise UserError(f"{where}: the filepath is {name!r}. {URL_ADVICE}")
@@ -966,7 +865,7 @@ def source_files(args: argparse.Namespace, paths: list[Path], read: object) -> I
     if read is read_base_table:
         yield from (path for path, _ in base_table(args))
     elif read is read_domains and args.table:  # it may name images outside --root
-        yield from (args.root / record["path"].strip() for _, record in read_table(args.table, TABLE_COLUMNS, 3))
+        yield from (args.root / record["path"].strip() for _, record in common.read_table(args.table, TABLE_COLUMNS, 3))
 
 
 def digest_sources(args: argparse.Namespace, read: object) -> str:

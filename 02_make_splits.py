@@ -88,7 +88,7 @@ def cell_sizes(mixture: Mixture, data: Domains, sizes: dict[Cell, int]) -> dict[
     if mixture.test_domain is None:
         return pool
 
-    # One budget for all of a test domain's mixtures, so that they differ in content alone. The paper's is CG low's size.
+    # A test domain's mixtures have one size, so that they differ in content alone. The paper's is that of CG low.
     held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
     counted = [data.natural] if mixture.budget == "natural" else [data.natural, mixture.test_domain]
     budget = sum(n for cell, n in sizes.items() if cell[0] in counted and cell not in held_out)
@@ -236,28 +236,15 @@ def as_flags(row: dict[str, str]) -> list[str]:
 
 def read_mixtures(args: argparse.Namespace, data: Domains) -> Iterator[Mixture]:
     """One mixture a row, in TABLE_COLUMNS. The command line's flags hold wherever a row leaves one open."""
-    path = args.table
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8; save it as UTF-8") from None
     parser = common.new_parser(None, exit_on_error=False)
     common.add_mixture_args(parser)
-    reader = csv.reader(lines, delimiter="\t" if any("\t" in line for line in lines) else ",")
-    rows = (row for row in reader if "".join(row).strip())
-    header = [name.strip().lower().replace("-", "_").replace(" ", "_") for name in next(rows, [])]
-    if "domains" not in header:
-        raise UserError(f"{path}, line {reader.line_num}: expected a header with some of {', '.join(TABLE_COLUMNS)}")
-    if others := [name for name in header if name and name not in TABLE_COLUMNS]:
-        common.warn(f"{path}: ignoring the columns {', '.join(others)}")
-    for row in rows:
-        values = {k: v.strip() for k, v in zip(header, row, strict=False) if k in TABLE_COLUMNS}
+    spellings = {name: [name, name.replace("_", "-"), name.replace("_", " ")] for name in TABLE_COLUMNS}
+    for where, row in common.read_table(args.table, dict(spellings), needed=1):
         try:
-            if any(row[len(header) :]):
-                raise UserError("more fields than the header; quote a list of domains")
-            yield common.parse_mixture(parser.parse_args(as_flags(values), copy.copy(args)), data)
+            flags = as_flags({column: value.strip() for column, value in row.items()})
+            yield common.parse_mixture(parser.parse_args(flags, copy.copy(args)), data)
         except (UserError, argparse.ArgumentError) as error:
-            raise UserError(f"{path}, line {reader.line_num}: {error}") from None
+            raise UserError(f"{where}: {error}") from None
 
 
 def export_tsv(path: Path, sources: Rows, captions: str) -> None:

@@ -78,6 +78,9 @@ SETTINGS = {
     "lock": Setting("none", {"choices": ["none", "image", "text"], "help": "keep this tower as --init gives it"}),
     "epochs": Setting(32, {"type": WHOLE}),
     "batch_size": Setting(1024, {"type": COUNT, "help": "over all processes"}),
+    "optimizer": Setting(
+        "adamw", {"choices": ["adamw", "muon"], "help": "muon: for convolutions, with AdamW for the rest"}
+    ),
     "lr": Setting(1e-3, {"type": POSITIVE}),
     "warmup": Setting(500, {"type": WHOLE, "help": "in steps"}),
     "weight_decay": Setting(0.2, {"type": POSITIVE}),
@@ -91,9 +94,13 @@ SETTINGS = {
     "precision": Setting(None, {"choices": common.PRECISIONS, "help": "default: the best that the hardware has"}),
     "seed": Setting(0, {"type": common.number(int, 0, 2**32)}),
 }
+# An objective's own hyperparameters are settings too. For any other objective they stay None.
+for method in common.OBJECTIVES.values():
+    for name, value in method.defaults.items():
+        SETTINGS.setdefault(name, Setting(None, {"type": type(value)}))
 # The optimiser's defaults give way to those of the base set, then of the tower, then of the objective.
 WEB_BASES, WEB_DEFAULTS = ("cc3m", "cc12m"), {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
-VIT_DEFAULTS = {"beta2": 0.98, "eps": 1e-6}
+TOWER_DEFAULTS: dict[str, Json] = {"ViT": {"beta2": 0.98, "eps": 1e-6}, "Conv-tiny": {"optimizer": "muon"}}
 BRIEF_SECONDS = 20  # epochs shorter than this share a checkpoint, which would be a twentieth of a tiny run's time
 STUCK_MINUTES = 10  # the longest that one process waits for another in training
 CROP_RATIOS = (3 / 4, 4 / 3)
@@ -323,24 +330,23 @@ def architecture_of(args: argparse.Namespace) -> Json:
 
 def starting_model(args: argparse.Namespace, outputs: int) -> Any:
     """What --init lacks, such as a classifier's head, starts at random."""
+    method = common.find_objective(args.objective, vars(args))
     if args.init == "none":
-        return common.create_model(args.model, args.objective, outputs)
+        return common.create_model(args.model, method, outputs)
     if tower := timm_tower(args.init):
         common.note(f"{args.init} is an image tower, so the text tower starts at random")
         shape = architecture_of(args)
         vision = shape["vision_cfg"] | {"timm_model_pretrained": True}
-        model = common.create_model(
-            args.model, args.objective, outputs, embed_dim=shape["embed_dim"], vision_cfg=vision
-        )
+        model = common.create_model(args.model, method, outputs, embed_dim=shape["embed_dim"], vision_cfg=vision)
         for key in ("mean", "std", "interpolation"):
             model.visual.preprocess_cfg[key] = timm.get_pretrained_cfg_value(tower, key)
         return model
-    model = common.create_model(args.model, args.objective, outputs, load_weights=False)
+    model = common.create_model(args.model, method, outputs, load_weights=False)
     source = common.load_outside(args.model, "" if args.init == args.model else args.init)
     model.load_state_dict(source.state_dict(), strict=False)  # load_outside has matched the towers
     model.visual.preprocess_cfg = source.visual.preprocess_cfg
     if getattr(model, "logit_bias", None) is not None:  # a hub's model may have one that this loss does not use
-        model.logit_bias.requires_grad_("init_logit_bias" in common.find_objective(args.objective).model_options)
+        model.logit_bias.requires_grad_("init_logit_bias" in method.model_options)
     return model
 
 
@@ -382,7 +388,7 @@ class Objective(nn.Module):
     def __init__(self, model: Any, args: argparse.Namespace) -> None:
         super().__init__()
         self.model, self.args, self.recompute = model, args, False
-        self.method = common.find_objective(args.objective)
+        self.method = common.find_objective(args.objective, vars(args))
         self.heads = self.method.create_heads(model)
 
     @property
@@ -561,7 +567,7 @@ class Trainer:
         loss = self.backward(batches, step)
         norm = nn.utils.get_total_norm([p.grad for p in self.objective.parameters() if p.grad is not None])
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("scale", 1)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if hasattr(self.model, "logit_scale"):
@@ -593,7 +599,9 @@ class ProbeSamples(Samples):
 def miniature(settings: Json) -> list[float]:
     """The whole schedule in a few steps of a tiny tower: each step's loss, and how far each matrix of weights moved."""
     args = parse_args(["--base", "none", "--recompute", "never"])
-    vars(args).update(settings, model="ViT-tiny", init="none", seed=0, precision="fp32", batch_size=12, micro_batch=6)
+    # ReLUs that fall either way would magnify the rounding of a ResNet. Conv-tiny is small enough to stand for itself.
+    tower = "Conv-tiny" if settings["model"] == "Conv-tiny" else "ViT-tiny"
+    vars(args).update(settings, model=tower, init="none", seed=0, precision="fp32", batch_size=12, micro_batch=6)
     args.epochs, args.warmup = PROBE_STEPS, min(args.warmup, 2)
     args.lr = 1e-3  # a run's own rate is recorded, and a high one would magnify the rounding
     samples, trainer = ProbeSamples({}, args, (32, 32)), Trainer(args, torch.device("cpu"), outputs=4)
@@ -646,13 +654,19 @@ def resolve_settings(args: argparse.Namespace, saved: Json | None, device: torch
     defaults = {name: setting.default for name, setting in SETTINGS.items()}
     if args.base.lower() in WEB_BASES:
         defaults |= WEB_DEFAULTS
-    if "vit" in args.model.lower():
-        defaults |= VIT_DEFAULTS
+    for tower, own in TOWER_DEFAULTS.items():
+        if tower.lower() in args.model.lower():
+            defaults |= own
     defaults |= common.find_objective(args.objective).defaults
 
     share = (args.batch_size or defaults["batch_size"]) // common.world_size()
     defaults["micro_batch"] = max(1, min(share, defaults["micro_batch"]))
     defaults["precision"] = best_precision(device)
+    for name, value in defaults.items():
+        if value is None and name != "base" and getattr(args, name) is not None:
+            raise UserError(
+                f"{common.flag_of(name)} belongs to another objective, and does nothing to {args.objective}"
+            )
 
     if saved:  # a resumed run keeps what depends on the hardware, and its behaviour where it predates a setting
         defaults |= {name: value for name, value in implied()["args"].items() if name not in saved["args"]}
@@ -944,7 +958,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--fold", type=WHOLE, default=0, help="which classes are held out (default: the named ones)")
 
     group = parser.add_argument_group("settings that decide the result")
-    exceptions = {" and ".join(WEB_BASES): WEB_DEFAULTS, "ViT": VIT_DEFAULTS}
+    exceptions = {" and ".join(WEB_BASES): WEB_DEFAULTS} | TOWER_DEFAULTS
     exceptions |= {name: method.defaults for name, method in common.OBJECTIVES.items()}
     for name, setting in SETTINGS.items():
         cases = [f"{case}: {values[name]}" for case, values in exceptions.items() if name in values]

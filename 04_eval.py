@@ -48,16 +48,18 @@ class Scorer:
     def __init__(self, checkpoint: Checkpoint, data: Domains, device: torch.device, precision: str) -> None:
         model, name = checkpoint.run.load(device, checkpoint.snapshot), checkpoint.run.model_name
         self.checkpoint, self.visual = checkpoint, common.for_inference(model.visual)
-        classifier = checkpoint.run.objective.classifier
+        self.objective = checkpoint.run.objective
         with common.autocast(device, precision):
-            self.classify = classifier(model, name, data.classes)
+            self.classify = self.objective.classifier(model, name, data.classes)
             if IMAGENET in checkpoint.test_sets:
-                self.classify_imagenet = classifier(model, name, common.imagenet_classes())
+                self.classify_imagenet = self.objective.classifier(model, name, common.imagenet_classes())
+        self.natural = data.domains.index(data.natural)
 
-    def logits(self, images: Tensor, test_set: str, precision: str) -> Tensor:
+    def logits(self, images: Tensor, test_set: str, domain: int, precision: str) -> Tensor:
         with common.autocast(images.device, precision):
-            features = common.encode_image(self.visual, images)
-        return self.classify_imagenet(features) if test_set == IMAGENET else self.classify(features)
+            if test_set == IMAGENET:
+                return self.objective.scores(self.visual, self.classify_imagenet, images, self.natural)
+            return self.objective.scores(self.visual, self.classify, images, domain)
 
 
 def choose(logits: Tensor, held_out: Tensor) -> dict[str, Tensor]:
@@ -92,7 +94,7 @@ def predict(
     for batch in common.progress(loaded, test_set.strip("/"), total=len(batches)):
         images = common.to_device(batch, device, preprocess)
         for scorer, found in zip(scorers, results, strict=True):
-            logits = scorer.logits(images, test_set, args.precision)
+            logits = scorer.logits(images, test_set, int(manifest.index["domain"][rows[0]]), args.precision)
             found.append(choose(logits, held_out) | {"finite": logits.isfinite().all(1)})
     about = {"row": rows, "domain": manifest.index["domain"][rows], "label": manifest.index["label"][rows]}
     for scorer, found in zip(scorers, results, strict=True):
@@ -185,15 +187,16 @@ def curve_point(result: Json, epoch: int) -> Json:
 
 @functools.cache
 @torch.no_grad()
-def probe(objective: common.Clip) -> list[float]:
+def probe(name: str) -> list[float]:
     """Numbers that change if the code would score otherwise: an untrained tiny model's scores, and some metrics."""
+    objective = common.find_objective(name)
     torch.manual_seed(0)
     classes, held_out = list(common.HELD_OUT[:4]), np.arange(4) < 2
-    model = objective.wrap(common.create_model("RN-tiny"), len(classes)).eval()
+    model = common.create_model("RN-tiny", objective, len(classes)).eval()
     preprocess, visual = model.visual.preprocess_cfg, common.for_inference(model.visual)
     pixels = [common.eval_transform(preprocess)(Image.fromarray(common.probe_pixels(i))) for i in range(4)]
     images = common.to_device(torch.from_numpy(np.stack(pixels)), torch.device("cpu"), preprocess)
-    numbers = objective.classifier(model, "RN-tiny", classes)(common.encode_image(visual, images)).flatten().tolist()
+    numbers = objective.scores(visual, objective.classifier(model, "RN-tiny", classes), images, 1).flatten().tolist()
 
     logits = torch.from_numpy(np.random.default_rng(0).normal(size=(30, 4)))
     found = {key: values.numpy() for key, values in choose(logits, torch.from_numpy(held_out)).items()}
@@ -207,9 +210,10 @@ def made_from(run: Run, args: argparse.Namespace) -> Json:
     record: Json = {"weights": run.weights_digest(), "precision": args.precision, "imagenet": None}
     if args.imagenet and "tokens" in run.objective.targets:  # it needs a text tower
         record["imagenet"] = Manifest(args.work, "imagenet-val").info["digest"]
-    record["behaviour of clip"] = probe(common.find_objective("clip"))
-    with contextlib.suppress(RuntimeError, AttributeError):  # a fork's way of scoring may need its own tower
-        record[f"behaviour of {run.config['args']['objective']}"] = probe(run.objective)
+    record["behaviour of clip"] = probe("clip")
+    if "pretrained" not in run.config:
+        with contextlib.suppress(RuntimeError, AttributeError):  # a fork's way of scoring may need its own tower
+            record[f"behaviour of {run.config['args']['objective']}"] = probe(run.config["args"]["objective"])
     return record
 
 

@@ -75,6 +75,8 @@ def layers(visual: Any) -> dict[str, Layer]:
             **{f"resblock{i}": block for i, block in enumerate(blocks, 1)},
             "attnpool": visual.attnpool,
         }
+    if isinstance(getattr(visual, "trunk", None), common.ConvTiny):
+        return dict(visual.trunk.named_children())
     if isinstance(visual, VisionTransformer):
 
         def block(i: int, x: Tensor) -> Any:
@@ -87,7 +89,7 @@ def layers(visual: Any) -> dict[str, Layer]:
         depth = len(visual.transformer.resblocks)
         return {**{f"block{i + 1}": functools.partial(block, i) for i in range(depth)}, "head": head}
     raise UserError(
-        f"CKA and circuits support open_clip's ResNet and ViT towers, not this {type(visual).__name__}; "
+        f"CKA and circuits support open_clip's ResNet and ViT towers and Conv-tiny, not this {type(visual).__name__}; "
         "embeddings and sae work on any tower"
     )
 

@@ -102,11 +102,13 @@ STYLE: Any = {
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>clipstudy</title>
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 64rem; margin: 1rem auto; padding: 0 1rem; color: #222 }
-h1 { font-size: 1.5rem } h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc } p, h3, summary { overflow-wrap: anywhere }
+h1 { font-size: 1.5rem } h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
+p, h3, summary { overflow-wrap: anywhere }
 img { max-width: 100% } figure { margin: 1rem 0 } figure > div { overflow-x: auto } summary { cursor: pointer }
 figcaption { color: #555; font-size: 13px } table { border-collapse: collapse; font-size: 14px }
 th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
-td.number { white-space: nowrap; font-variant-numeric: tabular-nums } .notice { background: #fff3cd; padding: .4rem 1rem }
+td.brief { white-space: nowrap; font-variant-numeric: tabular-nums }
+.notice { background: #fff3cd; padding: .4rem 1rem }
 .cards { display: flex; flex-wrap: wrap; gap: .8rem } .cards figure { margin: 0; width: 9.5rem; white-space: pre-line }
 @media (min-width: 60rem) { .opening figure { float: left; margin: 0 2rem 1rem 0; width: 29rem } h2 { clear: both } }
 </style>"""
@@ -230,7 +232,7 @@ def lines(rows: list[Json], across: str, up: str, ticks: Sequence[str] = (), **s
         if row.get("dot"):
             ax.plot(*row["dot"], **own, clip_on=False)
     for ax in axes.values():
-        ax.set(xlabel=across, ylabel=up)
+        ax.set(xlabel=across, ylabel=up if ax.get_subplotspec().is_first_col() else "")
         if ticks:
             ax.set_xticks(range(len(ticks)), ticks, rotation=90, fontsize=6)
     return figure
@@ -292,7 +294,7 @@ class Page:
         filled = [{key: row[key] for key in columns} for row in rows]
         markup = ["".join(f"<th>{html.escape(key)}</th>" for key in columns)]
         for row in filled:
-            tags = ["<td>" if isinstance(value, str) else '<td class="number">' for value in row.values()]
+            tags = ["<td>" if len(shown(value, digits)) > 30 else '<td class="brief">' for value in row.values()]
             markup.append(
                 "".join(tag + html.escape(shown(x, digits)) for tag, x in zip(tags, row.values(), strict=True))
             )
@@ -351,8 +353,9 @@ def sentence(finding: Finding) -> str:
 
 def claim_rows(finding: Finding) -> Iterator[Json]:
     design, correlation = finding.design, finding.correlation
-    unmeasured = {"rank correlation of accuracy with held-out CKA" if finding.claim == results.SHARING else "": None}
-    for name, score in (finding.contrasts or unmeasured).items():
+    names = [f"{a} − {b}" for a, b in results.CLAIMED.get(finding.claim, ())]
+    names = names or ["smallest overlap − CG high" if finding.claim == results.OVERLAP else "accuracy with held-out CKA"]
+    for name, score in (finding.contrasts or dict.fromkeys(names)).items():
         yield {
             "claim": finding.claim,
             "verdict": finding.verdict,
@@ -482,8 +485,9 @@ def main_experiment(study: Study, page: Page) -> None:
         scores = {m: study.contrast([on(sides[a], domains)], [on(sides[b], domains)], m) for m in results.MEASURES}
         if headline := scores[HELD_OUT]:
             about = {"contrast": f"{a} − {b}", "test domains": ", ".join(headline.design.each("domain"))}
-            rows.append(about | scores | {"verdict": headline.verdict})
-    page.table("contrasts", rows, "In points, paired by fold, seed and image. Of many intervals, one in twenty misses.")
+            rows.append(about | scores | {"verdict": headline.verdict, "why undecided": headline.reason or None})
+    with page.section("Every contrast, on each test domain", "summary"):
+        page.table("contrasts", rows, "In points, paired by fold, seed and image. Of many intervals, one in 20 misses.")
 
 
 def label_of(study: Study, row: results.Row) -> str:
@@ -557,7 +561,7 @@ def curves(study: Study, page: Page) -> None:
             epochs.append(about | {"x": x, "y": y, "dot": (x[-1], y[-1])})
     if biases:
         caption = (
-            "Each line is a run as a bias between seen and held-out classes is varied. Its marker is the run as it is."
+            "A line is a run, as a bias between seen and held-out classes varies. Its marker is the run as it is."
         )
         page.figure("bias", lines(biases, "seen balanced top-1 (%)", ACCURACY), caption)
     if any(len(row["x"]) > 1 for row in epochs):
@@ -755,7 +759,7 @@ def explain_run(study: Study, page: Page, run: Result) -> None:
         caption = "Faithfulness: the class score when one layer is cut down to some channels."
         figure("faithfulness", lines(rows, "", "cosine with the class", found["layers"]), caption)
         if found["example"]:
-            caption = "One class's circuit: each layer's strongest channels and their edges, dark where both domains have them."
+            caption = "Each layer's strongest channels for one class, and their edges; dark if both domains have them."
             figure("circuit", draw_circuits(found["example"], found["layers"]), caption)
 
     if found := run.analyses.get("sae"):

@@ -16,7 +16,7 @@ make prune         delete the snapshots that have been scored
 make doctor        try the stages on this machine, and measure its speed for `make plan`
 make setup [CUDA=cu126] | test | check | bench
 
-STUDY=demo (default) | paper DATA=DIR | lite DATA=DIR | custom DOMAINS_ROOT=DIR NATURAL=D HELD_OUT=A,B
+STUDY=demo (default) | small | paper DATA=DIR | lite DATA=DIR | custom DOMAINS_ROOT=DIR NATURAL=D HELD_OUT=A,B
 WORK SEEDS FOLDS BUDGET TEST_DOMAINS EXPERIMENTS MODEL OBJECTIVE EPOCHS BATCH LR JOBS GPUS LAUNCH: docs/make.md
 endef
 
@@ -51,10 +51,12 @@ check: | $(installed)
 bench: | $(installed)
 	$(python) bench/speed.py $(BENCH_FLAGS)
 
+# A .venv whose Python has gone, or has become another version, no longer finds its packages.
+stale = $(shell $(python) -c 'import pip' >/dev/null 2>&1 || echo yes)
 setup: $(installed)
-$(here).venv/.installed: $(here)requirements.txt $(if $(CUDA),again)
+$(here).venv/.installed: $(here)requirements.txt $(if $(CUDA)$(stale),again)
 	@python3 -c 'import sys; sys.version_info < (3, 11) and sys.exit("error: python3 must be 3.11 or later")'
-	python3 -m venv $(here).venv
+	python3 -m venv --upgrade-deps $(if $(stale),--clear) $(here).venv
 	$(if $(CUDA),$(python) -m pip install --force-reinstall --index-url https://download.pytorch.org/whl/$(CUDA) $$(grep ^torch $<))
 	$(python) -m pip install -r $<
 	@touch $@

@@ -1,14 +1,17 @@
 """What the stages share. The study comes first: the class split, models, losses, objectives and mixtures.
-The plumbing follows: messages, files, torchrun, manifests, copies, images and finished runs.
+The plumbing follows: messages, files, tables, torchrun, manifests, copies, images and finished runs.
 
-Importing this module registers MODEL_CONFIGS with open_clip and does nothing else.
+Importing this module registers MODEL_CONFIGS with open_clip, and Conv-tiny's tower with timm. It does nothing else.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import contextvars
+import copy
+import csv
 import ctypes
 import dataclasses
 import datetime
@@ -42,6 +45,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 import open_clip
+import timm
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -106,6 +110,11 @@ MODEL_CONFIGS: dict[str, Json] = {
         "vision_cfg": {"image_size": 32, "layers": [1, 1, 1, 1], "width": 16, "patch_size": None},
         "text_cfg": TINY_TEXT,
     },
+    "Conv-tiny": {
+        "embed_dim": 64,
+        "vision_cfg": {"image_size": 32, "timm_model_name": "conv_tiny", "timm_proj": None},
+        "text_cfg": TINY_TEXT,
+    },
     "ViT-tiny": {
         "embed_dim": 64,
         "vision_cfg": {"image_size": 32, "layers": 3, "width": 64, "head_width": 16, "patch_size": 8},
@@ -128,6 +137,44 @@ PROMPTS = (
         for article in ("a", "the")
     ),
 )
+
+
+class ConvTiny(nn.Sequential):
+    """A tower that learns from a few thousand small images in a few epochs, after cifar10-airbench (Jordan 2024)."""
+
+    def __init__(self, outputs: int) -> None:
+        # The first convolution is fixed. It whitens 2 x 2 patches: Haar filters times opponent colours, of both signs.
+        haar = torch.tensor([[1.0, 1], [1, -1]])
+        colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
+        filters = torch.einsum("kc,iy,jx->kijcyx", colours, haar, haar).reshape(12, 3, 2, 2) / 2
+        whiten = nn.Conv2d(3, 24, 2, stride=2, bias=False).requires_grad_(False)
+        whiten.weight.copy_(torch.cat([filters, -filters]))
+
+        # The stem has nothing to learn, which spares the backward pass through the largest maps.
+        layers = collections.OrderedDict(stem=nn.Sequential(whiten, nn.BatchNorm2d(24, affine=False), nn.GELU()))
+        for i, (before, width) in enumerate(itertools.pairwise((24, 32, 64, 96)), 1):
+            first, second = (nn.Conv2d(channels, width, 3, padding=1, bias=False) for channels in (before, width))
+            for conv in (first, second):  # so that the block starts as the identity
+                nn.init.dirac_(conv.weight.data[: conv.in_channels])
+            layers[f"block{i}a"] = nn.Sequential(first, nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.GELU())
+            layers[f"block{i}b"] = nn.Sequential(second, nn.BatchNorm2d(width), nn.GELU())
+        layers["head"] = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(96, outputs, bias=False))
+        super().__init__(layers)
+
+    def forward_intermediates(self, x: Tensor, **_: Any) -> tuple[Tensor, list[Tensor]]:
+        """The last feature map, as open_clip asks a timm model for it."""
+        for layer in list(self)[:-1]:
+            x = layer(x)
+        return x, [x]
+
+    def forward_head(self, x: Tensor) -> Tensor:
+        return self[-1](x)
+
+
+@timm.models.register_model
+def conv_tiny(num_classes: int, **_: Any) -> ConvTiny:
+    """open_clip builds any tower that timm knows."""
+    return ConvTiny(num_classes)
 
 
 class OneQueryPool(AttentionPool2d):
@@ -159,7 +206,12 @@ class Classifier(nn.Module):
 
 
 def model_config(name: str) -> Json:
-    config: Json | None = open_clip.get_model_config(name)
+    try:
+        config: Json | None = open_clip.get_model_config(name)
+    except (OSError, RuntimeError) as error:  # of a name on the hub, or a local-dir:
+        raise UserError(
+            f"cannot read {name}'s open_clip_config.json ({error}). If it has none, it {TRANSFORMERS}"
+        ) from error
     if config is None:
         raise UserError(
             f"unknown model {name!r}; choose RN50, ViT-S-32, {', '.join(MODEL_CONFIGS)} "
@@ -168,9 +220,9 @@ def model_config(name: str) -> Json:
     return config
 
 
-def create_model(name: str, objective: str = "clip", outputs: int = 0, **options: Any) -> Any:
+def create_model(name: str, method: Clip | None = None, outputs: int = 0, **options: Any) -> Any:
     """An open_clip model, untrained unless `options` say otherwise. Its weights keep open_clip's names."""
-    method = find_objective(objective)
+    method = method or find_objective("clip")
     model = open_clip.create_model(name, **options | method.model_options)
     if isinstance(model.visual, ModifiedResNet):
         model.visual.attnpool.__class__ = OneQueryPool
@@ -383,6 +435,40 @@ class BlipHeads(nn.Module):
         return matching + self.captioning(model, words, memory, tokens, predicted)
 
 
+MUON_SCALE, WORD_SCALE = 0.05 / 3e-3, 1.0  # with --optimizer muon: of --lr, for convolutions and for token embeddings
+
+
+class Muon(torch.optim.AdamW):
+    """Muon (Jordan et al. 2024) for the group of weights that has `muon`, and AdamW for the others."""
+
+    def __init__(self, *inputs: Any, **options: Any) -> None:
+        super().__init__(*inputs, **options)
+        self._step_supports_amp_scaling = False  # so that fp16's scaler skips a step that overflows, as we would not
+
+    @staticmethod
+    def orthogonalised(x: Tensor) -> Tensor:
+        """Roughly: three Newton-Schulz steps bring each singular value of [few, many] near 1."""
+        x = x / (x.norm() + 1e-7)
+        for _ in range(3):
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        return x
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weights in group["params"] if group.get("muon") else ():
+                if weights.grad is None:
+                    continue
+                momentum = self.state[weights].setdefault("momentum", torch.zeros_like(weights))
+                self.state[weights].setdefault("step", torch.zeros(()))  # AdamW expects one when it loads a state
+                nesterov = weights.grad.add(momentum.mul_(0.8).add_(weights.grad), alpha=0.8)
+                weights.mul_(len(weights) ** 0.5 / weights.norm())  # BatchNorm follows, so only the step's size changes
+                weights.sub_(self.orthogonalised(nesterov.flatten(1)).view(weights.shape), alpha=group["lr"])
+                weights.grad = None  # which AdamW then passes over
+        super().step()
+
+
 # ---- Objectives: each is one class, and docs/forking.md adds another ------------------------------------------------
 
 
@@ -419,13 +505,16 @@ def objective(name: str) -> Callable[[Any], Any]:
     return enter
 
 
-def find_objective(name: str) -> Clip:
+def find_objective(name: str, settings: Json | None = None) -> Clip:
+    """With a run's settings as its `args`, if they are given."""
     if name not in OBJECTIVES:
         raise UserError(
             f"this common.py has no objective {name!r}, only {', '.join(OBJECTIVES)}: use the common.py that defines "
             "it. A run keeps a copy of its own in code/"
         )
-    return OBJECTIVES[name]
+    method = copy.copy(OBJECTIVES[name])
+    method.args = argparse.Namespace(**method.defaults | (settings or {}))
+    return method
 
 
 @objective("clip")
@@ -433,7 +522,8 @@ class Clip:
     """The contrastive objective. The others inherit from it, and override what differs."""
 
     targets: tuple[str, ...] = ("tokens",)  # what is loaded beside each image: "tokens", "labels", "domains"
-    defaults: Json = {}  # 03_train.py's settings, where they differ from CLIP's
+    defaults: Json = {}  # 03_train.py's settings, where they differ from CLIP's. A new name becomes a recorded flag
+    args: argparse.Namespace  # the run's settings
     model_options: Json = {}  # for open_clip.create_model
 
     def wrap(self, clip: Any, outputs: int) -> Any:
@@ -453,14 +543,26 @@ class Clip:
         return clip_loss(batch.images, batch.texts, model.logit_scale.exp(), batch.ignored)
 
     def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
-        plain, decayed = list[Tensor](), list[Tensor]()
+        """A group's learning rate is the schedule's, times its `scale`."""
+        plain, decayed, convolutions, words = (list[Tensor]() for _ in range(4))
+        muon = args.optimizer == "muon"
         for name, parameter in module.named_parameters():
             if parameter.ndim < 2 or any(word in name for word in ("bn", "ln", "bias", "logit_scale")):
                 plain.append(parameter)
+            elif muon and parameter.ndim == 4:
+                convolutions.append(parameter)
+            elif muon and "token_embedding" in name:
+                words.append(parameter)
             else:
                 decayed.append(parameter)
         groups: list[Json] = [{"params": plain, "weight_decay": 0.0}, {"params": decayed}]
-        return torch.optim.AdamW(groups, args.lr, (0.9, args.beta2), args.eps, args.weight_decay, fused=True)
+        if muon:
+            groups += [
+                {"params": convolutions, "muon": True, "scale": MUON_SCALE},
+                {"params": words, "scale": WORD_SCALE},
+            ]
+        optimizer = Muon if muon else torch.optim.AdamW
+        return optimizer(groups, args.lr, (0.9, args.beta2), args.eps, args.weight_decay, fused=True)
 
     def decayed_rate(self, step: int, steps: int, args: argparse.Namespace) -> float:
         """The learning rate after the warm-up."""
@@ -470,6 +572,12 @@ class Clip:
         """How a trained model is scored: from unnormalised image features to [n, classes]."""
         embeddings = class_embeddings(model, model_name, classes)
         return lambda features: F.normalize(features, dim=-1) @ embeddings.T
+
+    def scores(self, visual: Any, classify: Callable[[Tensor], Tensor], images: Tensor, domain: int) -> Tensor:
+        """[n, classes], for test images of one domain. `classify` is the classifier above."""
+        features = encode_image(visual, images)
+        with torch.autocast(images.device.type, enabled=False):
+            return classify(features)
 
 
 @objective("siglip")
@@ -509,6 +617,8 @@ class Supervised(Clip):
         return None
 
     def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
+        if args.optimizer == "muon":
+            return super().create_optimizer(module, args)
         return torch.optim.SGD(module.parameters(), args.lr, 0.9, weight_decay=args.weight_decay, nesterov=True)
 
     def decayed_rate(self, step: int, steps: int, args: argparse.Namespace) -> float:
@@ -816,6 +926,9 @@ def load_tensors(path: Path) -> Json:
                 f"{path} is a TorchScript archive, as OpenAI's own files are. That is a program, which is never run: "
                 "name its open_clip tag instead, or save its state_dict() with torch.save"
             )
+    with open(path, "rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise UserError(f"{path} is a Git LFS pointer, and not the file itself: fetch that with `git lfs pull`")
     try:
         if path.suffix == ".safetensors":
             return dict(open_clip.factory.load_state_dict(str(path)))
@@ -833,12 +946,12 @@ def digest(content: Any) -> str:
 
 
 def same_behaviour(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Of what a stage's `probe` gave under two versions of the code. A probe's numbers are in units of its tolerance."""
+    """Of what a stage's `probe` gave under two versions of the code. Its numbers are in units of its tolerance."""
     return len(a) == len(b) and np.allclose(a, b, rtol=0, atol=1)
 
 
 def is_current(path: Path, made_from: Json) -> bool:
-    """The rule for a result that is cheap to make again: it stands if it records just what it would be made from now."""
+    """The rule for a result that is cheap to make again: it stands if it records what it would be made from now."""
     recorded = read_json(path).get("made_from", {}) if path.exists() else {}
     if recorded.keys() != made_from.keys():
         return False
@@ -858,6 +971,109 @@ def lock(path: Path, wait: bool = False) -> Iterator[None]:
         except (BlockingIOError, PermissionError):
             raise UserError(f"another job is running, and holds {path}: wait for it, or stop it") from None
         yield
+
+
+# ---- Tables --------------------------------------------------------------------------------------------------------
+
+Lines = Iterator[tuple[str, str]]  # where each is, for messages, and its text
+
+
+def read_lines(path: Path) -> Lines:
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            where = f"{path}, line {number}"
+            try:
+                text = line.decode().removeprefix("\ufeff")
+            except UnicodeDecodeError:
+                raise UserError(f"{where}: not UTF-8; save it as UTF-8") from None
+            if number == 1 and "\r" in text.strip():
+                raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
+            yield where, text
+
+
+def find_columns(header: Iterable[str], columns: dict[str, Sequence[str]], where: str) -> dict[str, int]:
+    """Where each column is, by the first of its spellings that the header has."""
+    names, places = [name.strip(' "\r\n').lower() for name in header], {}
+    for column, spellings in columns.items():
+        if found := [name for name in spellings if name in names]:
+            if names.count(found[0]) > 1:
+                raise UserError(f"{where}: the header names {found[0]} twice")
+            places[column] = names.index(found[0])
+    return places
+
+
+def split_row(line: str, following: Lines, dialect: Json, key: int) -> list[str]:
+    """A row's fields. Quotes are CSV quoting if they close properly before the next row, and otherwise text.
+
+    The next row is known by its column `key`, which names an image, or stands between tabs.
+    """
+    delimiter = dialect["delimiter"]
+
+    def own_lines() -> Iterator[str]:
+        yield line
+        for _, text in following:
+            fields = text.split(delimiter)
+            name = fields[key].strip(' "\r\n') if len(fields) > max(1, key) else ""
+            if name and (delimiter == "\t" or Path(name).suffix.lower() in Image.registered_extensions()):
+                return
+            yield text
+
+    return next(csv.reader(own_lines(), strict=True, **dialect))
+
+
+def read_table(path: Path, columns: dict[str, Sequence[str]], needed: int) -> Iterator[tuple[str, Json]]:
+    """(where, column -> text) for each row of a CSV, TSV or JSON Lines file.
+
+    `columns` gives each one's spellings, in lower case. The first `needed` must be there. Whatever stands above the
+    header, such as a title or Excel's `sep=;`, is passed over.
+    """
+    lines, required = read_lines(path), list(columns)[:needed]
+    if path.suffix.lower() == ".jsonl":
+        for where, line in lines:
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+                values = ["" if value is None else str(value) for value in record.values()]
+            except (ValueError, AttributeError):
+                raise UserError(f"{where}: not a JSON object") from None
+            places = find_columns(record, columns, where)
+            if not places.keys() >= set(required):
+                raise UserError(f"{where}: each line must have {' and '.join(required)}")
+            yield where, {column: values[place] for column, place in places.items()}
+        return
+
+    # Lines are taken one by one, so that the rows follow on from the header.
+    tries = ((where, line, delimiter) for where, line in itertools.islice(lines, 20) for delimiter in "\t,;")
+    for where, line, delimiter in tries:
+        dialect: Json = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}  # as people type
+        header = next(csv.reader([line[: csv.field_size_limit()]], **dialect))
+        places = find_columns(header, columns, where)
+        if places.keys() >= set(required):
+            break
+    else:
+        raise UserError(
+            f"{path}: the header must name {' and '.join(required)}, separated by tabs, commas or semicolons"
+        )
+
+    while entry := next(lines, None):
+        where, line = entry
+        fields = line.rstrip("\r\n").split(delimiter)
+        if '"' in line:
+            lines, unread = itertools.tee(lines)  # to come back to, if the quotes turn out to be text
+            try:
+                fields = split_row(line, lines, dialect, places[required[0]])
+            except csv.Error:
+                lines = unread
+            del unread  # or it would keep every line from here on
+        if fields == header or not "".join(fields).strip():
+            continue
+        if len(fields) <= max(places.values()) or any(fields[len(header) :]):
+            raise UserError(
+                f"{where}: {len(fields)} fields where the header has {len(header)}. "
+                f"A field that holds {delimiter!r} or a line break must be in double quotes"
+            )
+        yield where, {column: fields[place] for column, place in places.items()}
 
 
 # ---- torchrun ----------------------------------------------------------------------------------------------------
@@ -1287,7 +1503,7 @@ def directions(prints: np.ndarray) -> Tensor:
 
 
 def find_copies(manifest: Manifest, rows: np.ndarray, data: Domains) -> tuple[dict[int, int], list[int]]:
-    """Which of these rows copy an image of another cell that may be withheld: a held-out class, in a non-natural domain.
+    """Which of these rows copy an image of another cell that may be withheld: a held-out class of a test domain.
 
     Returns each such row with the row of `data` that it is most like, and all the rows of `data` that are copied.
     The time is that of one matrix product, so it grows linearly with the rows.
@@ -1458,6 +1674,12 @@ def chunks(items: Any, size: int) -> list[Any]:
 # ---- Runs --------------------------------------------------------------------------------------------------------
 
 
+TRANSFORMERS = (
+    "is in the format of transformers, and not of open_clip. Give the same model's open_clip tag, such as "
+    "--model ViT-B-32-quickgelu with openai, or a repository or folder that has open_clip_config.json"
+)
+
+
 @dataclasses.dataclass
 class Run:
     """A finished training run, or an outside model and the folder that its results go to."""
@@ -1486,7 +1708,8 @@ class Run:
     @property
     def objective(self) -> Clip:
         """An outside model is scored as CLIP is."""
-        return find_objective("clip" if "pretrained" in self.config else self.config["args"]["objective"])
+        args = self.config["args"]
+        return find_objective("clip" if "pretrained" in self.config else args["objective"], args)
 
     def weights_digest(self) -> str:
         """A checkpoint is a zip file, whose index has a checksum of each tensor. So nothing large is read."""
@@ -1507,8 +1730,7 @@ class Run:
         else:
             # Starting weights may bring their own image tower and preprocessing.
             shape = {key: self.config["model_config"][key] for key in ("embed_dim", "vision_cfg") if self.init}
-            objective = self.config["args"]["objective"]
-            model = create_model(self.model_name, objective, self.config["outputs"], load_weights=False, **shape)
+            model = create_model(self.model_name, self.objective, self.config["outputs"], load_weights=False, **shape)
             load_weights(model, weights or self.folder / "model.pt")
             if self.init:
                 model.visual.preprocess_cfg = self.config["preprocess"]
@@ -1538,7 +1760,10 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         if isinstance(content.get(key), dict):
             content = content[key]
             break
-    weights = {key: value for key, value in content.items() if isinstance(value, Tensor)}
+    if any(str(key).startswith("vision_model.") for key in content):
+        raise UserError(f"{path} {TRANSFORMERS}")
+    sizes = ("input_resolution", "context_length", "vocab_size")  # which OpenAI's own state dicts hold as tensors
+    weights = {key: value for key, value in content.items() if isinstance(value, Tensor) and key not in sizes}
     return {re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", "")): value for key, value in weights.items()}
 
 
@@ -1558,6 +1783,11 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
 
     A file records neither its activation nor its preprocessing. `like` names a tag that has the same.
     """
+    if pretrained and Path(pretrained).is_dir():
+        raise UserError(
+            f"{pretrained} is a folder. Name the file of weights in it or, if it has open_clip_config.json, "
+            f"spell it local-dir:{pretrained} for --init or --model"
+        )
     quick, from_file = bool(model_config(name).get("quick_gelu")), Path(pretrained).is_file()
     twin = name.removesuffix("-quickgelu") if quick else f"{name}-quickgelu"
     tags, tag = open_clip.list_pretrained_tags_by_model(name), like if from_file else pretrained
@@ -1569,7 +1799,9 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
     if tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False) != quick:
         raise UserError(f"QuickGELU mismatch: the {tag} weights need --model {twin}")
     if from_file:
-        model = create_model(name, "siglip" if "logit_bias" in read_weights(Path(pretrained)) else "clip")
+        model = create_model(
+            name, find_objective("siglip" if "logit_bias" in read_weights(Path(pretrained)) else "clip")
+        )
         load_weights(model, Path(pretrained))
         usual = model.visual.preprocess_cfg
 

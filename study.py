@@ -41,6 +41,7 @@ PAPER: Table = {
     "SETUPS": "natural-only leave-out cg-low cg-high",
     "SEEDS": "0 1 2",
     "FOLDS": "1",
+    "FIRST_FOLD": "0",  # 1 leaves fold 0 out, to be tuned on
     "BUDGET": "",  # that of the runs in WORK; if there are none, `natural` without a base set and `paper` with one
     # Training. What is left empty takes 03_train.py's default, which is the paper's.
     "MODEL": "RN50",
@@ -59,6 +60,7 @@ PAPER: Table = {
     "OBJECTIVES": "siglip blip",
     "SUPERVISED_DOMAINS": lambda s: s.spelled(s.tests),
     "FEATURES_BASE": "cc12m",
+    "DOODLES": "quickdraw",  # the test domain of the experiment of that name
     "ALLOWS": "0.05 0.1 0.2 0.4 0.6 0.8",
     "SKETCH_ADDED_TO": "natural-only leave-out cg-high",
     "SKETCH_CLASSES": "165 99 82 33 16 3 1",
@@ -150,7 +152,34 @@ CUSTOM: Table = {
     "JOBS": "",
 }
 
-STUDIES = {"demo": DEMO, "paper": PAPER, "lite": LITE, "custom": CUSTOM}
+SMALL: Table = {  # a real study for a laptop, on `styles` or on a small dataset of one's own
+    **CUSTOM,
+    "WORK": "work/small",
+    "DOWNLOADS": "styles",
+    "DOMAINS_ROOT": lambda s: f"{s['DATA']}/styles",
+    "NATURAL": "photo",
+    "HELD_OUT": "apple,clock,cow,house,palm tree,rabbit,television,truck",
+    "DOMAINS": lambda s: "" if "DOMAINS_ROOT" in s.given else "clipart doodle icon photo",
+    "MOST_FOLDS": "5",
+    "ROWS": "4200 0",
+    "EXPERIMENTS": "main upper diversity allow features quickdraw",
+    "FOLDS": "5",
+    "MODEL": "Conv-tiny",
+    "EPOCHS": "5",
+    "BATCH": "64",
+    "LR": "3e-3",
+    "WARMUP": "30",
+    "FOCUS": lambda s: s.spelled([s["DOODLES"]]),
+    "DOODLES": lambda s: "doodle" if "doodle" in s.tests else s.tests[0],
+    "ALLOWS": "0.2",
+    "STUDY_TRAIN_FLAGS": "--precision fp32 --snapshot-every 0",
+    "FLAGS.embeddings": "--projection pca",
+    "FLAGS.sae": DEMO["FLAGS.sae"],
+    "FLAGS.cka": "--classes held-out",
+    "FLAGS.circuits": DEMO["FLAGS.circuits"],
+}
+
+STUDIES = {"demo": DEMO, "small": SMALL, "paper": PAPER, "lite": LITE, "custom": CUSTOM}
 
 # ---- Experiments -------------------------------------------------------------------------------------------------
 
@@ -205,7 +234,7 @@ def experiments(s: "Variables") -> dict[str, list[Grid]]:
         ],
         "features": [Grid(focus, [LEAVE_OUT, CG_HIGH], flags=f"--base {s['FEATURES_BASE']}", analyses=["sae"])],
         "quickdraw": [
-            Grid(["quickdraw"], [CG_HIGH], analyses=["embeddings"]),
-            Grid(["quickdraw"], [CG_HIGH], {"captions": "aligned"}, analyses=["embeddings", "cka", "circuits"]),
+            Grid([s["DOODLES"]], [CG_HIGH], analyses=["embeddings"]),
+            Grid([s["DOODLES"]], [CG_HIGH], {"captions": "aligned"}, analyses=["embeddings", "cka", "circuits"]),
         ],
     }

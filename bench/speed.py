@@ -38,8 +38,9 @@ from torchvision import transforms
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-import common  # noqa: E402
 from doctor import photo  # noqa: E402
+
+import common  # noqa: E402
 
 train, evaluate, analyze = map(importlib.import_module, ("03_train", "04_eval", "05_analyze"))
 

@@ -21,7 +21,8 @@ from clipstudy import SCRIPTS, child
 from clipstudy.variables import Variables
 from results import Row
 
-SMALL_MODELS = ("RN-tiny", "ViT-tiny", "Swin-micro")  # they gain little from threads, and leave most of a GPU idle
+# They gain little from threads, and leave most of a GPU idle.
+SMALL_MODELS = ("Conv-tiny", "RN-tiny", "ViT-tiny", "Swin-micro")
 SMALL_RUN_BYTES = 1.5e9
 SMALL_RUNS_A_GPU = 4
 
@@ -133,7 +134,7 @@ class Machine:
         return not job.process.exitcode
 
     def run(self, *chains: Sequence[Step]) -> bool:
-        """True if every step succeeded. A failed analysis stops nothing; after any other failure no new chain starts."""
+        """True if all went well. A failed analysis stops nothing; after any other failure no new chain starts."""
         waiting, running = collections.deque(filter(None, chains)), dict[int, Running]()
         began, total, all_well = time.monotonic(), len(waiting), True
         try:

@@ -1,4 +1,4 @@
-"""From the tables of study.py to the plan: a row for each run, with the flags that train it. WORK/plan.json stores it."""
+"""From study.py's tables to the plan: a row for each run, with the flags that train it. WORK/plan.json stores it."""
 
 import argparse
 import contextlib
@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import open_clip
 import torch
 
 import common
@@ -94,10 +93,10 @@ def variant_name(own: Flags, settings: Json, usual: Json) -> str:
 
 
 def can_analyze(analysis: str, settings: Json) -> bool:
-    """CKA and circuits take apart open_clip's own towers. The SAE and circuits need a text tower."""
+    """CKA and circuits take apart open_clip's own towers and Conv-tiny. The SAE and circuits need a text tower."""
     if analysis in ("cka", "circuits"):
-        vision = open_clip.get_model_config(settings["model"]) or {}
-        if "timm_model_name" in vision.get("vision_cfg", {}) or train.timm_tower(settings["init"]):
+        vision = common.model_config(settings["model"]).get("vision_cfg", {})
+        if vision.get("timm_model_name") not in (None, "conv_tiny") or train.timm_tower(settings["init"]):
             return False
     return analysis not in ("sae", "circuits") or "tokens" in common.find_objective(settings["objective"]).targets
 
@@ -107,15 +106,15 @@ def can_analyze(analysis: str, settings: Json) -> bool:
 
 def replicates(s: Variables, grid: study.Grid, base: str) -> list[tuple[int, int]]:
     """(fold, seed) for each repeat of a run."""
-    folds, named = s.count("FOLDS"), "SEEDS" in s.given
-    if folds >= results.REPLICATES and not named:
-        return [(fold, fold) for fold in range(folds)]
+    folds, named = s.folds, "SEEDS" in s.given
+    if len(folds) >= results.REPLICATES and not named:
+        return [(fold, fold) for fold in folds]
     seeds = list(range(results.REPLICATES)) if grid.for_verdicts and not named else s.numbers("SEEDS", int, 0)
     if not seeds:
         raise UserError("SEEDS needs a seed at least")
     if base in s.words("WEB_BASES") and base != s["BASE"] and not grid.recipe:
         seeds = seeds[:1]  # as in the paper: these runs are the longest
-    return list(itertools.product(range(folds), seeds))
+    return list(itertools.product(folds, seeds))
 
 
 @functools.cache
@@ -243,13 +242,11 @@ def describe_missing(s: Variables, rows: Sequence[Row]) -> str:
             needed_by.setdefault(path, []).append(row.experiment)
     possible = {row.experiment for row in rows}.difference(*needed_by.values())
     lines = [f"{path}, for {results.listed(names, 20)}" for path, names in needed_by.items()]
+    if not lines:
+        return ""
     return (
-        ""
-        if not lines
-        else (
-            f"datasets are missing (see docs/datasets.md; `make data` downloads the public ones):{common.listing(lines)}\n"
-            f"Experiments that can run without them: {' '.join(sorted(possible)) or 'none'}"
-        )
+        f"datasets are missing (see docs/datasets.md; `make data` gets the public ones):{common.listing(lines)}\n"
+        f"Experiments that can run without them: {' '.join(sorted(possible)) or 'none'}"
     )
 
 
@@ -259,13 +256,13 @@ def describe_missing(s: Variables, rows: Sequence[Row]) -> str:
 def store(s: Variables, rows: Sequence[Row], asked: Sequence[str]) -> None:
     """These rows join those of earlier commands, unless those were about other settings, another budget or folds."""
     settings = settings_of(study_flags(s, s["OBJECTIVE"]))
-    about = {"settings": settings, "budget": budget(s), "folds": s.count("FOLDS")}
+    about = {"settings": settings, "budget": budget(s), "folds": list(s.folds)}
     stored = results.read_json(s.work / "plan.json")
     earlier = [Row(**row) for row in stored.get("rows", ())] if about.items() <= stored.items() else []
     if "rows" not in stored and not s["BUDGET"]:  # the folder's runs, if any, were made by hand or have format 1
         derived = results.Study(s.work).plan
         for row in derived.rows if settings.items() <= derived.settings.items() else ():
-            if row.experiment in study.experiments(s) and row.fold < s.count("FOLDS"):
+            if row.experiment in study.experiments(s) and row.fold in s.folds:
                 earlier.append(row._replace(settings=settings) if row.settings == derived.settings else row)
 
     # Asking for an experiment again forgets its earlier runs that were never trained, and any earlier comparison.

@@ -47,6 +47,12 @@ def get_data(s: Variables) -> None:
     must(s, Step("00_get_data.py", [*s.words("DOWNLOADS"), "--out", s["DATA"]], "data", title))
 
 
+def get_own_data(s: Variables) -> None:
+    """A study whose data are all public gets them when they are first needed."""
+    if s.name in ("demo", "small", "lite") and not ("DOMAINS_ROOT" in s.given or Path(s["DOMAINS_ROOT"]).exists()):
+        get_data(s)
+
+
 def build_manifest(s: Variables, name: str, command: Sequence[str | Path]) -> None:
     flags = [*command, *s.flags("BUILD_FLAGS"), "--work", s.work]
     must(s, Step("01_build_captions.py", flags, f"manifests-{name}", f"reading {name}; details are in {s.work}/logs/"))
@@ -75,7 +81,7 @@ def make_splits(s: Variables, rows: Sequence[Row]) -> bool:
     columns = ["domains", *(field.name for field in common.MIXTURE_OPTIONS)]
     with tempfile.TemporaryDirectory() as folder:
         steps = []
-        for fold in range(s.count("FOLDS")):
+        for fold in s.folds:
             mixtures = {row.mixture: plan.parse(row.flags) for row in rows if row.fold == fold}
             table = Path(folder, f"{fold}.tsv")
             with open(table, "w", encoding="utf-8", newline="") as file:
@@ -166,8 +172,7 @@ def prepare(s: Variables, names: Sequence[str], skip_missing: bool = False) -> t
     """Phases 1 and 2, for these experiments."""
     if s["DOMAINS"]:  # a mistake, or a missing dataset, should not come to light after hours of reading images
         rows = plan.rows_of(s, names)
-        if s.name in ("demo", "lite") and not Path(s["DOMAINS_ROOT"]).exists():
-            get_data(s)
+        get_own_data(s)
         if (missing := plan.describe_missing(s, rows)) and not skip_missing:
             raise UserError(f"nothing was started, as {missing}")
     s = read_domains(s)
@@ -188,7 +193,7 @@ def run_experiments(s: Variables, goals: Sequence[str]) -> None:
     s, rows = prepare(s, list(dict.fromkeys(names)))
     for goal in set(goals) - {"reproduce", *(row.experiment for row in rows)}:
         raise UserError(f"{goal} has no runs with these domains and variables: see docs/make.md")
-    folds = [common.Domains(s.work, fold=fold) for fold in range(s.count("FOLDS"))]
+    folds = {fold: common.Domains(s.work, fold=fold) for fold in s.folds}
     chains = [chain_of(s, row, folds[row.fold]) for row in plan.by_run(rows)]
     plan.store(s, rows, names)
     all_well = Machine(s, rows).run(*chains)
@@ -199,8 +204,7 @@ def run_experiments(s: Variables, goals: Sequence[str]) -> None:
 
 def inspect(s: Variables) -> None:
     """The report of the dataset, with the mixtures of `main`. The page is wanted most if they cannot be made."""
-    if s.name in ("demo", "lite") and not Path(s["DOMAINS_ROOT"]).exists():
-        get_data(s)
+    get_own_data(s)
     s = read_domains(s)
     possible = make_splits(s, plan.rows_of(s, ["main"]))
     report(s, "--data-only")

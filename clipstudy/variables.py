@@ -67,6 +67,11 @@ class Variables:
             raise UserError(f'{name} takes one number, not "{self[name]}"')
         return max(1, int(first))
 
+    @property
+    def folds(self) -> range:
+        (first,) = self.numbers("FIRST_FOLD", int, 0, self.count("FOLDS") - 1)[:1] or [0]
+        return range(first, self.count("FOLDS"))
+
     def setups(self, name: str) -> list[str]:
         return list(map(results.setup_named, self.words(name)))
 

@@ -9,7 +9,27 @@ for name in ("MAKEFLAGS", "MAKELEVEL", "MFLAGS"):
     os.environ.pop(name, None)
 
 import helpers  # noqa: E402
+import planted  # noqa: E402
 import pytest  # noqa: E402
+
+import common  # noqa: E402
+
+common.PROMPTS = common.PROMPTS[:2]  # scoring all 86 would be most of a tiny run's time
+
+
+@pytest.fixture(scope="session")
+def usual_behaviour():
+    args = helpers.STAGES[3].parse_args(list(map(str, helpers.TRAIN)))
+    helpers.STAGES[3].resolve_settings(args, None, common.torch.device("cpu"))
+    return helpers.STAGES[3].probe(vars(args))
+
+
+@pytest.fixture(autouse=True)
+def quick_probe(request, monkeypatch):
+    """The probe trains too. That takes time, and would spring the faults that tests plant in a step."""
+    if "real_probe" not in request.keywords and hasattr(helpers.STAGES[3], "probe"):
+        numbers = request.getfixturevalue("usual_behaviour")
+        monkeypatch.setattr(helpers.STAGES[3], "probe", lambda settings: numbers)
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +65,63 @@ def finished(prepared, tmp_path_factory):
 def run(finished, work):
     """A trained run in `work`."""
     return shutil.copytree(finished, work / "runs" / helpers.RUN)
+
+
+@pytest.fixture(scope="session")
+def noise(tmp_path_factory):
+    return planted.draw_dataset(tmp_path_factory.mktemp("noise"))
+
+
+@pytest.fixture
+def bed(noise, tmp_path):
+    """A work folder to plant results in: three domains, eight classes, and 50 test images a cell."""
+    return shutil.copytree(noise, tmp_path / "work")
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch, capsys):
+    """make(*words) -> Outcome, in an empty folder. The runner and its stages are run in this process."""
+    from clipstudy import machine, runner
+
+    monkeypatch.chdir(tmp_path)
+    ran = []
+
+    def run_here(self, *chains):
+        all_well = True
+        for step in (step for chain in chains for step in chain):
+            ran.append(int(step.script[:2]))
+            try:
+                helpers.stage(ran[-1], *step.flags)
+            except SystemExit as stop:
+                print(stop)
+                all_well = False
+                if ran[-1] != 5:
+                    break
+        return all_well
+
+    def make(*words):
+        ran.clear()
+        runner.probe.cache_clear()
+        capsys.readouterr()
+        try:
+            common.run(lambda: runner.make(list(map(str, words))))
+            failure = None
+        except SystemExit as stop:
+            failure = str(stop)
+        return helpers.Outcome(failure, "".join(capsys.readouterr()) + (failure or ""), list(ran))
+
+    monkeypatch.setattr(machine.Machine, "run", run_here)
+    return make
+
+
+@pytest.fixture
+def small(world):
+    """The variables of a study with one run a seed, in work/."""
+    variables = (
+        "STUDY=custom WORK=work NATURAL=photo TEST_DOMAINS=sketch SETUPS=cg-high MODEL=RN-tiny EPOCHS=1 BATCH=24"
+    )
+    flags = "TRAIN_FLAGS=--snapshot-every 0 --precision fp32"
+    return [*variables.split(), "WARMUP=1", f"DOMAINS_ROOT={world / 'tree'}", f"HELD_OUT={helpers.HELD_OUT}", flags]
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Small datasets, and ways to run a stage: in this process, in a fork, or as several ranks."""
 
 import contextlib
+import csv
 import hashlib
 import importlib
 import io
@@ -12,6 +13,7 @@ import socket
 import sys
 import tarfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -28,6 +30,18 @@ MIXTURE = ["--domains", "all", "--test-domain", "sketch"]
 TINY = ["--model", "RN-tiny", "--epochs", 2, "--batch-size", 16, "--micro-batch", 8, "--warmup", 2]
 TRAIN = ["--base", "web", *MIXTURE, *TINY, "--precision", "fp32"]
 RUN = "RN-tiny_clip_web_all_test-sketch_seed0"  # 100 rows: 6 steps an epoch
+ALL_PROMPTS = common.PROMPTS
+
+
+class Outcome(NamedTuple):
+    failure: str | None
+    output: str
+    stages: list[int]  # that ran
+
+
+def table(work, name):
+    """One of the report's."""
+    return list(csv.DictReader(Path(work, "report/tables", f"{name}.csv").read_text("utf-8-sig").splitlines()))
 
 
 def reference(name):

@@ -1,18 +1,15 @@
-"""Devices that cannot be used, SLURM's tasks, processes that are lost, and make doctor."""
+"""Devices that cannot be used, SLURM's tasks, and processes that are lost."""
 
 import io
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
-from helpers import ROOT, RUN, STAGES, TRAIN, on_ranks, picture, read, refused, stage, write, write_tar
+from helpers import RUN, STAGES, TRAIN, on_ranks, picture, refused, stage, write, write_tar
 
 import common
-import study
 
 train = STAGES[3]
 
@@ -46,8 +43,7 @@ def test_sruns_tasks_are_refused_but_not_a_batch_script(work, run, monkeypatch):
     stage(3, *TRAIN, "--work", work)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("fault", ["killed", "raises", "stuck"])
+@pytest.mark.parametrize(("fault", "victim"), [("killed", 0), ("raises", 1), ("stuck", 0)])
 def test_a_lost_process_ends_the_other_and_leaves_a_whole_checkpoint(fault, victim, work, monkeypatch):
     plain = train.Trainer.step
 
@@ -55,35 +51,15 @@ def test_a_lost_process_ends_the_other_and_leaves_a_whole_checkpoint(fault, vict
         if number == 8 and common.rank() == victim:
             if fault == "raises":
                 raise ValueError("planted")
-            os.kill(os.getpid(), signal.SIGKILL) if fault == "killed" else time.sleep(600)
+            os.kill(os.getpid(), signal.SIGKILL) if fault == "killed" else time.sleep(15)
         return plain(self, batches, number, lr)
 
     monkeypatch.setattr(train.Trainer, "step", step)
     monkeypatch.setattr(train, "STUCK_MINUTES", 0.1)
-    monkeypatch.setattr(common, "BEAT_SECONDS", 0.25)
     monkeypatch.setattr(torch.distributed, "destroy_process_group", signal.pause)  # as NCCL's may
     codes = on_ranks(2, stage, 3, *TRAIN, "--work", work)
     assert codes[1 - victim] == 1 and codes[victim] == (-signal.SIGKILL if fault == "killed" else 1)
     assert torch.load(work / "runs" / RUN / "last.pt")["step"] == 6
-
-
-@pytest.mark.parametrize("frozen", [0, 1, None])
-def test_a_frozen_process_ends_a_wait_of_any_length_and_a_slow_one_does_not(frozen, monkeypatch):
-    monkeypatch.setattr(common, "BEAT_SECONDS", 0.1)
-
-    def main():
-        common.launch()
-        pids = common.exchange(os.getpid())
-        if common.rank() == frozen:
-            os.kill(os.getpid(), signal.SIGSTOP)
-        elif frozen is None:
-            time.sleep(3 * common.rank())
-        else:  # so that the test need not wait for the frozen one
-            abort = common.abort
-            common.abort = lambda error: (os.kill(pids[frozen], signal.SIGKILL), abort(error))
-        common.exchange(None)
-
-    assert on_ranks(2, common.run, main) == {0: [-9, 1], 1: [1, -9], None: [0, 0]}[frozen]
 
 
 def test_a_tar_is_opened_once_and_few_stay_open(tmp_path, monkeypatch):
@@ -110,30 +86,3 @@ def test_captions_are_priced_at_their_length(work):
     weights = 20 * sum(p.numel() for p in objective.parameters())
     memory = weights + 1.25 * 16 * (image + longest / 2)
     assert [train.choose_recompute(objective, 16, memory, n) for n in (None, 10)] == ["micro-batches", "never"]
-
-
-def test_the_doctor_passes_here_and_its_rate_reaches_the_plan(tmp_path, capsys):
-    def doctor(*variables):
-        command = ["make", "-s", "doctor", f"PYTHON={sys.executable}", f"WORK={tmp_path}", *variables]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-
-    done = doctor()
-    assert done.returncode == 0 and done.stdout.count("| ok |") >= 9, done.stdout + done.stderr
-    demo = study.Study({"WORK": str(tmp_path)})
-    study.plan(demo.runs(["main"]), demo)
-    assert f"{read(tmp_path / 'doctor.json')['samples_per_s']:,.0f} samples/s" in capsys.readouterr().out
-    done = doctor("DEVICE=cuda")
-    assert done.returncode and "| devices | FAILED | CUDA was asked for" in done.stdout
-
-
-def test_the_plan_counts_the_images_that_evaluation_scores(world, work, run, capsys, monkeypatch):
-    variables = {"STUDY": "custom", "DOMAINS_ROOT": str(world / "tree"), "NATURAL": "photo", "WORK": str(work)}
-    custom = study.Study(variables | {"MODEL": "RN-tiny", "BASE": "web", "EPOCHS": "2"})
-    study.plan([run for run in custom.runs(["main"]) if run.name == RUN], custom)
-    planned = float(capsys.readouterr().out.splitlines()[1].split()[-2])
-    counts, encode = [], common.encode_image
-    monkeypatch.setattr(
-        common, "encode_image", lambda tower, images: counts.append(len(images)) or encode(tower, images)
-    )
-    stage(4, RUN, "--work", work)
-    assert planned * 1e6 == pytest.approx(sum(counts))

@@ -4,7 +4,7 @@ import numpy as np
 import open_clip
 import pytest
 import torch
-from helpers import STAGES, TRAIN, domains_args, picture, read, refused, stage, weights, write
+from helpers import STAGES, TRAIN, domains_args, forked, picture, read, refused, stage, table, weights, write
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn import metrics
@@ -42,6 +42,15 @@ def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
     assert sketch["balanced_top1_among_held_out"] == pytest.approx(np.mean(found["among_held_out"][held] == labels))
     assert [point["epoch"] for point in scores["epochs"]] == [0, 1, 2]
 
+    # The withheld cells' training images are scored too, and no others.
+    assert sorted([*found["rest_row"], *found["row"][held]]) == data.held_out_rows("sketch").tolist()
+    rest = torch.stack([transform(data.image(row)) for row in found["rest_row"]])
+    with torch.no_grad():
+        right = (model.encode_image(rest) @ classifier).argmax(1).numpy() == found["rest_label"]
+    whole = (right.sum() + np.sum(found["top5"][held, 0] == labels)) / 40
+    assert scores["domains"]["sketch"]["held_out_whole"]["balanced_top1"] == pytest.approx(whole)
+    assert results.Study(work).score(results.Study(work).setup("CG high")).estimate.value == pytest.approx(100 * whole)
+
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_area_equals_a_naive_sweep(seed):
@@ -60,29 +69,28 @@ def test_the_area_equals_a_naive_sweep(seed):
 
     for bias in (0, 2):  # which moves a model along its curve
         chosen = STAGES[4].choose(torch.tensor(logits + bias * held_out), torch.tensor(held_out))
-        predictions, best_seen, margins = (part.numpy() for part in chosen)
-        right = np.where(held_out[labels], predictions[:, -1], best_seen) == labels
-        assert STAGES[4].ausuc(labels, held_out[labels], right, margins) == pytest.approx(naive(logits), abs=1e-6)
+        found = {key: values.numpy() for key, values in chosen.items()} | {"label": labels}
+        area = STAGES[4].group_metrics(found, held_out, list("abcdefg"))["ausuc"]
+        assert area == pytest.approx(naive(logits), abs=1e-6)
 
 
 def test_a_run_scored_without_margins_reports_and_gains_them(work, run):
     stage(4, run, "--final-only", "--work", work)
-    scores, arrays = read(run / "eval.json"), dict(np.load(run / "predictions.npz"))
+    scores, arrays = read(run / "eval.json"), np.load(run / "predictions.npz")
     area = scores["domains"]["sketch"]["ausuc"]
-    del scores["chance"], arrays["margin"], arrays["among_seen"]
+    del scores["chance"], scores["made_from"], scores["domains"]["sketch"]["held_out_whole"]
     for domain in scores["domains"].values():
         del domain["ausuc"]
     common.write_json(run / "eval.json", scores)
-    np.savez(run / "predictions.npz", **arrays)
+    np.savez(
+        run / "predictions.npz", **{key: arrays[key] for key in ("row", "domain", "label", "top5", "among_held_out")}
+    )
     stage(6, "--work", work)
-    assert "area" not in (work / "report/tables/failures.csv").read_text()
+    assert table(work, "main")[0]["area"] == "" and "the test split of" in (work / "report/index.html").read_text()
 
     stage(4, run, "--final-only", "--work", work)
     stage(6, "--work", work)
-    assert f",{round(100 * area, 6)}," in (work / "report/tables/failures.csv").read_text()
-    study = results.Study(work)
-    seen, held_out = results.curve(study, study.results[0], "sketch")
-    assert np.trapezoid(seen, held_out) / 100**2 == pytest.approx(area, abs=1e-6)
+    assert float(table(work, "main")[0]["area"]) == pytest.approx(100 * area, abs=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -134,8 +142,8 @@ def test_imagenet_is_scored_by_index(work, run, tmp_path, monkeypatch):
 def test_unfinished_runs_and_other_test_sets_are_refused(work, run, world):
     assert "name a RUN" in refused(4, "--work", work)
     assert "name a folder that 03_train.py wrote" in refused(4, "nothing", "--work", work)
-    stage(1, *domains_args(world / "tree", work), "--held-out", "heart")
-    assert "other data or held-out classes" in refused(4, run, "--work", work)
+    stage(1, *domains_args(world / "tree", work / "other"), "--held-out", "heart")
+    assert "other data or held-out classes" in refused(4, run, "--work", work / "other")
     (run / "model.pt").unlink()
     assert "has not finished" in refused(4, run, "--work", work)
 
@@ -182,3 +190,10 @@ def test_a_file_can_borrow_a_tags_preprocessing(run, monkeypatch, capsys):
     assert "If these weights are halves, pass --like" in capsys.readouterr().err
     found = common.load_outside("RN-tiny", str(run / "model.pt"), "halves").visual.preprocess_cfg
     assert (found["mean"], found["resize_mode"], found["size"]) == ((0.5, 0.5, 0.5), "squash", (32, 32))
+
+
+def test_a_fault_ends_the_stage_while_its_loaders_are_running(work, run, monkeypatch):
+    monkeypatch.setattr(STAGES[4], "choose", lambda *_: 1 / 0)
+    with forked(stage, 4, run, "--workers", 2, "--batch-size", 2, "--work", work) as process:
+        process.join(120)
+        assert process.exitcode == 1

@@ -1,18 +1,16 @@
 """The wheel, and single stages, away from the checkout."""
 
 import ast
-import itertools
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, RUN, SCRIPTS, TRAIN, read, stage
+from helpers import ROOT, RUN, SCRIPTS, TRAIN, table
 
 
-def test_the_wheel_runs_stages_torchrun_and_make_in_any_folder(work, tmp_path):
+def test_the_wheel_runs_a_stage_and_a_study_in_any_folder(work, small, tmp_path):
     site = tmp_path / "site packages"
     install = ["pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, ROOT]
     subprocess.run([sys.executable, "-m", *install], check=True)
@@ -21,16 +19,12 @@ def test_the_wheel_runs_stages_torchrun_and_make_in_any_folder(work, tmp_path):
         options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "timeout": 600}
         return subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", 2]
-    call(*torchrun, "-m", "clipstudy", "train", *TRAIN)
-    assert read(work / "runs" / RUN / "config.json")["hardware"]["processes"] == 2
-    stage(4, RUN, "--final-only", "--work", work)
-    call(site / "bin" / "clipstudy", "report", "WORK=work")
-    assert "CG high" in (work / "report" / "tables" / "main.csv").read_text()
-    commands = call(site / "bin" / "clipstudy", "quick", "-n")
-    words = shlex.split(commands)
-    assert list(itertools.pairwise(words)).count((sys.executable, f"{site}/clipstudy/scripts/03_train.py")) == 12
-    assert ".venv " not in commands
+    call(sys.executable, "-m", "clipstudy", "train", *TRAIN)
+    assert (work / "runs" / RUN / "model.pt").exists()
+    assert call(site / "bin" / "clipstudy", "quick", *small, "WORK=made", "SEEDS=0").endswith(
+        "made/report/index.html\n"
+    )
+    assert str(site) in (tmp_path / "made/logs/report.log").read_text() and table(tmp_path / "made", "main")
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, ROOT / "common.py"], ids=lambda path: path.name)

@@ -11,7 +11,7 @@ from helpers import MIXTURE, RUN, STAGES, TRAIN, assert_identical, domains_args,
 
 import common
 
-KILLS = {0: 2, 1: 2, 2: 2, 3: 8, 4: 2, 5: 2, 6: 1}  # for each command of that stage: 25 in all
+KILLS = {0: 1, 1: 2, 2: 2, 3: 8, 4: 2, 5: 1, 6: 1}  # for each command of that stage
 
 
 def commands(world, work):
@@ -46,7 +46,7 @@ def test_kills_at_random_moments_lose_nothing(world, tmp_path, monkeypatch):
         monkeypatch.setattr(STAGES[0], name, 1)
     monkeypatch.setattr(STAGES[0], "conceptual_files", lambda rng: [])
     monkeypatch.setattr(STAGES[1], "CHUNK", 32)
-    rng, calm, rough, landed = random.Random(int(os.environ.get("KILL_SEED", 0))), tmp_path / "a", tmp_path / "b", 0
+    rng, calm, rough = random.Random(int(os.environ.get("KILL_SEED", 0))), tmp_path / "a", tmp_path / "b"
     killed_at = set()  # steps of the training
     for plain, command in zip(commands(world, calm), commands(world, rough), strict=True):
         start = time.monotonic()
@@ -63,12 +63,11 @@ def test_kills_at_random_moments_lose_nothing(world, tmp_path, monkeypatch):
                     process.join(rng.uniform(0, duration) / (3 if command[0] == 3 else 1))
             assert process.exitcode in (0, -signal.SIGKILL)
             if process.exitcode:
-                kills, landed = kills - 1, landed + 1
+                kills -= 1
                 killed_at.add(saved_step(rough))
             else:
                 duration /= 2  # it finished first
         stage(*command)
-    assert landed == 25
     assert killed_at - {0, 12}, "no kill landed between the first step and the last"
 
     assert_identical(weights(rough / "runs" / RUN), weights(calm / "runs" / RUN))

@@ -1,138 +1,123 @@
-"""How Make shares the machine: warm processes, runs at a time, and GPUs."""
+"""Make itself, and how the runner shares the machine: warm processes, runs at a time, GPUs, and kills."""
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from helpers import HELD_OUT, ROOT, assert_identical, read, stage, weights, write
+from helpers import ROOT, assert_identical, read, stage, weights, write
 
-import steps
-import study
-import warm
+import common
+import results
+from clipstudy import machine, plan
+from clipstudy.variables import Variables
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="warm processes are for Linux")
-LIGHT_SERVER = f"import sys; sys.path.append({str(ROOT)!r}); import warm; warm.LIBRARIES = (); warm.main()"
-
-
-@linux
-def test_a_warm_job_behaves_as_a_script_and_leaves_nothing_to_the_next(tmp_path):
-    name = os.urandom(8).hex()
-
-    def start(code, *arguments, **environment):
-        script = write(tmp_path / "script.py", f"import os, signal, sys, time\n{code}")
-        return warm.start(name, [sys.executable], [str(script), *arguments], environment)
-
-    def outcome(job):
-        with job:
-            output = job.stdout.read()
-        return job.returncode, output
-
-    write(tmp_path / "beside.py", "")
-    code = "import beside; print('torch' in sys.modules, __name__, sys.argv[1:], os.environ['X']); sys.left = 1"
-    assert outcome(start(code, "a b", X="é")) == (0, "True __main__ ['a b'] é\n")
-    code = "print(hasattr(sys, 'left'), 'X' in os.environ, {'beside', 'common'} & set(sys.modules))"
-    assert outcome(start(code)) == (0, "False False set()\n")
-    assert outcome(start("sys.exit('error: no')")) == (1, "error: no\n")
-    assert "ZeroDivisionError" in outcome(start("1 / 0"))[1]
-    assert outcome(start("os.kill(os.getpid(), signal.SIGKILL)")) == (-signal.SIGKILL, "")
-    job = start("signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)); print(flush=True); time.sleep(60)")
-    job.stdout.readline()
-    job.terminate()
-    assert outcome(job) == (143, "")
+MAKE = ["make", "-s", "-f", ROOT / "Makefile"]
 
 
-@linux
-def test_a_server_that_cannot_start_is_done_without(tmp_path):
-    assert warm.start(os.urandom(8).hex(), ["false"], ["script.py"], {}) is None
+def test_variables_reach_the_runner_as_they_were_typed(tmp_path):
+    shim = write(tmp_path / "python", '#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    shim.chmod(0o755)
+    typed = ["HELD_OUT=it's $x$,50%_a,<b> `id`;=1+1 #", "TEST_DOMAINS=Line $(art", "FLAGS.sae=--epochs 1"]
+    done = subprocess.run([*MAKE, "-j3", "main", "upper", *typed, f"PYTHON={shim}"], capture_output=True, text=True)
+    lines = done.stdout.splitlines()
+    assert lines[:5] == ["-m", "clipstudy", "make", "main", "upper"] and sorted(lines[5:]) == sorted(typed)
 
 
-@linux
-def test_a_launchers_variables_reach_its_own_warm_jobs_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(warm, "__file__", str(write(tmp_path / "server.py", LIGHT_SERVER)))
-    script = write(tmp_path / "script.py", "import os; print(os.environ.get('X'))")
-    machine = steps.Machine(1, [], os.urandom(8).hex())
-    for prefix, expected in (("X=1", "1"), ("", "None"), ("X=2", "2")):
-        with machine.start(prefix, [sys.executable, str(script)], {}) as job:
-            assert isinstance(job, warm.Job) and job.stdout.read().strip() == expected
+def processes_in(folder):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            found += [process.name] if (process / "cwd").resolve() == folder else []
+    return found
 
 
-@linux
-def test_a_study_that_is_killed_goes_on_to_the_weights_of_lone_scripts(world, tmp_path):
-    variables = f"STUDY=custom WORK=work DOMAINS_ROOT={world}/tree NATURAL=photo TEST_DOMAINS=sketch SETUPS=cg-high"
-    variables += " MODEL=RN-tiny EPOCHS=3 BATCH=16 WARMUP=2"
-    command = ["make", "-f", ROOT / "Makefile", "quick", f"PYTHON={sys.executable}", f"HELD_OUT={HELD_OUT}"]
-    command += [*variables.split(), "TRAIN_FLAGS=--precision fp32 --snapshot-every 0"]
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_killing_make_leaves_no_trainer_and_the_study_goes_on_to_the_weights_of_lone_scripts(small, tmp_path):
+    command = [*MAKE, "quick", f"PYTHON={sys.executable}", *small, "SEEDS=0,1", "EPOCHS=12"]
     work = tmp_path / "work"
-    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as make:
+    with subprocess.Popen(command, cwd=tmp_path) as make:
         while make.poll() is None and not [*work.glob("runs/*/last.pt")]:
             time.sleep(0.01)
-        os.killpg(make.pid, signal.SIGKILL)
-    assert len([*work.glob("runs/*/model.pt")]) < 3
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=600)
+        make.kill()
+    deadline = time.monotonic() + 60
+    while processes_in(tmp_path):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert not [*work.glob("runs/*/eval.json")]
 
-    flags = "--base none --domains all --test-domain sketch --model RN-tiny --epochs 3 --batch-size 16 --warmup 2"
-    for seed in range(3):
-        run, alone = work / f"runs/RN-tiny_clip_none_all_test-sketch_seed{seed}", tmp_path / f"alone{seed}"
-        stage(3, *flags.split(), "--precision", "fp32", "--seed", seed, "--work", work, "--out", alone)
-        assert_identical(weights(run), weights(alone))
-        assert read(run / "config.json")["hardware"]["threads"] == 1
+    done = subprocess.run([*command, "LAUNCH_ONE=X=1"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and done.stdout.count("held-out, ") == 2, done.stderr
+    row = results.Study(work).plan.rows[0]
+    stage(3, *row.flags, "--work", work, "--out", tmp_path / "alone")
+    assert_identical(weights(work / "runs" / row.run), weights(tmp_path / "alone"))
+    assert read(work / "runs" / row.run / "config.json")["hardware"]["threads"] == 1
+
+
+def test_the_doctor_runs_the_stages_and_its_rate_reaches_the_plan(make):
+    outcome = make("doctor", "WORK=work")
+    assert not outcome.failure and set(outcome.stages) == {1, 2, 3, 4, 5, 6} and outcome.stages.count(3) == 5
+    assert f"{read(Path('work/doctor.json'))['samples_per_s']:,.0f} samples/s" in make("plan", "WORK=work").output
+    assert "no NVIDIA GPU is visible" in make("doctor", "WORK=work", "DEVICE=cuda").output
+
+
+def machine_for(variables, monkeypatch):
+    monkeypatch.setattr(machine, "SMALL_RUN_BYTES", 1)
+    s = Variables(dict(word.split("=", 1) for word in ["STUDY=lite", "SEEDS=0", "SETUPS=cg-low", *variables.split()]))
+    return machine.Machine(s, plan.rows_of(s, s.words("EXPERIMENTS")[:1]))
 
 
 @pytest.mark.parametrize(
-    ("gpus", "variables", "jobs", "threads"),
+    ("gpus", "mode", "variables", "jobs", "threads"),
     [
-        (0, "MODEL=RN-tiny", "16", 1),
-        (0, "MODEL=RN-tiny JOBS=2", "2", 8),
-        (0, "MODEL=RN-tiny JOBS=1", "1", None),
-        (0, "MODEL=RN-tiny EXPERIMENTS=towers", "1", None),
-        (0, "MODEL=RN50", "1", None),
-        (2, "MODEL=RN-tiny", "8", 1),
-        (8, "MODEL=RN50", "8", 2),
-        (8, "MODEL=RN50 GPUS=4", "2", 8),
-        (8, "MODEL=RN-tiny LAUNCH=srun", "", None),
-        (8, "STUDY=paper", "", None),
+        (0, "", "MODEL=RN-tiny", 16, 1),
+        (0, "", "MODEL=RN-tiny JOBS=2", 2, 8),
+        (0, "", "MODEL=RN-tiny JOBS=1", 1, None),
+        (0, "", "MODEL=RN-tiny EXPERIMENTS=towers", 1, None),
+        (0, "", "MODEL=RN-tiny TRAIN_FLAGS=--init=timm/resnet50", 1, None),
+        (2, "Default", "MODEL=RN-tiny", 8, 1),
+        (2, "Exclusive_Process", "MODEL=RN-tiny", 2, 1),
+        (8, "Default", "MODEL=RN50", 8, 2),
+        (8, "Default", "MODEL=RN50 GPUS=4", 2, 8),
+        (8, "Default", "MODEL=RN-tiny LAUNCH=srun", 1, None),
+        (8, "Default", "STUDY=paper", 1, None),
     ],
 )
-def test_runs_fill_the_machine(gpus, variables, jobs, threads, monkeypatch):
-    monkeypatch.setattr(study, "cores", lambda: 16)
-    monkeypatch.setattr(study, "gpus", lambda: [str(i) for i in range(gpus)])
-    monkeypatch.setattr(study, "SMALL_RUN_BYTES", 1)
-    found = study.Study(study.parse_variables(["STUDY=custom", "DOMAINS_ROOT=x", "DOMAINS=real a", *variables.split()]))
-    assert (found["JOBS"], found["THREADS"]) == (jobs, f"OMP_NUM_THREADS={threads}" if threads else "")
+def test_runs_fill_the_machine(gpus, mode, variables, jobs, threads, monkeypatch):
+    monkeypatch.setattr(common, "cores", lambda: 16)
+    monkeypatch.setattr(machine, "visible_gpus", lambda: [str(i) for i in range(gpus)])
+    monkeypatch.setattr(machine, "nvidia_smi", lambda *_: mode)
+    found = machine_for(variables, monkeypatch)
+    assert (found.jobs, found.threads) == (jobs, threads)
 
 
 @pytest.mark.parametrize(
-    ("cpu", "memory", "jobs"), [("max 100000", "max", "16"), ("250000 100000", "max", "3"), ("max 100000", "5", "4")]
+    ("cpu", "memory", "jobs"), [("max 100000", "max", 16), ("250000 100000", "max", 3), ("max 100000", "5", 4)]
 )
 def test_a_containers_limits_count(cpu, memory, jobs, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(study, "gpus", list)
-    monkeypatch.setattr(study, "SMALL_RUN_BYTES", 1)
-    monkeypatch.setattr(study, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "visible_gpus", list)
+    monkeypatch.setattr(common, "CGROUP", tmp_path)
     write(tmp_path / "cpu.max", cpu)
     write(tmp_path / "memory.max", memory)
-    assert study.Study({})["JOBS"] == jobs
+    assert machine_for("MODEL=RN-tiny", monkeypatch).jobs == jobs
 
 
-def test_gpus_are_found_and_shared_out(tmp_path, monkeypatch):
-    write(tmp_path / "nvidia-smi", "#!/bin/sh\nfor i in 0 1 2 3 4; do echo GPU $i: a stand-in; done\n").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(study, "gpus", study.gpus.__wrapped__)
+def test_gpus_are_shared_out_and_a_failed_step_is_shown(tmp_path, monkeypatch, capsys):
+    write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\nfor i in 0 1 2; do echo GPU $i: a stand-in; done\n").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,-1,0")
-    assert study.gpu_groups(study.Study({})) == ["3", "1"]
+    assert machine.visible_gpus() == ["3", "1"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    machine = steps.Machine(3, study.gpu_groups(study.Study({"GPUS": "2"})), "")
-
-    def take(stack):
-        return stack.enter_context(machine.share(tmp_path))["CUDA_VISIBLE_DEVICES"]
-
-    (tmp_path / "logs").mkdir()
-    with contextlib.ExitStack() as long:
-        assert take(long) == "0,1"
-        with contextlib.ExitStack() as short:
-            assert take(short) == "2,3"
-        assert [take(long), take(long)] == ["2,3", "0,1"]
+    script = write(
+        tmp_path / "s.py",
+        "import os, sys; print('note:', os.environ['CUDA_VISIBLE_DEVICES']); sys.exit(sys.argv[1] or 0)",
+    )
+    found = machine_for(f"WORK={tmp_path} JOBS=3 WARM=no", monkeypatch)
+    assert found.run(*([machine.Step(script, [""], f"log{i}", gpus="one")] for i in range(3)))
+    assert sorted(capsys.readouterr().err.splitlines()) == ["note: 0", "note: 1", "note: 2"]
+    assert not found.run([machine.Step(script, ["error: no"], "log", gpus="one"), machine.Step(script, [""], "next")])
+    assert "error: no" in capsys.readouterr().err and not (tmp_path / "logs/next.log").exists()

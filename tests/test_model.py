@@ -11,7 +11,7 @@ import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import STAGES, assert_identical, encoded, on_ranks, picture, stage, write
+from helpers import ALL_PROMPTS, STAGES, assert_identical, encoded, on_ranks, picture, stage, write
 from open_clip.loss import ClipLoss, SigLipLoss
 from PIL import Image
 from torch.testing import assert_close
@@ -32,7 +32,9 @@ def captions(n, seed=0):
 
 def batch(n, size=32, objective="clip"):
     images = torch.randint(256, (n, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(1))
-    return images, torch.arange(n) % 5 if objective == "supervised" else open_clip.tokenize(captions(n))
+    if objective == "supervised":
+        return train.Batch(images, labels=torch.arange(n) % 5)
+    return train.Batch(images, open_clip.tokenize(captions(n)))
 
 
 def trainer(model="RN-tiny", objective="clip", n=8, micro=8, recompute="never", *more):
@@ -44,8 +46,8 @@ def trainer(model="RN-tiny", objective="clip", n=8, micro=8, recompute="never", 
 
 def gradients(trainer, data):
     micro = trainer.objective.args.micro_batch
-    mine = (part.chunk(common.world_size())[common.rank()].split(micro) for part in data)
-    loss = trainer.backward(list(zip(*mine, strict=True)), step=3)
+    mine = torch.arange(len(data.images)).chunk(common.world_size())[common.rank()].split(micro)
+    loss = trainer.backward([train.Batch(*(x if x is None else x[rows] for x in data)) for rows in mine], step=3)
     return loss, {name: p.grad for name, p in trainer.objective.named_parameters()}
 
 
@@ -274,7 +276,9 @@ def test_folded_batchnorm_equals_the_plain_tower():
     assert_close(folded(pixels), stock(pixels), atol=1e-5, rtol=1e-5)
 
 
-def test_class_embeddings_equal_open_clips_classifier():
+def test_class_embeddings_equal_open_clips_classifier(monkeypatch):
+    monkeypatch.setattr(common, "PROMPTS", ALL_PROMPTS)
+    monkeypatch.setattr(common, "prompt_tokens", common.prompt_tokens.__wrapped__)
     model, names = (
         common.create_model("RN-tiny").eval(),
         ["dog", "The Eiffel Tower", "t-shirt", "{}", *map(str, range(14))],
@@ -302,7 +306,7 @@ def test_training_pixels_equal_pillows_crop_and_resize(kind, tmp_path):
         1, "base", "--name", "b", "--source", write(tmp_path / "t.tsv", "filepath\ttitle\na.jpg\tx"), "--work", tmp_path
     )
     args = train.parse_args(["--base", "b", "--seed", "4"])
-    images, _ = train.Samples({common.Manifest(tmp_path, "base-b"): range(1)}, args, (224, 224))[2, [0]]
+    images, *_ = train.Samples({common.Manifest(tmp_path, "base-b"): range(1)}, args, (224, 224))[2, [0]]
     left, top, w, h = train.crop_box(500, 375, 0.9, random.Random("4 2 0"))
     expected = transforms.functional.resized_crop(Image.open(path), top, left, h, w, (224, 224), Image.BICUBIC)
     assert np.abs(images[0].numpy().astype(int) - np.asarray(expected)).max() <= 2
@@ -312,3 +316,23 @@ def test_siglip_loss_equals_open_clips():
     images, texts = F.normalize(torch.randn(2, 9, 5, generator=torch.Generator().manual_seed(0)), dim=-1)
     scale, bias = torch.tensor(7.0), torch.tensor(-3.0)
     assert_close(common.siglip_loss(images, texts, scale, bias), SigLipLoss()(images, texts, scale, bias))
+
+
+def test_muon_steps_as_a_plain_one_does_and_adamw_takes_the_rest():
+    ours = trainer("Conv-tiny")
+    conv, norm = ours.model.visual.trunk.block2b[:2]
+    fixed, momentum = ours.model.visual.trunk.stem[0].weight.clone(), 0
+    for step in range(2):
+        ours.backward([batch(8)], step)
+        before, gradient, bias = conv.weight.detach().clone(), conv.weight.grad.clone(), norm.bias.detach().clone()
+        ours.step([batch(8)], step, 3e-3)
+        momentum = 0.8 * momentum + gradient
+        u, s, v = torch.linalg.svd((gradient + 0.8 * momentum).reshape(64, -1), full_matrices=False)
+        s = s / s.norm()
+        for _ in range(3):  # Newton-Schulz acts on each singular value alone
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        expected = 8 * before / before.norm() - 3e-3 * common.MUON_SCALE * (u * s @ v).view(before.shape)
+        assert_close(conv.weight.detach(), expected, atol=1e-5, rtol=0)
+        assert 0 < (norm.bias - bias).abs().max() < 3.1e-3
+    assert torch.equal(ours.model.visual.trunk.stem[0].weight, fixed)
+    assert_close(fixed[:12].flatten(1) @ fixed[:12].flatten(1).T, torch.eye(12))

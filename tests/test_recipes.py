@@ -1,23 +1,20 @@
-"""What a recipe can change in 03_train.py, and recipes side by side in the report."""
+"""What a recipe can change in 03_train.py."""
 
 import json
-import math
 
 import numpy as np
 import open_clip
 import pytest
 import timm
 import torch
-from helpers import RUN, STAGES, TRAIN, assert_identical, on_ranks, read, refused, stage, weights, write
-from scipy import stats
+from helpers import RUN, STAGES, TRAIN, assert_identical, on_ranks, read, refused, stage, table, weights, write
+from huggingface_hub.errors import LocalEntryNotFoundError
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_model import assert_near, batch, gradients, normalised, trainer
-from test_report import plant, study, table  # noqa: F401
-from test_train import stop_at
+from test_train import log, stop_at
 
 import common
 import results
-import study as studies
 
 train = STAGES[3]
 
@@ -42,12 +39,12 @@ def test_same_domain_negatives_hold_across_processes_and_micro_batches(objective
     def rank():
         common.launch()
         ours = trainer("ViT-tiny", objective, 16, 4, "micro-batches", "--negatives", "same-domain")
-        torch.save(gradients(ours, (*batch(16), DOMAINS)), tmp_path / f"{common.rank()}.pt")
+        torch.save(gradients(ours, batch(16)._replace(domains=DOMAINS)), tmp_path / f"{common.rank()}.pt")
 
     assert on_ranks(2, rank) == [0, 0]
     torch.manual_seed(0)
     stock = open_clip.create_model("ViT-tiny", **common.OBJECTIVES[objective].model_options).train()
-    expected = naive_loss(stock, *batch(16), objective)
+    expected = naive_loss(stock, *batch(16)[:2], objective)
     expected.backward()
     for i in range(2):
         loss, found = torch.load(tmp_path / f"{i}.pt")
@@ -59,7 +56,7 @@ def test_the_base_set_counts_as_the_natural_domain(work):
     data, args = common.Domains(work), train.parse_args(["--base", "web", "--negatives", "same-domain"])
     rows = [data.rows(domain, train=True)[0] for domain in ("sketch", "photo", "cartoon")]
     samples = train.Samples({common.Manifest(work, "base-web"): range(2), data: rows}, args, (8, 8))
-    assert [data.domains[i] for i in samples[0, range(5)][2]] == ["photo", "photo", "sketch", "photo", "cartoon"]
+    assert [data.domains[i] for i in samples[0, range(5)].domains] == ["photo", "photo", "sketch", "photo", "cartoon"]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +70,7 @@ def test_the_base_set_counts_as_the_natural_domain(work):
         ("--init timm/resnet18.a9", "timm has no weights"),
     ],
 )
+@pytest.mark.real_probe
 def test_a_flag_that_would_do_nothing_is_refused(flags, message, work):
     assert message in refused(3, *TRAIN, *flags.split(), "--work", work)
 
@@ -165,8 +163,8 @@ def test_a_locked_tower_does_not_move(tower, objective, work, finished):
 def test_a_timm_tower_with_real_weights_is_scored_before_and_after_with_a_caveat(work, monkeypatch):
     try:
         stock = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    except Exception as error:
-        pytest.skip(f"the hub cannot be reached: {error!r}")
+    except LocalEntryNotFoundError:
+        pytest.skip("the hub cannot be reached")
     flags = ["--init", "timm/resnet18.a1_in1k", "--lock", "image", "--epochs", 1, "--snapshot-every", 0]
     stage(3, *TRAIN, *flags, "--work", work)
     folder = work / "runs" / RUN
@@ -175,15 +173,16 @@ def test_a_timm_tower_with_real_weights_is_scored_before_and_after_with_a_caveat
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(model.visual(images), stock(images), atol=1e-4, rtol=1e-4)
     assert tuple(model.visual.preprocess_cfg["mean"]) == stock.pretrained_cfg["mean"]
+    assert model.visual.preprocess_cfg["interpolation"] == stock.pretrained_cfg["interpolation"]
 
     stage(4, RUN, "--final-only", "--work", work)
     scores = read(folder / "eval.json")
     assert "may have seen" in scores["domains"]["sketch"]["caveat"] and scores["init"]["before_training"]["epoch"] == 0
     stage(6, "--work", work)
     page = (work / "report/index.html").read_text()
-    assert page.index("may have seen the held-out cells") < page.index("<h2>") and "figures/losses.pdf" in page
+    assert page.index("may have seen the held-out cells") < page.index("Domain diversity")
     before = 100 * scores["init"]["before_training"]["domains"]["sketch"]["held_out"]
-    assert float(table(work, "before-training")[0]["held-out, before"]) == pytest.approx(before)
+    assert float(table(work, "other-runs")[-1]["held-out, before training"]) == pytest.approx(before)
     assert {row["init"] for row in results.rows(work)} == {"timm/resnet18.a1_in1k"}
 
 
@@ -197,97 +196,7 @@ def test_tensorboard_has_each_step_once_and_each_snapshots_scores(work, finished
     folder = work / "runs" / RUN
     assert_identical(weights(folder), weights(finished))
     losses = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")
-    assert [(e.step, e.value) for e in losses] == [(e["step"], e["loss"]) for e in results.Result(folder).log()]
+    assert [(e.step, e.value) for e in losses] == [(e["step"], e["loss"]) for e in log(folder)]
     scores = EventAccumulator(str(folder / "tensorboard/scores")).Reload().Scalars("sketch/held_out")
     expected = [point["domains"]["sketch"]["held_out"] for point in read(folder / "eval.json")["epochs"]]
     assert [e.step for e in scores] == [0, 6, 12] and [e.value for e in scores] == pytest.approx(expected)
-
-
-# ---- Which runs a recipe has
-
-
-def names(tmp_path, text, **variables):
-    given = {"RECIPES": str(write(tmp_path / "r.toml", text)), "SETUPS": "cg-high", "SEEDS": "0", "FOCUS": ""}
-    return {run.recipe: run.name for run in studies.Study(given | variables).runs(["compare"])}
-
-
-def test_recipes_that_are_equal_share_their_runs(tmp_path):
-    recipes = {
-        "base": "",
-        "spelled-out": "--negatives all --lr=0.0015 --model RN-tiny --captions standard --workers 2 --tensorboard",
-        "one": "--augment flip,grey --lr 1e-2",
-        "same": "--lr 0.01 --augment 'grey, flip'",
-        "other": "--augment flip,grey --lr 1e-3",
-        "crop": "--crop 0.9",  # the demo's is 0
-        "aligned": "--captions aligned --objective siglip",
-    }
-    found = names(tmp_path, "\ufeff" + "".join(f'{name} = "{flags}"\r\n' for name, flags in recipes.items()))
-    assert found["base"] == found["spelled-out"] == "RN-tiny_clip_imagenet-captions_all_test-clipart_seed0"
-    assert found["one"] == found["same"] and len(set(found.values())) == 5
-    assert found["aligned"] == "RN-tiny_siglip_imagenet-captions_all_test-clipart_aligned_seed0"
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('a = ""', "then one for each other recipe"),
-        ('a = ""\nb = --lr 1', "line 2"),
-        ('a = ""\na = "--lr 1"', "a name of its own"),
-        ('a = ""\nb = "--seed 1"', "none takes --seed"),
-        ('a = ""\nb = "lr 1"', "'lr' is not a flag"),
-        ('a = ""\n[b]\nlr = 1', "such as"),
-        ('a = ""\né = "--lr 1"'.encode("cp1252"), "not UTF-8"),
-    ],
-)
-def test_a_faulty_file_of_recipes_is_named_with_its_cause(text, message, tmp_path):
-    with pytest.raises(studies.StudyError, match=message):
-        names(tmp_path, text)
-
-
-# ---- Their differences
-
-
-def compared(data, gains, *more):
-    """A baseline, and a recipe for each list of gains by seed."""
-    recipes = {}
-    for lr, own in enumerate([[0, 0, 0], *gains]):
-        runs = [plant(data, "all sketch", 20 + gain, seed=seed, lr=lr).name for seed, gain in enumerate(own)]
-        recipes[f"r{lr}"] = {"flags": f"--lr {lr}", "runs": runs}
-    recipes |= dict.fromkeys(more, recipes["r0"])
-    common.write_json(data.work / "plan.json", {"recipes": recipes})
-    return {(c.recipe, c.measure): c for c in results.comparisons(results.Study(data.work))}
-
-
-def test_intervals_widen_with_the_number_of_distinct_recipes(study):  # noqa: F811
-    gains = np.array([8, 11, 14])
-    for count in (1, 3):
-        found = compared(study, [gains.tolist()] * count, "twin")
-        # By hand: four classes of 50 images, each with two imaginary ones.
-        per_image = (np.arange(50) >= 20) * (np.arange(50) < 20 + gains[:, None])
-        mean, square = per_image.mean(0).sum() / 52, ((per_image.mean(0) ** 2).sum() + 2) / 52
-        quantile = 1 - 0.025 / count
-        images, seeds = (square - mean**2) / 50 / 4, (gains / 50).var(ddof=1) / 3
-        reach = 100 * math.sqrt(stats.norm.ppf(quantile) ** 2 * images + stats.t.ppf(quantile, 2) ** 2 * seeds)
-        for measure in ("held-out", "seen"):
-            assert found["r1", measure].difference == pytest.approx((22, 22 - reach, 22 + reach))
-            assert found["r1", measure].baseline == pytest.approx(40)
-        assert found["r1", "held-out"].verdict == ("higher" if count == 1 else "undecided")
-        assert found["twin", "held-out"].difference == (0, 0, 0)
-
-
-def test_two_seeds_give_no_verdict(study):  # noqa: F811
-    assert {c.verdict for c in compared(study, [[25, 25]]).values()} == {"undecided"}
-
-
-def test_runs_that_differ_in_more_than_their_recipes_give_no_verdict(study):  # noqa: F811
-    assert compared(study, [[20, 21, 20]])["r1", "held-out"].verdict == "higher"
-    (path,) = study.work.glob("runs/*_21/config.json")
-    write(path, path.read_text().replace('"epochs": 1', '"epochs": 3'))
-    found = results.comparisons(results.Study(study.work))[0]
-    assert (found.verdict, found.caveats) == ("undecided: the runs are unlike", ["the runs also differ in epochs"])
-
-
-def test_a_large_model_in_a_recipe_is_not_shared_out_as_a_small_one(tmp_path):
-    for flags, small in (("--model ViT-tiny", True), ("--model RN50", False), ("--init timm/resnet50", False)):
-        path = write(tmp_path / "r.toml", f'a = ""\nb = "{flags}"')
-        assert studies.is_small(studies.Study({"RECIPES": str(path)})) == small

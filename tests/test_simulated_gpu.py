@@ -2,12 +2,10 @@
 
 import random
 
-import numpy as np
 import open_clip
 import pytest
 import torch
-from helpers import RUN, STAGES, TRAIN, encoded, read, stage, write
-from PIL import Image
+from helpers import RUN, STAGES, TRAIN, read, stage
 from simulated_gpu import GPU, simulated_gpu
 
 import common
@@ -18,12 +16,6 @@ ALONE = ["--workers", 0]
 
 def within(function, gpu):
     return [wait[-4:] for wait in gpu.waits if function in wait]
-
-
-@pytest.fixture(autouse=True)
-def few_prompts(monkeypatch):
-    monkeypatch.setattr(common, "PROMPTS", common.PROMPTS[:2])
-    monkeypatch.setattr(common, "prompt_tokens", common.prompt_tokens.__wrapped__)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +48,7 @@ def test_it_finds_faults_that_are_planted_in_training(work, monkeypatch):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--negatives same-domain",
+        "--negatives same-domain --model Conv-tiny",
         "--objective siglip --model Swin-micro --augment flip",
         "--objective blip --model ViT-tiny --recompute blocks",
         "--objective supervised --base none --recompute micro-batches",
@@ -66,33 +58,15 @@ def test_a_step_never_waits_for_the_device(flags, work):
     with simulated_gpu() as gpu:
         stage(3, *TRAIN, *ALONE, "--epochs", 1, *flags.split(), "--work", work, "--out", work / "r")
     assert read(work / "r/config.json")["hardware"]["device"] == "simulated"
-    assert within("step", gpu) == within("crop", gpu) == [] and within("look", gpu)
+    assert within("step", gpu) == [] and within("look", gpu)
 
 
-def test_resident_images_and_rounded_captions_give_the_cpus_losses(work, finished, capsys):
+def test_rounded_captions_give_the_cpus_losses(work, finished):
     with simulated_gpu():
         stage(3, *TRAIN, *ALONE, "--work", work)
-    assert "images on the device" in capsys.readouterr().out
     ours, expected = (torch.load(folder / "last.pt")["log"] for folder in (work / "runs" / RUN, finished))
     assert ours[0]["loss"] == pytest.approx(expected[0]["loss"], abs=1e-5)
     assert ours[-1]["loss"] == pytest.approx(expected[-1]["loss"], abs=0.02)
-
-
-@pytest.mark.parametrize(("size", "crop"), [((32, 32), 0.9), ((64, 48), 0.2), ((17, 96), 0)])
-def test_crops_on_the_device_have_the_loaders_pixels(size, crop, tmp_path):
-    rng = np.random.default_rng(0)
-    for i in range(40):
-        shape = (*rng.integers(1, 129, 2), 3) if i else (*size, 3)
-        pixels = rng.integers(0, 256, shape, np.uint8) if i % 2 else 255 * rng.integers(0, 2, shape, np.uint8)
-        write(tmp_path / f"{i}.png", encoded(Image.fromarray(pixels)))
-    table = write(tmp_path / "t.tsv", "filepath\ttitle\n" + "".join(f"{i}.png\tx\n" for i in range(40)))
-    stage(1, "base", "--name", "b", "--source", table, "--work", tmp_path)
-    args = train.parse_args(["--base", "b", "--crop", str(crop)])
-    samples = train.Samples({common.Manifest(tmp_path, "base-b"): range(40)}, args, size)
-    expected = [samples[epoch, range(40)][0] for epoch in range(3)]
-    resident = train.Resident(samples, torch.device("cpu"))
-    for epoch, images in enumerate(expected):
-        assert torch.equal(resident.crop(samples[epoch, range(40)][0]), images)
 
 
 def test_text_batches_have_few_shapes_and_the_same_features(monkeypatch):

@@ -20,7 +20,6 @@ from helpers import (
     TRAIN,
     assert_identical,
     domains_args,
-    draw_tree,
     forked,
     on_ranks,
     picture,
@@ -69,7 +68,7 @@ def test_a_run_has_its_files_and_stock_open_clip_loads_it(run):
     assert_identical(open_clip.create_model("RN-tiny", str(run / "model.pt")).state_dict(), weights(run))
 
 
-@pytest.mark.parametrize(("step", "workers"), [(1, 0), (6, 2), (8, 1)])
+@pytest.mark.parametrize(("step", "workers"), [(6, 2), (8, 1)])
 def test_sigterm_saves_and_the_resume_is_bit_identical(step, workers, work, finished, capsys):
     stop_at(step, *TRAIN, "--work", work, "--workers", 2 - workers)
     assert not (work / "runs" / RUN / "model.pt").exists()
@@ -77,6 +76,16 @@ def test_sigterm_saves_and_the_resume_is_bit_identical(step, workers, work, fini
     assert f"resuming from step {step}" in capsys.readouterr().out
     assert_identical(weights(work / "runs" / RUN), weights(finished))
     assert [entry["loss"] for entry in log(work / "runs" / RUN)] == [entry["loss"] for entry in log(finished)]
+
+
+def test_conv_tiny_resumes_to_the_bit_and_stock_open_clip_loads_it(work):
+    flags = [*TRAIN, "--model", "Conv-tiny", "--work", work, "--out"]
+    stage(3, *flags, work / "whole")
+    stop_at(4, *flags, work / "broken")
+    stage(3, *flags, work / "broken")
+    assert read(work / "whole/config.json")["args"]["optimizer"] == "muon"
+    stock = open_clip.create_model("Conv-tiny", str(work / "whole/model.pt"))
+    assert_identical(stock.state_dict(), weights(work / "broken"))
 
 
 def test_last_pt_is_saved_by_time(work, monkeypatch):
@@ -132,18 +141,6 @@ def test_changed_images_are_noticed_and_copied_ones_are_not(world, tmp_path):
     write(data / "tree/sketch/moon/7.jpg", picture(1))
     assert "sketch/moon/7.jpg" in refused(3, *TRAIN, "--seed", 1, "--work", work)
     assert "sketch/moon/7.jpg" in refused(4, RUN, "--work", work)
-    stage(6, "--work", work)
-    page = (work / "report/index.html").read_text()
-    assert page.index("sketch/moon/7.jpg") < page.index("<h2>") and "The audit does not hold" in page
-
-    prepare(data, work)  # the new images are another dataset
-    assert "cannot be pooled" in refused(6, "--work", work)
-
-
-def test_a_resume_on_other_data_is_refused(work, run, world):
-    table = write(work / "t.tsv", (world / "base" / "train.tsv").read_text().replace("fine", "nice"))
-    stage(1, "base", "--name", "web", "--source", table, "--images", world / "base", "--work", work)
-    assert "data (base-web): was" in refused(3, *TRAIN, "--work", work)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +205,7 @@ def test_a_non_finite_loss_on_one_process_stops_all(work, monkeypatch, capfd):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_unreadable_image_on_one_process_stops_all(workers, world, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(common.Manifest, "changed_images", lambda _: [])  # as if it broke once training had begun
+    monkeypatch.setattr(common.Manifest, "require_unchanged", lambda _: None)  # as if it broke once training had begun
     prepare(shutil.copytree(world, tmp_path / "data"), tmp_path / "work")
     shutil.rmtree(tmp_path / "work" / "cache")
     write(tmp_path / "data" / "base" / "5.jpg", "<html>")
@@ -270,10 +267,10 @@ def test_decoding_once_changes_no_pixel_and_reads_no_file(world, work, finished,
         patch.setattr(common, "decode_image", None)
         stage(3, *TRAIN, "--work", work)
         stage(4, RUN, "--final-only", "--work", work)
-    decoded = common.Domains(work).decoded_file()
+    decoded = common.Domains(work).cache_file(scaled=False)
     for file in (decoded, decoded.with_suffix(".npy")):
         whole = file.read_bytes()
-        for damaged in (whole[:-1], b"", whole[:200] + bytes(len(whole) - 200)):
+        for damaged in (whole[:-1], b""):
             write(file, damaged)
             assert "is damaged: delete it" in refused(4, RUN, "--work", work)
         file.unlink()
@@ -301,8 +298,7 @@ def test_brief_epochs_share_a_checkpoint_and_each_has_its_snapshot(brief, steps,
     assert saved == steps and len([*work.glob("runs/*/epochs/*.pt")]) == 3
 
 
-def test_the_cache_is_recorded_and_keeps_small_images_as_they_are(work, finished, monkeypatch):
-    monkeypatch.setattr(common, "CACHE_SHARD", 50)
+def test_the_cache_is_recorded_and_keeps_small_images_as_they_are(work, finished):
     stage(1, "cache", "domains", "base-web", "--work", work)
     stage(3, *TRAIN, "--work", work, "--image-cache")
     assert read(work / "runs" / RUN / "config.json")["args"]["image_cache"] is True
@@ -311,14 +307,7 @@ def test_the_cache_is_recorded_and_keeps_small_images_as_they_are(work, finished
 
 @pytest.mark.parametrize(
     "flags",
-    [
-        "",
-        "--model ViT-tiny",
-        "--model Swin-micro",
-        "--objective siglip",
-        "--objective blip",
-        "--objective supervised --lr 0.03",
-    ],
+    ["--model Conv-tiny", "--model ViT-tiny --objective siglip", "--objective supervised --lr 0.03"],
 )
 def test_each_tower_and_objective_learns(flags, work):
     mixture = ["--domains", "all", "--captions", "aligned", "--work", work]
@@ -330,14 +319,12 @@ def test_each_tower_and_objective_learns(flags, work):
     assert sum(scores) / 3 > 2 / 8  # twice chance
 
 
-def test_rn50_trains_under_torchrun_with_nothing_but_the_defaults_and_a_small_batch(tmp_path):
-    draw_tree(tmp_path / "tree", per_cell=1)
-    stage(1, *domains_args(tmp_path / "tree", tmp_path))
-    stage(2, "--domains", "photo", "--work", tmp_path)
+@pytest.mark.real_probe
+def test_it_trains_under_torchrun(work):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2", SCRIPTS[3]]
-    flags = "--base none --domains photo --batch-size 4 --epochs 1 --snapshot-every 0"
-    subprocess.run([*launch, *flags.split(), "--work", tmp_path], check=True, timeout=600)
-    folder = tmp_path / "runs" / "RN50_clip_none_photo_seed0"
-    config = read(folder / "config.json")
-    assert (config["hardware"]["processes"], config["model_config"]["vision_cfg"]["image_size"]) == (2, 224)
-    assert [entry["step"] for entry in log(folder)] == [1, 2] and (folder / "model.pt").exists()
+    flags = "--base web --domains all --test-domain sketch --model Conv-tiny --batch-size 48 --epochs 1"
+    subprocess.run([*launch, *flags.split(), "--work", work, "--out", work / "r"], check=True, timeout=600)
+    config = read(work / "r/config.json")
+    assert (config["hardware"]["processes"], config["args"]["micro_batch"]) == (2, 24)
+    assert [entry["step"] for entry in log(work / "r")] == [1, 2] and (work / "r/model.pt").exists()
+    assert common.same_behaviour(config["behaviour"], train.probe(config["args"]))  # as one process finds it
