@@ -354,7 +354,9 @@ def sentence(finding: Finding) -> str:
 def claim_rows(finding: Finding) -> Iterator[Json]:
     design, correlation = finding.design, finding.correlation
     names = [f"{a} − {b}" for a, b in results.CLAIMED.get(finding.claim, ())]
-    names = names or ["smallest overlap − CG high" if finding.claim == results.OVERLAP else "accuracy with held-out CKA"]
+    names = names or [
+        "smallest overlap − CG high" if finding.claim == results.OVERLAP else "accuracy with held-out CKA"
+    ]
     for name, score in (finding.contrasts or dict.fromkeys(names)).items():
         yield {
             "claim": finding.claim,
@@ -421,7 +423,7 @@ def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
     names, tail = results.compared_recipes(study)
     rows = [{"panel": c.measure, "label": c.setup, "series": c.recipe, "value": c.difference} for c in found]
     caption = (
-        f"{listed(names[1:])} less {names[0]}, paired by fold, seed and test image. A row with two setups is the change "
+        f"{listed(names[1:])} less {names[0]}, paired by fold, seed and test image. A row of two setups is the change "
         f"in their contrast. Intervals are at {100 - 200 * tail:.3g} %, so that those of all recipes hold together at "
         "95 %. They are not corrected for looking at several setups or measures: choose those beforehand. A recipe "
         "that merely shifts the bias moves the held-out and seen scores, and not the other two."
@@ -560,9 +562,7 @@ def curves(study: Study, page: Page) -> None:
             x, y = 100 * np.array([(own[study.natural]["all"], own[domain]["held_out"]) for own in points]).T
             epochs.append(about | {"x": x, "y": y, "dot": (x[-1], y[-1])})
     if biases:
-        caption = (
-            "A line is a run, as a bias between seen and held-out classes varies. Its marker is the run as it is."
-        )
+        caption = "A line is a run, as a bias between seen and held-out classes varies. Its marker is the run as it is."
         page.figure("bias", lines(biases, "seen balanced top-1 (%)", ACCURACY), caption)
     if any(len(row["x"]) > 1 for row in epochs):
         caption = "Each line is a run across epochs. A higher one generalizes better at equal natural accuracy."

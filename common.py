@@ -113,7 +113,7 @@ MODEL_CONFIGS: dict[str, Json] = {
     "Conv-tiny": {
         "embed_dim": 64,
         "vision_cfg": {"image_size": 32, "timm_model_name": "conv_tiny", "timm_proj": None},
-        "text_cfg": TINY_TEXT,
+        "text_cfg": TINY_TEXT | {"width": 64, "heads": 4, "mlp_ratio": 1.0},
     },
     "ViT-tiny": {
         "embed_dim": 64,
@@ -435,7 +435,9 @@ class BlipHeads(nn.Module):
         return matching + self.captioning(model, words, memory, tokens, predicted)
 
 
-MUON_SCALE, WORD_SCALE = 0.05 / 3e-3, 1.0  # with --optimizer muon: of --lr, for convolutions and for token embeddings
+# With --optimizer muon, these are multiples of --lr. A class's word is in few batches, so it needs larger steps than
+# the rest of the text tower can bear.
+MUON_SCALE, WORD_SCALE = 0.05 / 3e-3, 10
 
 
 class Muon(torch.optim.AdamW):

@@ -260,7 +260,7 @@ def test_circuits_are_shared_out_and_continued(work, run, monkeypatch):
     command = [5, "circuits", run, *QUICK["circuits"], "--work", work]
     assert on_ranks(2, stage, *command) == [0, 0]
     expected, done, find = read(run / "analysis" / "circuits.json"), [], analyze.find_circuit
-    next(run.glob("analysis/circuits-*/sketch/*-all.pt")).unlink()
+    next(run.glob("analysis/circuits-*/2-*-all.pt")).unlink()
     monkeypatch.setattr(analyze, "find_circuit", lambda *a, **k: done.append(1) or find(*a, **k))
     stage(*command)
     assert len(done) == 1 and read(run / "analysis" / "circuits.json") == expected
@@ -288,7 +288,7 @@ def test_an_outside_vit_gets_all_four_and_a_report(work):
     assert {*read(folder / "sae.json")["names"]} == {"alpha", "$x$"}
     stage(6, "--work", work)
     kinds = {path.name.split("-")[0] for path in work.glob("report/figures/*outside*.png")}
-    assert kinds == {"embeddings", "sae", "features", "cka", "nodes", "circuits", "faithfulness", "circuit"}
+    assert kinds == {"embeddings", "similarities", "linear", "nodes", "faithfulness", "circuit"}
 
 
 def test_umap(work, run):

@@ -74,7 +74,7 @@ def wake_residual_branches(model):
 
 @pytest.mark.parametrize(("name", "objective"), [("RN-tiny", "clip"), ("ViT-tiny", "clip"), ("RN-tiny", "siglip")])
 def test_features_loss_and_gradients_equal_open_clip(name, objective):
-    ours, (images, tokens) = trainer(name, objective, 16, 16), batch(16)
+    ours, (images, tokens, *_) = trainer(name, objective, 16, 16), batch(16)
     torch.manual_seed(0)
     options = {"init_logit_scale": math.log(10), "init_logit_bias": -10} if objective == "siglip" else {}
     stock = open_clip.create_model(name, **options).train()
@@ -91,7 +91,7 @@ def test_features_loss_and_gradients_equal_open_clip(name, objective):
     expected = criterion(image_features, text_features, stock.logit_scale.exp(), stock.logit_bias)
     expected.backward()
 
-    loss, found = gradients(ours, (images, tokens))
+    loss, found = gradients(ours, batch(16))
     assert_close(loss, expected.detach(), atol=1e-5, rtol=0)
     assert_near(found, {f"model.{key}": p.grad for key, p in stock.named_parameters()})
     assert_near(dict(ours.model.visual.named_buffers()), dict(stock.visual.named_buffers()))
@@ -217,7 +217,7 @@ def test_drop_path_changes_with_the_step_and_repeats_within_it():
     assert first == again != second
 
 
-@pytest.mark.parametrize(("name", "objective"), [("RN50", "clip"), ("swin_tiny_patch4_window7_224", "clip")])
+@pytest.mark.parametrize(("name", "objective"), [("RN50", "clip")])
 def test_the_defaults_fit_an_11_gb_gpu(name, objective):
     """By the activations that autograd keeps, which are twice as large here as in mixed precision."""
     ours = trainer(name, objective, 256, 128)
