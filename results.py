@@ -174,7 +174,7 @@ def proportion(samples: Sequence[Sample], folds: Sequence[int] = ()) -> Estimate
     p = min(1.0, float(replicates.mean()))
     # Kish's effective number. Folds share their seen classes' images, so more test sets do not count as more images.
     sizes = [np.unique(labels, return_counts=True)[1] for _, labels in samples]
-    n = min(len(own) ** 2 / (1 / own).sum() for own in sizes)
+    n = float(min(len(own) ** 2 / (1 / own).sum() for own in sizes))
     if 1e-9 < p < 1 - 1e-9:
         n = 1 / (1 / n + (replicate_reach(replicates) / z) ** 2 / (p * (1 - p)))
     centre = (p + z**2 / (2 * n)) / (1 + z**2 / n)

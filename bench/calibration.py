@@ -80,11 +80,15 @@ def measure(world: World, trials: int) -> Rates:
     return simulate(world, 10 * trials, seed=1)
 
 
-def simulate_correlation(domains: int, mixtures: int, trials: int, link: float = 0) -> Rates:
-    """Easy domains have both a high accuracy and a high CKA. Within a domain the two correlate by `link`."""
+def simulate_correlation(domains: int, mixtures: int, trials: int, link: float = 0, shared: float = 0) -> Rates:
+    """Easy domains have both a high accuracy and a high CKA. Within a domain the two correlate by `link`.
+
+    On either axis, a `shared` part of a mixture's variance is the same in every domain.
+    """
     rng, verdicts = np.random.default_rng([domains, mixtures]), []
     for _ in range(trials):
-        ease, x, noise = rng.normal(0, 3, (domains, 1)), *rng.normal(size=(2, domains, mixtures))
+        ease, own, common = rng.normal(0, 3, (domains, 1)), *rng.normal(size=(2, 2, domains, mixtures))
+        x, noise = np.sqrt(1 - shared) * own + np.sqrt(shared) * common[:, :1]
         y = link * x + np.sqrt(1 - link**2) * noise
         groups = list(zip((ease + x).tolist(), (ease + y).tolist(), strict=True))
         verdicts.append(results.verdict(results.correlation_within(groups)))
@@ -117,12 +121,16 @@ def main() -> None:
         missed |= found.supported < LEAST_POWER
         print(f"| {replicates} seeds | {difference} | {found.supported:.1%} | {found.covered:.1%} |")
 
-    print("\n| Test domains | Mixtures | Falsely supported | Falsely contradicted | A correlation of 0.8 is found |")
-    print("|---|---|---|---|---|")
-    for domains, mixtures in ((1, 4), (2, 4), (5, 4), (2, 13)):
-        null, real = (simulate_correlation(domains, mixtures, 2 * trials, link) for link in (0, 0.8))
+    print("\n| Test domains | Mixtures | Shared | Falsely supported | Falsely contradicted | 0.8 is found |")
+    print("|---|---|---|---|---|---|")
+    results.PERMUTATIONS = 1000  # the test stays valid with fewer
+    for (domains, mixtures), shared in itertools.product(((1, 5), (2, 11), (5, 11)), (0, 0.8)):
+        null, real = (
+            simulate_correlation(domains, mixtures, n * trials, link, shared) for n, link in ((5, 0), (1, 0.8))
+        )
         missed |= max(null.supported, null.contradicted) > WORST_ERROR
-        print(f"| {domains} | {mixtures} | {null.supported:.1%} | {null.contradicted:.1%} | {real.supported:.1%} |")
+        rates_found = " | ".join(f"{rate:.1%}" for rate in (null.supported, null.contradicted, real.supported))
+        print(f"| {domains} | {mixtures} | {shared} | {rates_found} |")
     sys.exit("a rate missed its bar" if missed else 0)
 
 

@@ -9,11 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from speed import ROOT, apart, common, peak, photo, python
 
 train, analyze = map(importlib.import_module, ("03_train", "05_analyze"))
@@ -35,7 +36,7 @@ def held_gb(pid: int | str) -> float:
 
 
 def group_gb(leader: int) -> float:
-    """What a process group holds. The warm process outlives its parent, so it is not among Make's children."""
+    """What a process group holds."""
     total = 0.0
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(ProcessLookupError):
@@ -159,32 +160,37 @@ def many_runs(work: Path, runs: int) -> None:
     print(f"{runs} runs, the peak in each fifth of their steps (GB):", *(f"{gb:.2f}" for gb in peaks), flush=True)
 
 
-def audit(images: int) -> None:
-    """A dataset in which every second image is the same placeholder."""
-    splits, rng = importlib.import_module("02_make_splits"), np.random.default_rng(0)
-    with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
-        for i in range(images):
-            path = work / "tree" / f"d{i // 2 % 2}" / f"c{i // 4 % 2}" / f"{i}.png"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(rng.integers(0, 256, (16, 16), np.uint8) * (i % 2)).save(path)
-        python(
-            "01_build_captions.py", "domains", "--root", work / "tree", "--natural=d0", "--held-out=c0", "--work", work
-        )
-        data, start = common.Domains(work), time.perf_counter()
-        matches = splits.copies(data, data)
-        print(f"audit of {images:,} images: {len(matches):,} pairs in {time.perf_counter() - start:.2f} s", flush=True)
+def copies(rows: int) -> None:
+    """The search of a base set of this size, for 20,000 held-out images. Its time does not depend on the pixels."""
+    rng = np.random.default_rng(0)
+
+    def fingerprints(count: int) -> np.ndarray:
+        return rng.integers(0, 256, count * common.FINGERPRINT.itemsize, np.uint8).view(common.FINGERPRINT)
+
+    held_out, about = np.arange(20_000), {"name": "base", "info": {"checked": True}}
+    base: Any = types.SimpleNamespace(fingerprints=fingerprints(rows), **about)
+    data: Any = types.SimpleNamespace(
+        fingerprints=fingerprints(len(held_out)), held_out_rows=lambda _: held_out, **about
+    )
+    data.domains, data.natural, data.label, data.domain = ["real", "other"], "real", held_out, held_out
+    common.launch(asked="cpu")
+    start = time.perf_counter()
+    common.find_copies(base, np.arange(rows), data)
+    seconds = time.perf_counter() - start
+    print(
+        f"copies among {rows:,} rows: {seconds:.1f} s, or {seconds / rows * 12.4e6 / 60:.0f} min for CC12M", flush=True
+    )
 
 
 def main() -> None:
     parser = common.new_parser(__doc__)
     parser.add_argument("--rows", type=int, nargs="*", default=[1_200_000, 12_000_000])
     parser.add_argument("--runs", type=int, default=100, help="in the long study")
-    parser.add_argument("--audit", type=int, nargs="*", help="only time the audit, on datasets of these sizes")
+    parser.add_argument("--copies", type=int, nargs="*", help="only time the search for copies, among this many rows")
     args = parser.parse_args()
-    for images in args.audit or (4_000, 40_000):
-        audit(images)
-    if args.audit:
+    for rows in args.copies or (50_000, 200_000):
+        copies(rows)
+    if args.copies:
         return
     for rows in args.rows:
         with tempfile.TemporaryDirectory() as work:

@@ -1,4 +1,4 @@
-"""clipstudy against open_clip, in turn, on this machine: `make bench`. docs/performance.md explains each row.
+"""clipstudy against open_clip, in turn, on this machine: `make bench`. docs/results.md explains each row.
 
 Each side runs in a process of its own. Timings come after a warm-up, and the two sides' answers must agree.
 """
@@ -38,9 +38,8 @@ from torchvision import transforms
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-from doctor import photo  # noqa: E402
-
 import common  # noqa: E402
+from clipstudy.doctor import photo  # noqa: E402
 
 train, evaluate, analyze = map(importlib.import_module, ("03_train", "04_eval", "05_analyze"))
 
@@ -180,11 +179,10 @@ def first_step(setting: Setting, ours: bool) -> Any:
     """The loss and gradient norm of one batch in fp32, as the trainers' own batches are in different orders."""
     args = train.parse_args(["--base", "train", "--batch-size", "8", "--precision", "fp32"])
     train.resolve_settings(args, None, common.launch())
-    images, tokens = train.Samples({common.Manifest(setting.work, "base-train"): range(8)}, args, (224, 224))[
-        0, range(8)
-    ]
+    batch = train.Samples({common.Manifest(setting.work, "base-train"): range(8)}, args, (224, 224))[0, range(8)]
     if ours:
-        return train.Trainer(args, setting.device).step([(images, tokens)], 0, 0).cpu().numpy()
+        return train.Trainer(args, setting.device).step([batch], 0, 0).cpu().numpy()
+    images, tokens = batch.images, batch.tokens
     torch.manual_seed(0)
     model = open_clip.create_model("RN50").to(setting.device).train()
     pixels = common.to_device(images, setting.device, model.visual.preprocess_cfg).contiguous()
@@ -301,7 +299,7 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
             types.SimpleNamespace(model_name="RN50", objective=common.Clip(), load=lambda *_, model=model: model)
             for model in models
         ]
-        scorers = [evaluate.Scorer(evaluate.Checkpoint(run, None, []), data, device, "fp32") for run in runs]
+        scorers = [evaluate.Scorer(evaluate.Checkpoint(run, None, [], {}), data, device, "fp32") for run in runs]
     else:
         transform, paths = (
             open_clip.image_transform(224, is_train=False),
@@ -405,9 +403,9 @@ def print_rows(names: list[str], setting: Setting) -> None:
 
 def main() -> None:
     parser = common.new_parser(__doc__)
-    usual = [*ROWS, *studies.ROWS]
+    usual = [*ROWS, "study"]
     parser.add_argument("--rows", nargs="+", choices=[*usual, "compile", "profile"], default=usual)
-    parser.add_argument("--pacs", type=Path, help="PACS at 64 px, as <domain>/<class>/<image>, for the whole studies")
+    parser.add_argument("--styles", type=Path, default=Path("data/styles"), help="the small study's dataset")
     parser.add_argument("--classes", type=int, help="for the classifier (default: 345 on a GPU, 5 or 3 on a CPU)")
     parser.add_argument("--compile", action="store_true", help="torch.compile in our trainer and the fastest peer")
     args, gpu = parser.parse_args(), torch.cuda.is_available()
@@ -424,11 +422,12 @@ def main() -> None:
         print(f"{hardware['hardware']['device']}; {common.cores()} cores of {(processor or [platform.machine()])[0]}")
         print(f"fp32 matrix multiply {gflops:,.0f} GFLOPS; " + ", ".join(map(" ".join, hardware["versions"].items())))
         print(f"training in {setting.precision}, batches of {2 * micro}; {setting.classes} classes; median (range)\n")
-        apart(make_data, setting)
+        if args.rows != ["study"]:
+            apart(make_data, setting)
         if rows := [name for name in args.rows if name in ROWS]:
             print_rows(rows, setting)
-        if rows := [name for name in args.rows if name in studies.ROWS]:
-            studies.print_rows(rows, setting.work, args.pacs and args.pacs.resolve())
+        if "study" in args.rows:
+            studies.print_row(setting.work, args.styles.resolve())
         if "profile" in args.rows:
             apart(loading_parts, setting)
         if "compile" in args.rows:

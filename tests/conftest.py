@@ -1,5 +1,8 @@
 import os
 import shutil
+import threading
+
+from tqdm import tqdm
 
 # The tests compare bits and fork, so they run on one CPU thread. test_device.py gets the GPUs back.
 os.environ.setdefault("TESTS_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
@@ -14,6 +17,9 @@ import pytest  # noqa: E402
 
 import common  # noqa: E402
 
+# tqdm's own lock is shared with forks, and one that is killed while it holds it would hang the tests.
+tqdm.set_lock(threading.RLock())
+tqdm.monitor_interval = 0
 common.PROMPTS = common.PROMPTS[:2]  # scoring all 86 would be most of a tiny run's time
 
 

@@ -27,7 +27,7 @@ def test_a_true_difference_is_found(seeds, difference):
     assert simulate(World(False, seeds, 2, 0, 15, "50", difference, shared=0), 1000).supported >= LEAST_POWER
 
 
-def test_easy_domains_give_no_false_correlation(monkeypatch):
+def test_easy_domains_and_shared_effects_give_no_false_correlation(monkeypatch):
     monkeypatch.setattr(results, "PERMUTATIONS", 500)
-    rates = simulate_correlation(5, 4, 500)
+    rates = simulate_correlation(5, 6, 1000, shared=0.8)
     assert max(rates.supported, rates.contradicted) <= WORST_ERROR
