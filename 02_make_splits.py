@@ -298,7 +298,7 @@ def main() -> None:
     folds = [Domains(args.work, args.data_root, fold) for fold in args.fold]
     present = sorted(args.work.glob(f"manifests/{common.BASE_PREFIX}*/manifest.json"))
     bases = common.open_bases(args) or [Manifest(args.work, path.parent.name, args.data_root) for path in present]
-    runs = [common.read_json(path.with_name("config.json")) for path in args.work.glob("runs/*/*.pt")]
+    runs = [common.read_json(path) for path in args.work.glob("runs/*/config.json")]
     runs = [config for config in runs if config["data"]["domains"] == folds[0].info["digest"] and config["mixture"]]
 
     # Every fault comes before any write.
@@ -308,9 +308,8 @@ def main() -> None:
             if mixture.imagenet_sketch and not sketches:
                 sketches = Manifest(args.work, "imagenet-sketch", args.data_root)
             own = [config for config in runs if config["mixture"]["name"] == mixture.name]
-            splits.append(
-                make_split(mixture, data, sketches if mixture.imagenet_sketch else None, own, args.keep_copies)
-            )
+            added = sketches if mixture.imagenet_sketch else None
+            splits.append(make_split(mixture, data, added, own, args.keep_copies))
 
     with common.lock(args.work / "splits" / ".lock", wait=True):
         if args.export_tsv:

@@ -223,12 +223,14 @@ def intervals(rows: list[Json], axis: str, marks: dict[str, float] | None = None
 
 
 def lines(rows: list[Json], across: str, up: str, ticks: Sequence[str] = (), **style: Any) -> Figure:
-    """Each row's `x` and `y`, with a marker at its `dot` or else at every point."""
+    """Each row's `y` over its `x`, or over the `ticks`. It has a marker at its `dot`, or else at every point."""
     figure, axes = panels(rows, 2.3 if ticks else 1.9, sharey=True)
     styles = series_styles(figure, rows, **style)
     for row in rows:
         ax, own = axes[row.get("panel", "")], styles[row.get("series", "")]
-        ax.plot(row["x"], np.array(row["y"], float), **own, markevery=[] if "dot" in row else None)
+        ax.plot(
+            row.get("x", range(len(ticks))), np.array(row["y"], float), **own, markevery=[] if "dot" in row else None
+        )
         if row.get("dot"):
             ax.plot(*row["dot"], **own, clip_on=False)
     for ax in axes.values():
@@ -396,11 +398,9 @@ def claims(study: Study, page: Page, findings: list[Finding]) -> None:
 
 
 def recipe_row(study: Study, c: results.Comparison) -> Json:
-    pretrained = any(
-        row.settings["init"] != "none"
-        for row in study.plan.rows
-        if row.experiment == "compare" and "init" in row.settings
-    )
+    beware = [c.reason] if c.reason else []
+    if any(row.recipe == c.recipe and row.settings.get("init", "none") != "none" for row in study.plan.rows):
+        beware.append("pretrained weights may have seen the held-out cells")
     return {
         "recipe": c.recipe,
         "setup": c.setup,
@@ -410,10 +410,7 @@ def recipe_row(study: Study, c: results.Comparison) -> Json:
         "verdict": c.verdict,
         "test domains": ", ".join(c.design.each("domain")),
         "from": str(c.design),
-        "beware": "; ".join(
-            filter(None, [c.reason, pretrained and "pretrained weights may have seen the held-out cells"])
-        )
-        or None,
+        "beware": "; ".join(beware) or None,
     }
 
 
@@ -441,30 +438,27 @@ def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
 
 def accuracies(study: Study, page: Page, name: str, sides: dict[str, Side], caption: str) -> list[Json]:
     """A figure of some labelled sides on each test domain. Returns its scores, as a row for each."""
-    whole, rows, dots = results.scored_whole(sides.values()), [], []
+    whole, rows = results.scored_whole(sides.values()), []
     for domain in study.tests:
         scores = {label: study.score(on(side, [domain]), whole=whole) for label, side in sides.items()}
         # Accuracies that stand side by side must be of the same classes, so one that lacks some folds waits.
         folds = max((score.design.each("fold") for score in scores.values() if score), key=len, default=None)
         for label, score in scores.items():
             if score and score.design.each("fold") == folds:
-                own = {HELD_OUT: score, RECOGNITION: study.score(on(sides[label], [domain]), RECOGNITION, whole)}
-                rows.append({"test domain": domain, "setup": label, "from": str(score.design)} | own)
-                for measure, found in own.items():
-                    if found:
-                        dots.append(
-                            {"panel": domain, "label": label, "series": COMPETING[measure], "value": found.estimate}
-                        )
+                about: Json = {"test domain": domain, "setup": label, "from": str(score.design)}
+                recognition = study.score(on(sides[label], [domain]), RECOGNITION, whole)
+                rows.append(about | {HELD_OUT: score, RECOGNITION: recognition})
+
+    dots = []
+    for row, (measure, series) in itertools.product(rows, COMPETING.items()):
+        if score := row[measure]:
+            dots.append({"panel": row["test domain"], "label": row["setup"], "series": series, "value": score.estimate})
     if dots:
         chance = {COMPETING[HELD_OUT]: study.chance, COMPETING[RECOGNITION]: 100 / study.held_out[0].sum()}
         caption += f" On {'all' if whole else 'the test split'} of the held-out cells' images, with 95 % intervals."
         caption += " With one seed, an interval covers the images alone. A dotted line is chance."
         page.figure(name, intervals(dots, ACCURACY, {dot["series"]: chance[dot["series"]] for dot in dots}), caption)
     return rows
-
-
-def mean_metric(side: Side, domain: str, name: str) -> float | None:
-    return mean_of([run.metric(domain, "held_out", name) for run in on(side, [domain]).values() if run])
 
 
 def main_experiment(study: Study, page: Page) -> None:
@@ -474,7 +468,8 @@ def main_experiment(study: Study, page: Page) -> None:
         domain, side = row["test domain"], sides[row["setup"]]
         row |= {measure: study.score(on(side, [domain]), measure) for measure in (SEEN, AREA)}
         for name in ("predicted_as_seen", "top1", "balanced_top5", "macro_f1"):
-            row[name.replace("_", " ")] = mean_metric(side, domain, name)
+            values = [run.metric(domain, "held_out", name) for run in on(side, [domain]).values() if run]
+            row[name.replace("_", " ")] = mean_of(values)
     caption = (
         "In percent; from the seen classes on, the columns are of the test split. The area under the seen/held-out "
         "curve grows with training on the seen cells, so do not compare a CG setup's with that of the other two."
@@ -527,11 +522,12 @@ def published(study: Study, page: Page) -> None:
         rows.append(about | {"source": "published"} | dict(zip(SETUPS, figures, strict=True)))
         family = {"model": model, "base": base, "objective": "clip"}
         own = [r for r in study.plan.rows if family.items() <= r.settings.items() and r.experiment != "compare"]
-        if own:  # the paper's classes are those of fold 0
-            sides = {
-                s: study.side(setup=s, options={}, settings=own[0].settings, fold=0, test_domain=domain) for s in SETUPS
-            }
-            rows.append(about | {"source": "here"} | {s: study.score(side, whole=False) for s, side in sides.items()})
+        if own:
+            ours = {}
+            for setup in SETUPS:  # the paper's classes are those of fold 0
+                side = study.side(setup=setup, options={}, settings=own[0].settings, fold=0, test_domain=domain)
+                ours[setup] = study.score(side, whole=False)
+            rows.append(about | {"source": "here"} | ours)
     caption = "Held-out balanced top-1 (%), on the test split. The published figures are second-hand: a third party's "
     page.table("published", rows, caption + "extraction of Tables 7 and 8 of version 3, unchecked against the paper.")
 
@@ -554,9 +550,8 @@ def curves(study: Study, page: Page) -> None:
             arrays = {key: file[key][own] for key in ("label", "among_held_out", "among_seen", "margin") if key in file}
         if "margin" in arrays and (curve := common.seen_held_out_curve(arrays, study.held_out[run.fold])):
             x, y = (100 * np.append(common.evenly(values, 300), values[-1]) for values in curve)
-            biases.append(
-                about | {"x": x, "y": y, "dot": [run.metric(domain, group) for group in ("seen", "held_out")]}
-            )
+            dot = run.metric(domain, "seen"), run.metric(domain, "held_out")
+            biases.append(about | {"x": x, "y": y, "dot": dot})
         points = [point["domains"] for point in run.scores["epochs"]]
         if study.natural in points[-1] and points[-1][domain]["held_out"] is not None:
             x, y = 100 * np.array([(own[study.natural]["all"], own[domain]["held_out"]) for own in points]).T
@@ -569,52 +564,39 @@ def curves(study: Study, page: Page) -> None:
         page.figure("robustness", lines(epochs, f"{study.natural} balanced top-1 (%)", ACCURACY), caption)
 
 
-def failures(study: Study, page: Page) -> None:
-    """For each held-out cell and setup: what its test images were called, over all the runs that held it out."""
-    called: dict[tuple[str, int], Json] = collections.defaultdict(lambda: collections.defaultdict(collections.Counter))
-    first_runs: dict[tuple[str, int], dict[str, Result]] = collections.defaultdict(dict)
+def confusions(study: Study) -> list[Json]:
+    """For each held-out cell and setup: what its test images were called, over the runs that held it out."""
+    called = collections.defaultdict(list)
     for domain, setup, run in main_runs(study):
         rows = study.rows(domain, run.fold, HELD_OUT)
-        for label, predicted in zip(study.label[rows].tolist(), run.predicted(rows).tolist(), strict=True):
-            called[domain, label][setup][predicted] += 1
-            first_runs[domain, label].setdefault(setup, run)
+        for label, predicted in zip(study.label[rows], run.predicted(rows), strict=True):
+            called[domain, study.classes[label], setup].append(study.classes[predicted])
+    table = []
+    for (domain, name, setup), names in sorted(called.items(), key=lambda entry: entry[0][:2]):
+        mistakes = collections.Counter(other for other in names if other != name)
+        other, count = mistakes.most_common(1)[0] if mistakes else (None, 0)
+        row = {"test domain": domain, "class": name, "setup": setup, "right": 100 * names.count(name) / len(names)}
+        table.append(row | {"most often taken for": other, "so taken": 100 * count / len(names)})
+    return table
 
-    table, mistakes = [], collections.defaultdict(list)
-    for (domain, label), by_setup in sorted(called.items()):
-        for setup, counts in by_setup.items():
-            other, count = max(
-                ((other, n) for other, n in counts.items() if other != label),
-                key=lambda pair: pair[1],
-                default=(label, 0),
-            )
-            row = {
-                "test domain": domain,
-                "class": study.classes[label],
-                "setup": setup,
-                "right": 100 * counts[label] / counts.total(),
-            }
-            table.append(
-                row
-                | {
-                    "most often taken for": study.classes[other] if count else None,
-                    "so taken": 100 * count / counts.total(),
-                }
-            )
-            if count:
-                mistakes[domain].append((count / counts.total(), label, other, setup))
 
-    for domain, found in mistakes.items():
-        cards = {}
-        for share, label, other, setup in sorted(found, reverse=True):
-            runs, rows = first_runs[domain, label], study.rows(domain)
-            rows = rows[study.label[rows] == label]
-            shown_rows = rows[runs[setup].predicted(rows) == other][:1]
-            if len(shown_rows) and len(cards) < 6 and label not in cards:
-                names = [f"{name}: {study.classes[run.predicted(shown_rows)[0]]}" for name, run in runs.items()]
-                title = (
-                    f"{study.classes[label]}, which {setup} takes for {study.classes[other]} {share:.0%} of the time"
-                )
-                cards[label] = shown_rows, "\n".join([title, "", *names])
+def failures(study: Study, page: Page) -> None:
+    table = confusions(study)
+    for domain in study.tests:
+        cards: Json = {}  # by class
+        for row in sorted(table, key=lambda row: -row["so taken"]):
+            if row["test domain"] != domain or row["class"] in cards or not row["so taken"] or len(cards) == 6:
+                continue
+            label, images = study.classes.index(row["class"]), study.rows(domain)
+            runs = {setup: run for d, setup, run in main_runs(study) if d == domain and study.held_out[run.fold][label]}
+            images = images[study.label[images] == label]
+            names = np.array(study.classes)[runs[row["setup"]].predicted(images)]
+            image = images[[np.argmax(names == row["most often taken for"])]]  # one that was so taken, if any was
+            title = (
+                f"{row['class']}: {row['so taken']:.0f} % are taken for {row['most often taken for']} by {row['setup']}"
+            )
+            calls = [f"{setup}: {study.classes[run.predicted(image)[0]]}" for setup, run in runs.items()]
+            cards[row["class"]] = image, "\n".join([title, "", *calls])
         with page.section(f"The commonest confusions in {domain}, and what each setup called this image", "h3"):
             page.cards(cards.values())
     with page.section("Every held-out class", "summary"):
@@ -652,9 +634,13 @@ def similarity_rows(study: Study, run: Result) -> Iterator[Json]:
                 yield about | {"classes": group_name(study, run, analysis, group)} | scores
 
 
-def by_layer(analysis: Json, prefix: str, domain: str | None, group: str, kind: str = "score") -> Json:
-    y = [similarity(analysis, domain, [f"{prefix}/{layer}"], group, kind) for layer in analysis["layers"]]
-    return {"x": range(len(y)), "y": y}
+def by_layer(
+    analysis: Json,
+    prefix: str,
+    domain: str | None,
+    group: str,
+) -> list[float | None]:
+    return [similarity(analysis, domain, [f"{prefix}/{layer}"], group) for layer in analysis["layers"]]
 
 
 def sharing(study: Study, page: Page, finding: Finding) -> None:
@@ -666,12 +652,11 @@ def sharing(study: Study, page: Page, finding: Finding) -> None:
     each, layers = collections.defaultdict(list), []
     for domain, setup, run in main_runs(study):
         if results.held_out_cka(study, run, domain) is not None:
-            each[domain, setup].append(by_layer(run.analyses["cka"], "linear", domain, "held_out")["y"])
+            each[domain, setup].append(by_layer(run.analyses["cka"], "linear", domain, "held_out"))
             layers = run.analyses["cka"]["layers"]
-    rows = [
-        {"panel": d, "series": s, "x": range(len(layers)), "y": np.array(ys, float).mean(0)}
-        for (d, s), ys in each.items()
-    ]
+    rows = []
+    for (domain, setup), replicates in each.items():
+        rows.append({"panel": domain, "series": setup, "y": np.array(replicates, float).mean(0)})
     if rows:
         caption = "The test domain against each other domain, on the held-out classes, averaged over replicates."
         page.figure("cka", lines(rows, "", "linear CKA", layers), caption)
@@ -688,104 +673,85 @@ def draw_circuits(example: Json, layers: list[str], most: int = 6) -> Figure:
         strongest = [[node for node in nodes if node.startswith(f"{layer}/")][:most] for nodes, _ in graphs.values()]
         column = unique(itertools.chain(*strongest))
         place |= {node: (x, y - (len(column) - 1) / 2) for y, node in enumerate(column)}
-    both = set.intersection(*({*nodes, *map(tuple, edges)} for nodes, edges in graphs.values()))
+    # A node is drawn as an edge from itself to itself.
+    parts = [{*map(tuple, edges), *((node, node) for node in nodes)} for nodes, edges in graphs.values()]
     figure, axes = panels([{"panel": f"{example['class']}, {domain}"} for domain in graphs], 2.6, sharey=True)
-    for ax, (nodes, edges) in zip(axes.values(), graphs.values(), strict=True):
-        for part in [*map(tuple, edges), *nodes]:
-            ends = [part] if isinstance(part, str) else part
-            if all(node in place for node in ends):
-                colour = COLOURS[0] if part in both else COLOURS[1]
-                ax.plot(
-                    *np.transpose([place[node] for node in ends]),
-                    "o" if len(ends) == 1 else "-",
-                    color=colour,
-                    linewidth=0.4,
-                )
+    for ax, own in zip(axes.values(), parts, strict=True):
+        for a, b in sorted(own):
+            if a in place and b in place:
+                colour = COLOURS[0] if all((a, b) in other for other in parts) else COLOURS[1]
+                ax.plot(*zip(place[a], place[b], strict=True), "o" if a == b else "-", color=colour, linewidth=0.4)
         ax.set_xticks(range(len(layers)), layers, rotation=90, fontsize=6)
         ax.set_yticks([])
     return figure
 
 
-def explain_run(study: Study, page: Page, run: Result) -> None:
-    """Each analysis of one run."""
-
-    def figure(name: str, drawn: Figure, caption: str) -> None:
-        page.figure(f"{name}-{run.name}", drawn, caption)
-
-    if found := run.analyses.get("embeddings"):
-        rows = []
-        for own, (i, domain) in itertools.product(found["maps"], enumerate(study.domains)):
-            x, y = np.array(own["points"])[study.domain[own["rows"]] == i].T
-            rows.append(
-                {
-                    "panel": f"without {own['without']}" if own["without"] else "all domains",
-                    "series": domain,
-                    "x": x,
-                    "y": y,
-                }
-            )
-        drawn = lines(rows, "", "", linestyle="", markersize=2, markeredgewidth=0, alpha=0.7)
-        figure("embeddings", drawn, f"Test images' embeddings, by {found['projection'].upper()}.")
-        rows = [
-            {"domains": ", ".join(d["domains"]), "between means": d["plain"], "by class": d["per_class"]}
-            for d in found["distances"]
-        ]
-        page.table(f"distances-{run.name}", rows, "Euclidean distances between domains.", 3)
-
+def show_embeddings(study: Study, page: Page, run: Result, analysis: Json) -> None:
     rows = []
-    for row, label in itertools.product(similarity_rows(study, run), REFERENCES.values()):
-        if row[label] is not None and not row["classes"].startswith("all"):
-            rows.append({"panel": row["classes"], "label": row["measure"], "series": label, "value": row[label]})
+    for own, (i, domain) in itertools.product(analysis["maps"], enumerate(study.domains)):
+        x, y = np.array(own["points"])[study.domain[own["rows"]] == i].T
+        title = f"without {own['without']}" if own["without"] else "all domains"
+        rows.append({"panel": title, "series": domain, "x": x, "y": y})
+    figure = lines(rows, "", "", linestyle="", markersize=2.5, markeredgewidth=0, alpha=0.7)
+    page.figure(f"embeddings-{run.name}", figure, f"Test images' embeddings, by {analysis['projection'].upper()}.")
+    rows = [own | {"domains": ", ".join(own["domains"])} for own in analysis["distances"]]
+    page.table(f"distances-{run.name}", rows, "Between the domains' mean embeddings, and averaged over classes.", 3)
+
+
+def show_layers(study: Study, page: Page, run: Result, analysis: Json, prefix: str = "linear") -> None:
+    rows = []
+    for group, domain in itertools.product(("held_out", "seen"), study.domains):
+        y = by_layer(analysis, prefix, domain, group)
+        if any(value is not None for value in y):
+            rows.append({"panel": group_name(study, run, analysis, group), "series": domain, "y": y})
     if rows:
-        figure(
-            "similarities", intervals(rows, "similarity"), "The test domain against each other, with its references."
-        )
+        figure = lines(rows, "", "linear CKA" if prefix == "linear" else "Jaccard of kept channels", analysis["layers"])
+        page.figure(f"{prefix}-{run.name}", figure, "Each domain against the rest, by layer.")
 
-    for name, prefix, measure in (("cka", "linear", "linear CKA"), ("circuits", "nodes", "Jaccard of kept channels")):
-        if found := run.analyses.get(name):
-            rows = []
-            for domain, group in itertools.product(study.domains, ("held_out", "seen")):
-                line = by_layer(found, prefix, domain, group)
-                if any(value is not None for value in line["y"]):
-                    rows.append({"panel": group_name(study, run, found, group), "series": domain} | line)
-            if rows:
-                figure(prefix, lines(rows, "", measure, found["layers"]), "Each domain against the rest, by layer.")
 
-    if found := run.analyses.get("circuits"):
-        names = {"whole": "whole layer", "kept": "kept channels", "random": "as many random channels"}
-        rows = []
-        for domain, own in found["faithfulness"].items():
-            rows += [{"panel": domain, "series": names[kind], "x": range(len(y)), "y": y} for kind, y in own.items()]
-        caption = "Faithfulness: the class score when one layer is cut down to some channels."
-        figure("faithfulness", lines(rows, "", "cosine with the class", found["layers"]), caption)
-        if found["example"]:
-            caption = "Each layer's strongest channels for one class, and their edges; dark if both domains have them."
-            figure("circuit", draw_circuits(found["example"], found["layers"]), caption)
+def show_circuits(study: Study, page: Page, run: Result, analysis: Json) -> None:
+    show_layers(study, page, run, analysis, "nodes")
+    names = {"whole": "whole layer", "kept": "kept channels", "random": "as many random channels"}
+    rows = []
+    for domain, own in analysis["faithfulness"].items():
+        rows += [{"panel": domain, "series": names[kind], "y": y} for kind, y in own.items()]
+    caption = "Faithfulness: the class score when one layer is cut down to some channels."
+    page.figure(f"faithfulness-{run.name}", lines(rows, "", "cosine with the class", analysis["layers"]), caption)
+    if analysis["example"]:
+        caption = "Each layer's strongest channels for one class, and their edges; dark if both domains have them."
+        page.figure(f"circuit-{run.name}", draw_circuits(analysis["example"], analysis["layers"]), caption)
 
-    if found := run.analyses.get("sae"):
-        health = {key.replace("_", " "): found[key] for key in ("explained_variance", "active_per_image", "dead_share")}
-        page.table(
-            f"sae-{run.name}", [{"features": len(found["names"])} | health], "The autoencoder, on test images.", 3
-        )
-        with page.section("Frequent features, and the test images of any class that excite them most", "summary"):
-            page.cards(
-                (
-                    [row for rows in own["rows"].values() for row in rows[:2]],
-                    f"{own['class']}, {own['kind']}: “{found['names'][own['feature']]}”",
-                )
-                for own in found["examples"]
-            )
+
+def show_sae(study: Study, page: Page, run: Result, analysis: Json) -> None:
+    health = {key.replace("_", " "): analysis[key] for key in ("explained_variance", "active_per_image", "dead_share")}
+    page.table(
+        f"sae-{run.name}", [{"features": len(analysis["names"])} | health], "The autoencoder, on test images.", 3
+    )
+    cards = []
+    for example in analysis["examples"]:
+        images = [row for rows in example["rows"].values() for row in rows[:2]]
+        cards.append((images, f"{example['class']}, {example['kind']}: “{analysis['names'][example['feature']]}”"))
+    with page.section("Frequent features, and the test images of any class that excite them most", "summary"):
+        page.cards(cards)
 
 
 def analyses(study: Study, page: Page, finding: Finding) -> None:
     sharing(study, page, finding)
-    in_figure = {run.name for _, _, run in main_runs(study)} | {
-        row.run for row in study.plan.rows if "added" in row.options
-    }
+    shows: Json = {"embeddings": show_embeddings, "sae": show_sae, "cka": show_layers, "circuits": show_circuits}
+    planned = {row.run for row in study.plan.rows if not row.options.keys() - {"added"}}
     for run in study.runs.values():
-        if run.analyses.keys() - ({"cka"} if run.name in in_figure else set()):
-            with page.section(run.name, "h3"):
-                explain_run(study, page, run)
+        if not run.analyses or (run.name in planned and list(run.analyses) == ["cka"]):  # that is in the table
+            continue
+        page.text(run.name, "h3")
+        rows = []
+        for row, label in itertools.product(similarity_rows(study, run), REFERENCES.values()):
+            if row[label] is not None and not row["classes"].startswith("all"):
+                rows.append({"panel": row["classes"], "label": row["measure"], "series": label, "value": row[label]})
+        if rows:
+            caption = "The test domain against each other one, with its references."
+            page.figure(f"similarities-{run.name}", intervals(rows, "similarity"), caption)
+        for name in filter(run.analyses.__contains__, shows):
+            shows[name](study, page, run, run.analyses[name])
 
 
 # ---- The data, and the runs --------------------------------------------------------------------------------------
@@ -809,21 +775,16 @@ def dataset(study: Study, page: Page) -> None:
         found = results.read_json(path)
         if "mixture" in found and "rows" in found:
             sizes = np.bincount(data.domain[found["rows"]["domains"]], minlength=len(data.domains)).tolist()
-            about = {
-                "mixture": path.stem,
-                "rows": sum(map(len, found["rows"].values())),
-                "copies": found.get("copies", "kept"),
-            }
-            mixtures.append(about | {f"in {domain}": size for domain, size in zip(data.domains, sizes, strict=True)})
+            row = {"mixture": path.stem, "copies": found.get("copies", "kept")}
+            row["rows"] = sum(map(len, found["rows"].values()))
+            mixtures.append(row | {f"in {domain}": size for domain, size in zip(data.domains, sizes, strict=True)})
         elif "made_from" in found:
             name = path.name.removesuffix(".audit.json")
             copies += [{"list": name, "copy": own["train"], "of": own["test"]} for own in found["matches"]]
-    cells = []
-    for name, counts in zip(data.classes, data.counts.transpose(1, 0, 2), strict=True):
-        cells.append(
-            {"class": name}
-            | {f"in {d}": f"{train} + {test}" for d, (test, train) in zip(data.domains, counts, strict=True)}
-        )
+    cells = [{"class": name} for name in data.classes]
+    for domain, counts in zip(data.domains, data.counts, strict=True):
+        for cell, (test, train) in zip(cells, counts, strict=True):
+            cell[f"in {domain}"] = f"{train} + {test}"
     with page.section("The mixtures", "summary"):
         page.table("mixtures", mixtures, "Training rows, without any base set.")
     with page.section(f"{len(copies):,} copies of held-out images", "summary"):
@@ -836,51 +797,49 @@ def standalone(study: Study, page: Page) -> None:
     """Runs that stand for no row of the plan, such as models from elsewhere, and any that started from weights."""
     counted, rows = {row.run for row in study.plan.rows if not study.state(row)}, []
     for run in study.runs.values():
-        before = (run.scores.get("init", {}).get("before_training") or {}).get("domains", {})
-        for domain, own in run.scores.get("domains", {}).items() if run.init or run.name not in counted else ():
-            side = {results.Key(domain, run.fold, run.seed): run}
-            trained = (
-                "yes" if run.mixture and not own["withheld"] else "unknown" if run.init or not run.mixture else "no"
-            )
-            row = {"run": run.name, "domain": domain, "trained on its held-out classes": trained}
-            row |= {measure: study.score(side, measure, whole=False) for measure in (HELD_OUT, SEEN, RECOGNITION)}
-            start = before.get(domain, {}).get("held_out")
-            rows.append(row | {"held-out, before training": start and 100 * start})
-    caption = "Balanced top-1 (%) on the test split, with intervals over its images. It is generalization only where "
-    page.table(
-        "other-runs", rows, caption + "the third column says no. A new text tower scores by luck before training."
+        if not run.scores or (run.name in counted and not run.init):
+            continue
+        start = run.scores.get("init", {}).get("before_training") or {"domains": {}}
+        for domain, own in run.scores["domains"].items():
+            trained = "no" if own["withheld"] else "yes"
+            if not run.mixture or (run.init and own["withheld"]):
+                trained = "unknown"
+            row: Json = {"run": run.name, "domain": domain, "trained on its held-out classes": trained}
+            for measure in (HELD_OUT, SEEN, RECOGNITION):
+                row[measure] = study.score({results.Key(domain, run.fold, run.seed): run}, measure, whole=False)
+            before = start["domains"].get(domain, {}).get("held_out")
+            rows.append(row | {"held-out, before training": before and 100 * before})
+    caption = (
+        "Balanced top-1 (%) on the test split, with intervals over its images. It is generalization only where the "
+        "third column says no. Before training, a new text tower scores by luck."
     )
+    page.table("other-runs", rows, caption)
 
 
 def state_of_runs(study: Study, page: Page) -> None:
     rows, lacking = [], {}
     for experiment in unique(row.experiment for row in study.plan.rows):
         states = {row.run: study.state(row) for row in study.plan.rows if row.experiment == experiment}
-        rows.append(
-            {"experiment": experiment, "state": f"{list(states.values()).count('')} of {len(states)} runs scored"}
-        )
+        done = list(states.values()).count("")
+        rows.append({"experiment": experiment, "state": f"{done} of {len(states)} runs scored"})
         lacking |= {name: state for name, state in states.items() if state not in ("", "not trained")}
     rows += [{"experiment": name, "state": "not applicable to this dataset"} for name in study.not_applicable]
     page.table("experiments", rows, "The command that asked for an experiment continues it.")
     page.table("missing", [{"run": name, "state": state} for name, state in lacking.items()], "These do not count.")
 
+
+def each_run(study: Study, page: Page) -> None:
     losses, made = [], []
     for domain, setup, run in main_runs(study):
         if (run.folder / "log.jsonl").exists():
             log = [json.loads(line) for line in (run.folder / "log.jsonl").read_text().splitlines()]
-            losses.append(
-                {
-                    "panel": domain,
-                    "series": setup,
-                    "x": [e["step"] for e in log],
-                    "y": [e["loss"] for e in log],
-                    "dot": (),
-                }
-            )
+            x, y = ([entry[key] for entry in log] for key in ("step", "loss"))
+            losses.append({"panel": domain, "series": setup, "x": x, "y": y})
+    if losses:
+        page.figure("losses", lines(losses, "step", "training loss", marker=""), "A line is a run of main.")
+
     for run in (run for run in study.runs.values() if run.scores):
-        tested = [
-            domain for domain in study.tests if run.config["withheld"][domain] and domain in run.scores["domains"]
-        ]
+        tested = [domain for domain, own in run.scores["domains"].items() if own["withheld"]]
         onto = [f"{study.classes[label]} in {d}" for d in tested for label in results.collapsed_onto(study, run, d)]
         row = {
             "run": run.name,
@@ -894,12 +853,7 @@ def state_of_runs(study: Study, page: Page) -> None:
             "hardware": run.config.get("hardware", {}).get("device"),
         }
         made.append(row)
-    with page.section("Each run", "summary"):
-        if losses:
-            page.figure(
-                "losses", lines(losses, "step", "training loss", marker=""), "A line is a run of the main experiment."
-            )
-        page.table("runs", made, "The settings are in each run's config.json, and a copy of its code in code/.")
+    page.table("runs", made, "The settings are in each run's config.json, and a copy of its code in code/.")
 
     if numbers := list(results.each_row(study)):  # with no byte order mark, which R would take for part of a name
         content = csv_text([numbers[0], *(row.values() for row in numbers)]).encode(errors="replace")
@@ -918,9 +872,8 @@ def build(study: Study, page: Page, with_published: bool) -> None:
         compared(study, page, comparisons)
     with page.section("The paper's claims") if comparisons else contextlib.nullcontext():
         claims(study, page, findings)
-    with page.section(
-        f"The setups: {results.recipe_name(study.plan.settings, study.recipes) if study.plan.settings else ''}"
-    ):
+    recipe = results.recipe_name(study.plan.settings, study.recipes) if study.plan.settings else "no runs yet"
+    with page.section(f"The setups: {recipe}"):
         main_experiment(study, page)
         with page.section("The claims as a table", "summary"):
             page.table("claims", [row for own in findings for row in claim_rows(own)], "In points.", 2)
@@ -941,14 +894,14 @@ def build(study: Study, page: Page, with_published: bool) -> None:
         dataset(study, page)
     with page.section("The runs"):
         state_of_runs(study, page)
+        with page.section("Each run, and every number", "summary"):
+            each_run(study, page)
 
     for finding in findings:
         common.say(f"{finding.claim} {finding.verdict.capitalize()}. {sentence(finding)}")
     for row in (recipe_row(study, c) for c in comparisons if c.measure == HELD_OUT):
-        about = "; ".join(filter(None, [row["verdict"], row["beware"]]))
-        common.say(
-            f"difference of {row['recipe']}, {row['setup']}: {shown(row['difference'])} held-out points; {about}"
-        )
+        points, about = shown(row["difference"]), "; ".join(filter(None, [row["verdict"], row["beware"]]))
+        common.say(f"difference of {row['recipe']}, {row['setup']}: {points} held-out points; {about}")
 
 
 def parse_args() -> argparse.Namespace:
@@ -969,7 +922,10 @@ def main() -> None:
         study = Study(args.work)
         domainnet = len(study.classes) == 345 and study.info["held_out"] == list(common.HELD_OUT)
         with matplotlib.rc_context(STYLE):
-            dataset(study, page) if args.data_only else build(study, page, args.published or domainnet)
+            if args.data_only:
+                dataset(study, page)
+            else:
+                build(study, page, args.published or domainnet)
     except results.ResultsError as error:
         raise UserError(str(error)) from error
     page.write(folder)

@@ -158,14 +158,9 @@ class Machine:
                     elif job.rest:
                         running[place] = self.start(job.rest, place)
                     elif waiting and total > 1:
-                        left = len(waiting) + len(running)
-                        minutes = (
-                            (time.monotonic() - began)
-                            / 60
-                            * (left - len(running) / 2)
-                            / (total - left + len(running) / 2)
-                        )
-                        print(f"{left} runs to go, in about {minutes:,.0f} min", flush=True)
+                        to_do = len(waiting) + len(running) / 2  # the running ones count as half done
+                        minutes = (time.monotonic() - began) / 60 * to_do / (total - to_do)
+                        print(f"{len(waiting) + len(running)} runs to go, in about {minutes:,.0f} min", flush=True)
         finally:  # a trainer saves, and then stops
             for job in running.values():
                 job.process.terminate()

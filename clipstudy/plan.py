@@ -119,24 +119,24 @@ def replicates(s: Variables, grid: study.Grid, base: str) -> list[tuple[int, int
 
 @functools.cache
 def stored_budgets(s: Variables) -> dict[tuple[str, int], str]:
-    """(test domain, fold) -> the budget of the runs that it has in WORK. Of several, the last here counts."""
-    found = []
-    for path in s.work.glob("runs/*/config.json"):
-        config = common.read_json(path)
-        if config["mixture"] and config["mixture"]["test_domain"]:
-            found.append(
-                ((config["mixture"]["test_domain"], config.get("fold", 0)), config["mixture"].get("budget", "paper"))
-            )
-    return dict(sorted(found, key=lambda pair: ("paper", "fit", "natural").index(pair[1])))
+    """(test domain, fold) -> the budget of the runs that it has in WORK. Of two, the paper's gives way."""
+    budgets: dict[tuple[str, int], str] = {}
+    for config in map(common.read_json, sorted(s.work.glob("runs/*/config.json"))):
+        mixture = config["mixture"] or {}
+        key = mixture.get("test_domain", ""), config.get("fold", 0)
+        if mixture.get("test_domain") and budgets.get(key, "paper") == "paper":
+            budgets[key] = mixture.get("budget", "paper")
+    return budgets
 
 
 def budget(s: Variables, test: str = "", fold: int = 0) -> str:
     """Without a base set, the paper's budget would give leave-out up to twice the data and steps of natural-only."""
     stored = stored_budgets(s)
-    natural = "natural" in stored.values() if stored else s["BASE"] == "none"
-    if s["BUDGET"] or natural:
-        return s["BUDGET"] or "natural"
-    return stored.get((test, fold), "paper")
+    if s["BUDGET"]:
+        return s["BUDGET"]
+    if not stored:
+        return "natural" if s["BASE"] == "none" else "paper"
+    return "natural" if "natural" in stored.values() else stored.get((test, fold), "paper")
 
 
 def mixture_flags(s: Variables, setup: str, options: Json, test: str, fold: int) -> Flags:
@@ -160,7 +160,9 @@ def expand(s: Variables, experiment: str, grid: study.Grid) -> Iterator[Row]:
     settings = settings_of(flags)
     variant = variant_name(own, settings, settings_of(shared | {n: flags[n] for n in own if n in IN_RUN_NAME}))
     # An option at its default is no option, so that equal rows are equal.
-    options = grid.options | {"captions": "".join(flags.pop("captions", [grid.options.get("captions", "standard")]))}
+    options = dict(grid.options)
+    if "captions" in flags:  # a recipe's
+        options["captions"] = "".join(flags.pop("captions"))
     options = {name: value for name, value in options.items() if value != getattr(common.Mixture, name, None)}
     recipe = grid.recipe or results.recipe_name(settings, [settings_of(study_flags(s, settings["objective"]))])
 
@@ -178,9 +180,8 @@ def expand(s: Variables, experiment: str, grid: study.Grid) -> Iterator[Row]:
             args.model = flags["model"][0]  # --init may bring another
             name = common.run_name(args, mixture) + variant
             words += ["--out", str(s.work / "runs" / name)] if name != usual_name else []
-            yield Row(
-                experiment, recipe, setup, options, test, fold, seed, name, mixture.name, settings, words, analyses
-            )
+            place = (experiment, recipe, setup, options, test, fold, seed)
+            yield Row(*place, name, mixture.name, settings, words, analyses)
 
 
 def rows_of(s: Variables, names: Sequence[str]) -> list[Row]:
@@ -253,23 +254,35 @@ def describe_missing(s: Variables, rows: Sequence[Row]) -> str:
 # ---- plan.json ---------------------------------------------------------------------------------------------------
 
 
+def earlier_rows(s: Variables, about: Json) -> list[Row]:
+    """Those of the folder's plan, unless that was `about` other settings, another budget or other folds."""
+    found, stored = results.Study(s.work).plan, results.read_json(s.work / "plan.json")
+    # A plan that was derived from the runs' configs records no budget or folds.
+    same = all(stored.get(key) == about[key] for key in ("budget", "folds")) if "rows" in stored else not s["BUDGET"]
+
+    def as_planned(settings: Json) -> Json:
+        """With any setting that has been added since, and without those that follow the hardware."""
+        return {name: settings.get(name, train.implied()["args"][name]) for name in about["settings"]}
+
+    if not same or as_planned(found.settings) != about["settings"]:
+        return []
+    experiments, rows = study.experiments(s), []
+    for row in found.rows:
+        if row.experiment in experiments and row.fold in s.folds:
+            own = {name: value for name, value in row.settings.items() if common.flag_of(name) in row.flags}
+            rows.append(row._replace(settings=as_planned(row.settings) | own))
+    return rows
+
+
 def store(s: Variables, rows: Sequence[Row], asked: Sequence[str]) -> None:
-    """These rows join those of earlier commands, unless those were about other settings, another budget or folds."""
-    settings = settings_of(study_flags(s, s["OBJECTIVE"]))
-    about = {"settings": settings, "budget": budget(s), "folds": list(s.folds)}
-    stored = results.read_json(s.work / "plan.json")
-    earlier = [Row(**row) for row in stored.get("rows", ())] if about.items() <= stored.items() else []
-    if "rows" not in stored and not s["BUDGET"]:  # the folder's runs, if any, were made by hand or have format 1
-        derived = results.Study(s.work).plan
-        for row in derived.rows if settings.items() <= derived.settings.items() else ():
-            if row.experiment in study.experiments(s) and row.fold in s.folds:
-                earlier.append(row._replace(settings=settings) if row.settings == derived.settings else row)
+    """These rows join those of earlier commands."""
+    about = {"settings": settings_of(study_flags(s, s["OBJECTIVE"])), "budget": budget(s), "folds": list(s.folds)}
 
     # Asking for an experiment again forgets its earlier runs that were never trained, and any earlier comparison.
     rows = [row._replace(experiment="main") if row.experiment == "quick" else row for row in rows]
     again, kept = {row.experiment for row in rows}, []
     anew = {(row.experiment, row.test_domain, row.run) for row in rows}
-    for row in earlier:
+    for row in earlier_rows(s, about):
         is_trained = (s.work / "runs" / row.run / "model.pt").exists() and row.experiment != "compare"
         if row.experiment not in again or (is_trained and (row.experiment, row.test_domain, row.run) not in anew):
             kept.append(row)
