@@ -714,7 +714,7 @@ def refuse_changes(saved: Json, config: Json, folder: Path) -> None:
             f"{folder} holds a run with other settings, data or starting weights. Restore them, move that folder "
             f"away, or train elsewhere (--out, or WORK= with Make):{common.listing(changes)}"
         )
-    if not common.same_behaviour(saved.get("behaviour", config["behaviour"]), config["behaviour"]):
+    if "behaviour" in saved and not common.same_behaviour(saved["behaviour"], config["behaviour"]):
         raise UserError(
             f"the code no longer trains as it did for {folder}, whose code/ has a copy. Restore the code, give the "
             "new method a name of its own, or train elsewhere (--out, or WORK= with Make). If the change does not "

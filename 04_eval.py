@@ -246,7 +246,7 @@ def checkpoints_to_score(run: Run, data: Domains, args: argparse.Namespace) -> l
 
 def write_predictions(checkpoint: Checkpoint, domains: list[str]) -> None:
     found = checkpoint.predictions
-    arrays = {"format": common.FORMAT} | joined([found[domain] for domain in domains])
+    arrays: Json = {"format": common.FORMAT} | joined([found[domain] for domain in domains])
     if rests := [found[domain + REST] for domain in domains if domain + REST in found]:
         arrays |= {f"rest_{key}": values for key, values in joined(rests).items()}
     if IMAGENET in found:

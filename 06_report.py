@@ -189,7 +189,7 @@ def series_styles(figure: Figure, rows: list[Json], **shared: Any) -> dict[str, 
     """A style for each value of the rows' `series`, and the legend. A setup has one style in every figure."""
     names = unique(row.get("series", "") for row in rows)
     order = unique([*SETUPS, *names]) if set(names) & SETUPS.keys() else names
-    styles = {}
+    styles: dict[str, Json] = {}
     for name in names:
         i = order.index(name)
         styles[name] = {"color": COLOURS[i % 8], "marker": MARKERS[i % 8], "linestyle": LINES[i % 4]} | shared
@@ -343,13 +343,13 @@ def sentence(finding: Finding) -> str:
         parts.append(f"accuracy and held-out CKA have a rank correlation of {shown(rho, 2)} (p = {min(chances):.3f})")
     text = f"Over {finding.design}, {', and '.join(parts)}. " if parts else ""
     if finding.reason:
-        return f"{text}No verdict: {finding.reason}."
-    if finding.recognition:
-        alone = results.agreed(finding.recognition.values())
-        text += f"When only held-out classes compete it is {alone}"
-        text += (
-            " too. " if alone == finding.verdict else ", so the gap may be a bias towards seen or held-out classes. "
-        )
+        text += f"No verdict: {finding.reason}. "
+    alone = results.agreed(finding.recognition.values())
+    if alone != finding.verdict and finding.recognition:
+        text += f"When only held-out classes compete, it is {alone}"
+        text += ". " if finding.reason else ", so the gap may be a bias towards seen or held-out classes. "
+    elif finding.recognition and not finding.reason:
+        text += "That holds too when only held-out classes compete."
     return text.strip()
 
 
@@ -449,14 +449,16 @@ def accuracies(study: Study, page: Page, name: str, sides: dict[str, Side], capt
                 recognition = study.score(on(sides[label], [domain]), RECOGNITION, whole)
                 rows.append(about | {HELD_OUT: score, RECOGNITION: recognition})
 
-    dots = []
+    dots: list[Json] = []
     for row, (measure, series) in itertools.product(rows, COMPETING.items()):
         if score := row[measure]:
             dots.append({"panel": row["test domain"], "label": row["setup"], "series": series, "value": score.estimate})
     if dots:
         chance = {COMPETING[HELD_OUT]: study.chance, COMPETING[RECOGNITION]: 100 / study.held_out[0].sum()}
         caption += f" On {'all' if whole else 'the test split'} of the held-out cells' images, with 95 % intervals."
-        caption += " With one seed, an interval covers the images alone. A dotted line is chance."
+        caption += " A dotted line is chance."
+        if any(row["from"] == "one seed" for row in rows):
+            caption += " With one seed, an interval covers the images alone."
         page.figure(name, intervals(dots, ACCURACY, {dot["series"]: chance[dot["series"]] for dot in dots}), caption)
     return rows
 
@@ -502,10 +504,10 @@ def other_experiment(study: Study, page: Page, name: str) -> None:
     domains = {row.test_domain for row in study.plan.rows if row.experiment == name}
     sides = {}
     for setup in SETUPS:
-        for label, row in variants.items():
-            if row.setup == setup:
+        for label, own in variants.items():
+            if own.setup == setup:
                 sides[setup] = on(study.setup(setup), domains)
-                sides[label] = on(study.side(setup=setup, options=row.options, settings=row.settings), domains)
+                sides[label] = on(study.side(setup=setup, options=own.options, settings=own.settings), domains)
     rows = accuracies(study, page, name, sides, EXPERIMENTS.get(name, ""))
     for row in rows:
         label, domain = row["setup"], [row["test domain"]]
@@ -817,7 +819,7 @@ def standalone(study: Study, page: Page) -> None:
 
 
 def state_of_runs(study: Study, page: Page) -> None:
-    rows, lacking = [], {}
+    rows, lacking = [], dict[str, str]()
     for experiment in unique(row.experiment for row in study.plan.rows):
         states = {row.run: study.state(row) for row in study.plan.rows if row.experiment == experiment}
         done = list(states.values()).count("")

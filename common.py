@@ -151,7 +151,8 @@ class ConvTiny(nn.Sequential):
         whiten.weight.copy_(torch.cat([filters, -filters]))
 
         # The stem has nothing to learn, which spares the backward pass through the largest maps.
-        layers = collections.OrderedDict(stem=nn.Sequential(whiten, nn.BatchNorm2d(24, affine=False), nn.GELU()))
+        layers = collections.OrderedDict[str, nn.Module]()
+        layers["stem"] = nn.Sequential(whiten, nn.BatchNorm2d(24, affine=False), nn.GELU())
         for i, (before, width) in enumerate(itertools.pairwise((24, 32, 64, 96)), 1):
             first, second = (nn.Conv2d(channels, width, 3, padding=1, bias=False) for channels in (before, width))
             for conv in (first, second):  # so that the block starts as the identity
@@ -1438,7 +1439,7 @@ class Domains(Manifest):
         self.label, self.domain, self.train = (np.array(self.index[key]) for key in ("label", "domain", "train"))
         self.counts = np.zeros((len(self.domains), len(self.classes), 2), int)  # of each cell: test, training
         np.add.at(self.counts, (self.domain, self.label, self.train.astype(int)), 1)
-        everywhere = list(itertools.compress(self.classes, self.counts.all(axis=(0, 2))))
+        everywhere = [name for label, name in enumerate(self.classes) if self.counts[:, label].all()]
         self.fold = fold
         self.info["held_out"] = fold_classes(self.info["held_out"], everywhere, fold)
         self.held_out = np.isin(self.classes, self.info["held_out"])  # by label

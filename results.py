@@ -165,18 +165,19 @@ def difference(
     return Estimate(100 * mean, 100 * max(-1.0, mean - reach), 100 * min(1.0, mean + reach))
 
 
-def proportion(samples: Sequence[Sample], folds: Sequence[int] = ()) -> Estimate:
+def proportion(samples: Sequence[Sample], folds: Sequence[int] = (), shared: bool = False) -> Estimate:
     """Of hits, in percent: Wilson's interval, at the number of images that would vary as these images and runs do.
 
-    With one replicate it covers the test images alone.
+    With one replicate it covers the test images alone. `shared` says that the samples have the same images.
     """
     replicates, z = by_replicate(samples, folds), student_t(math.inf)
     p = min(1.0, float(replicates.mean()))
-    # Kish's effective number. Folds share their seen classes' images, so more test sets do not count as more images.
     sizes = [np.unique(labels, return_counts=True)[1] for _, labels in samples]
-    n = float(min(len(own) ** 2 / (1 / own).sum() for own in sizes))
-    if 1e-9 < p < 1 - 1e-9:
-        n = 1 / (1 / n + (replicate_reach(replicates) / z) ** 2 / (p * (1 - p)))
+    images = [float(len(own) ** 2 / (1 / own).sum()) for own in sizes]  # Kish's effective number
+    from_images = 1 / min(images) / (1 if shared else len(images))
+    from_runs = (replicate_reach(replicates) / z) ** 2 / (p * (1 - p)) if 1e-9 < p < 1 - 1e-9 else 0.0
+    within_spread = len(set(folds)) >= REPLICATES and not shared  # as in `difference`
+    n = 1 / (max(from_images, from_runs) if within_spread else from_images + from_runs)
     centre = (p + z**2 / (2 * n)) / (1 + z**2 / n)
     reach = z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
     return Estimate(100 * p, 100 * max(0.0, min(p, centre - reach)), 100 * max(p, min(1.0, centre + reach)))
@@ -556,7 +557,9 @@ class Study:
             return None
         samples = self.samples(side, design, measure, scored_whole([side]) if whole is None else whole)
         replicates = 100 * by_replicate(samples, folds_of(design))
-        estimate = student(replicates, 0.0) if measure == AREA else proportion(samples, folds_of(design))
+        estimate = (
+            student(replicates, 0.0) if measure == AREA else proportion(samples, folds_of(design), measure == SEEN)
+        )
         return Score(estimate, replicates.tolist(), design)
 
     def contrast(

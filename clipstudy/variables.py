@@ -20,7 +20,7 @@ class Variables:
     """s["MODEL"] is a variable's text. The methods read one as a list, or refuse it by name."""
 
     def __init__(self, given: dict[str, str]) -> None:
-        self.given = dict(given)
+        self.given: dict[str, str] = dict(given)
         self.name = self.given.pop("STUDY", "demo")
         if self.name not in study.STUDIES:
             raise UserError(f'STUDY is one of {", ".join(study.STUDIES)}, not "{self.name}"')
