@@ -92,6 +92,8 @@ def cell_sizes(mixture: Mixture, data: Domains, sizes: dict[Cell, int]) -> dict[
     held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
     counted = [data.natural] if mixture.budget == "natural" else [data.natural, mixture.test_domain]
     budget = sum(n for cell, n in sizes.items() if cell[0] in counted and cell not in held_out)
+    if mixture.budget == "fit":
+        budget = min(budget, sum(n for cell, n in sizes.items() if cell[0] != mixture.test_domain))
     if mixture.allow == 0:
         pool = {cell: n for cell, n in pool.items() if cell not in held_out}
     total = sum(pool.values())
@@ -164,13 +166,7 @@ class Split(NamedTuple):
 
 def make_split(mixture: Mixture, data: Domains, sketches: Manifest | None, runs: list[Json], keep: bool) -> Split:
     """`runs` are the configs of the runs that have trained on this mixture."""
-    path = data.work / "splits" / f"{mixture.name}.json"
-    if mixture.budget == "fit":
-        stored = common.read_json(path, "--budget fit makes no new mixture. Use --budget natural (BUDGET=natural)")
-        rows = {own: np.array(stored["rows"][own.name]) for own in (data, sketches) if own}
-        return Split(mixture, data, rows, False)
-
-    # Runs that were trained with the copies keep them. The report gives no verdict if that could matter.
+    # Copies are dropped, unless there are runs that were trained with them. Those get no verdict if it could matter.
     trained_on = {config["data"]["mixture"] for config in runs}
     for drop in (False,) if keep or not mixture.withholds(data.domains) else (True, False):
         rows = choose_rows(mixture, data, sketches, drop)
@@ -191,7 +187,7 @@ def summary(split: Split) -> str:
     return "\n".join(lines)
 
 
-def write_split(split: Split) -> None:
+def write_split(split: Split, keep: bool) -> None:
     """Its audit lists the held-out images that still have a copy among its rows."""
     mixture, data, rows, drops_copies = split
     copied = []
@@ -207,9 +203,10 @@ def write_split(split: Split) -> None:
     content = {
         "mixture": dataclasses.asdict(mixture),
         "manifests": {manifest.name: manifest.info["digest"] for manifest in rows},
-        "copies": "dropped" if drops_copies else "kept",
         "rows": {manifest.name: own.tolist() for manifest, own in rows.items()},
     }
+    if drops_copies or keep:  # otherwise it has its runs' rows, and stage 03 starts no new run on their copies
+        content["copies"] = "dropped" if drops_copies else "kept"
     common.write_json(data.work / "splits" / f"{mixture.name}.audit.json", audit, indent=None)
     common.write_json(data.work / "splits" / f"{mixture.name}.json", content, indent=None)
     common.say(summary(split))
@@ -305,6 +302,8 @@ def main() -> None:
     splits, sketches = [], None
     for data in folds:
         for mixture in asked_for(args, data, runs):
+            if mixture.budget == "fit" and all(config["mixture"].get("budget") != "fit" for config in runs):
+                raise UserError("--budget fit only continues a study that has such runs. Use --budget natural")
             if mixture.imagenet_sketch and not sketches:
                 sketches = Manifest(args.work, "imagenet-sketch", args.data_root)
             own = [config for config in runs if config["mixture"]["name"] == mixture.name]
@@ -320,7 +319,7 @@ def main() -> None:
             for manifest in filter(None, [data, sketches, *bases]):
                 write_copies(manifest, data, not args.keep_copies)
         for split in splits:
-            write_split(split)
+            write_split(split, args.keep_copies)
 
 
 if __name__ == "__main__":

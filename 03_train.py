@@ -164,7 +164,10 @@ def open_data(
     if saved:  # a run keeps the rows that it began with
         drop = saved.get("drops_copies", False)
     elif drop and "copies" not in split and any(common.find_copies(*own, data)[0] for own in sources.items()):
-        raise UserError(f"{path} holds copies of withheld images: run 02_make_splits.py with the same mixture flags")
+        raise UserError(
+            f"{path} holds copies of withheld images: run 02_make_splits.py again. If runs have these rows, use "
+            "another --work, or give stage 02 --keep-copies (SPLIT_FLAGS=--keep-copies) to train more on them"
+        )
     return {base: without_copies(base, data) if drop else range(len(base)) for base in bases} | sources, drop
 
 
@@ -611,6 +614,19 @@ def miniature(settings: Json) -> list[float]:
         loss, _ = trainer.step([samples[key] for key in keys], step, learning_rate(step, PROBE_STEPS, args))
         numbers.append(loss.item())
     numbers += [(now.detach() - before).norm().item() for now, before in matrices]
+
+    # A real run also meets a large batch, and a logit scale that grows until it is held back.
+    if "tokens" in target_kinds(args):
+        shape, generator = (2, 256, common.model_config(tower)["embed_dim"]), torch.Generator().manual_seed(0)
+        images, texts = F.normalize(torch.randn(shape, generator=generator), dim=2)
+        labels, domains = torch.arange(256) % 4, torch.arange(256) % 3
+        ignored = domains[:, None] != domains if args.negatives == "same-domain" else None
+        large = trainer.objective.method.loss(
+            trainer.model, common.GlobalBatch(images, texts, labels, ignored, domains)
+        )
+        trainer.model.logit_scale.data.fill_(math.log(150))
+        trainer.step([samples[key] for key in keys], PROBE_STEPS, 0.0)
+        numbers += [0.0 if large is None else large.item(), trainer.model.logit_scale.exp().item()]
     # In logarithms the tolerance is relative. The offset keeps a value near zero from magnifying its rounding.
     return [round(math.log(abs(number) + 1e-4) / PROBE_TOLERANCE, 2) for number in numbers]
 

@@ -256,7 +256,7 @@ def write_predictions(checkpoint: Checkpoint, domains: list[str]) -> None:
 
 
 def summary(name: str, result: Json) -> str:
-    lines = [f"{name}: balanced top-1 (%), held-out | seen; chance is {100 * result['chance']:.1f}"]
+    lines = [f"{name}: balanced top-1 (%) on the test split, held-out | seen; chance is {100 * result['chance']:.1f}"]
     for domain, scores in result["domains"].items():
         held, seen = (
             f"{100 * scores[g]['balanced_top1']:5.1f}" if scores[g] else "    -" for g in ("held_out", "seen")

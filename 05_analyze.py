@@ -907,7 +907,7 @@ def made_from(run: Run, args: argparse.Namespace) -> Json:
     )
     record = {name: getattr(args, name) for name in (*deciding, "fp64")}
     record["vocabulary"] = args.vocabulary and common.fingerprint_weights(str(args.vocabulary))
-    return record | {"version": version(run)}
+    return record | {"code": CODE, "version": version(run)}
 
 
 def open_subject(args: argparse.Namespace, device: torch.device) -> Subject:

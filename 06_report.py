@@ -341,7 +341,8 @@ def sentence(finding: Finding) -> str:
     if finding.correlation:
         rho, *chances = finding.correlation
         parts.append(f"accuracy and held-out CKA have a rank correlation of {shown(rho, 2)} (p = {min(chances):.3f})")
-    text = f"Over {finding.design}, {', and '.join(parts)}. " if parts else ""
+    domains = results.listed(finding.design.each("domain"))
+    text = f"Over {finding.design}, on {domains}: {', and '.join(parts)}. " if parts else ""
     if finding.reason:
         text += f"No verdict: {finding.reason}. "
     alone = results.agreed(finding.recognition.values())
@@ -513,7 +514,7 @@ def other_experiment(study: Study, page: Page, name: str) -> None:
         label, domain = row["setup"], [row["test domain"]]
         plain = variants[label].setup if label in variants else label
         found = study.contrast([on(sides[label], domain)], [on(sides[plain], domain)]) if label != plain else None
-        row |= {"less the plain setup": found, "verdict": found and found.verdict}
+        row |= {"less the plain setup": found, "verdict": found and found.verdict, "why": found and found.reason}
     page.table(name, rows, "A difference is paired, and is of the images and replicates that both sides have.")
 
 

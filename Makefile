@@ -27,6 +27,7 @@ python = $(or $(PYTHON),$(here).venv/bin/python)
 installed = $(if $(PYTHON),,$(here).venv/.installed)
 
 # A variable reaches the runner as it was typed: names and paths are text, and a $ in them is not Make's.
+# `given` names those of the command line, and `variables` quotes each for the shell.
 given := $(foreach v,$(filter-out PYTHON CUDA,$(.VARIABLES)),$(if $(filter command,$(origin $v)),$v))
 variables = $(foreach v,$(given),'$v=$(subst ','\'',$(value $v))')
 unexport $(given)

@@ -659,7 +659,7 @@ class Mixture:
         "paper",
         "{}",
         choices=["paper", "natural", "fit"],
-        help="natural: cut to the natural domain's size. fit only names the mixtures that a work folder has stored",
+        help="natural: cut to the natural domain's size. fit only continues a study that has such runs",
     )
 
     def withholds(self, domains: Sequence[str]) -> bool:

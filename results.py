@@ -273,6 +273,8 @@ class Result:
         return {name: values[rows.argsort()].astype(np.min_scalar_type(values.max())) for name, values in found.items()}
 
     def predicted(self, rows: np.ndarray, kind: str = "top1") -> np.ndarray:
+        if not np.isin(rows, self.predictions["row"]).all():
+            raise ResultsError(f"{self.folder}/predictions.npz lacks some images: delete it and score the run again")
         return np.asarray(self.predictions[kind][np.searchsorted(self.predictions["row"], rows)])
 
     def metric(self, domain: str, group: str, name: str = "balanced_top1") -> float | None:
@@ -304,6 +306,7 @@ class Row(NamedTuple):
 class Plan(NamedTuple):
     rows: list[Row]
     settings: Json  # the study's own, which the claims are about
+    unscored: Collection[str] = ()  # runs that a plan of format 1 names for the claims, of which nothing else is known
 
 
 def recipe_name(settings: Json, others: Iterable[Json] = ()) -> str:
@@ -338,32 +341,43 @@ def derive_plan(study: "Study", named: Json) -> Plan:
     """From the configs of runs that were made by hand, or whose plan has format 1 and so only `named` them."""
     planned = set(itertools.chain(*named.get("experiments", {}).values()))
     runs = [run for run in study.runs.values() if run.mixture and run.scores]
-    # Of two equal runs, the one that counts is the planned one, or else the one whose folder was not renamed.
-    runs.sort(
-        key=lambda run: (run.name not in planned, not run.name.endswith(f"_{run.mixture['name']}_seed{run.seed}"))
-    )
     tested = {run.mixture["test_domain"] for run in runs} - {None} or set(study.domains) - {study.natural}
 
-    rows: dict[str, Row] = {}
+    def standing(row: Row) -> tuple[bool, bool, bool]:
+        """Among equal runs: being planned, having the natural budget, and having the name that stage 03 gives."""
+        run = study.runs[row.run]
+        given = f"{run.args['model']}_{run.args['objective']}_{run.args['base']}_{row.mixture}_seed{row.seed}"
+        return run.name in planned, run.mixture.get("budget") == "natural", run.name == given
+
+    equal = collections.defaultdict(list)
     for run, domain in itertools.product(runs, sorted(tested)):
         for setup, options in setups_of(study, run, domain):
             about = (study.recipe(run), setup, options, domain, run.fold, run.seed)
             experiment = "upper" if options == {"allow": 1} else SWEEPS.get(next(iter(options), ""), "others")
-            row = Row(experiment, *about, run.name, run.mixture["name"], study.settings(run))
-            rows.setdefault(json.dumps(about), row)
+            equal[json.dumps(about)].append(Row(experiment, *about, run.name, run.mixture["name"], study.settings(run)))
+    rows = []
+    for own in equal.values():
+        first, *rest = sorted(own, key=standing, reverse=True)
+        if not rest or standing(first) > standing(rest[0]):  # otherwise nothing says which is meant
+            rows.append(first)
 
     def usual(rows: list[Row]) -> Json:
         return max(rows, key=lambda row: sum(row.recipe == other.recipe for other in rows)).settings if rows else {}
 
-    plan = list(rows.values())
-    headline = [row for row in plan if row.run in named.get("headline", ())]
-    main = usual(headline or [row for row in plan if row.settings["objective"] == "clip"] or plan)
-    plan = [row._replace(experiment="main") if row.settings == main and not row.options else row for row in plan]
+    headline = [row for row in rows if row.run in named.get("headline", ())]
+    main = usual(headline or [row for row in rows if row.settings["objective"] == "clip"] or rows)
+    plan, compared = [], set()
     for name, recipe in named.get("recipes", {}).items():
-        own = [row for row in rows.values() if row.run in recipe["runs"]]
+        own = [row for row in rows if row.run in recipe["runs"]]
         settings = usual(own)
         plan += [row._replace(experiment="compare", recipe=name, settings=settings) for row in own]
-    return Plan(plan, main)
+        compared |= set(recipe["runs"])
+    for row in rows:
+        if row.settings == main and not row.options:
+            plan.append(row._replace(experiment="main"))
+        elif row.run not in compared:
+            plan.append(row)
+    return Plan(plan, main, sorted(set(named.get("headline", ())) - {run.name for run in runs}))
 
 
 # ---- Replicates --------------------------------------------------------------------------------------------------
@@ -406,7 +420,7 @@ def balanced(keys: Collection[Key]) -> Design:
     others' replicates away.
     """
     every = Design(sorted(keys))
-    choices = []
+    choices = []  # all domains and then each alone; within those, all folds and then each alone
     for domains in [every.each("domain"), *([domain] for domain in every.each("domain"))]:
         shared = [key for key in every if all(key._replace(domain=domain) in keys for domain in domains)]
         design = Design(key for key in shared if key.domain in domains)
@@ -507,7 +521,7 @@ class Study:
         return {Key(r.test_domain, r.fold, r.seed): None if self.state(r) else self.runs[r.run] for r in rows}
 
     def setup(self, setup: str, domains: Collection[str] = (), **options: Any) -> Side:
-        """Under the study's own settings, on these test domains or on all."""
+        """Under the study's own settings, whichever experiment asked for them. On these test domains or on all."""
         return on(self.side(setup=setup, options=options, settings=self.plan.settings), domains or self.tests)
 
     # Scores
@@ -687,6 +701,8 @@ def leak(study: Study, run: Result, domain: str) -> str:
 def how_made(study: Study, run: Result, same_recipe: bool) -> Json:
     """What must be the same for runs that are compared. Whatever a run does not record is taken to be so."""
     how = {name: digest for name, digest in run.data.items() if name.startswith("base-")}
+    if run.mixture["test_domain"]:  # a stored `fit` budget is the paper's wherever that could be made
+        how["the budget"] = run.mixture.get("budget") == "natural"
     for name, value in run.scores.get("made_from", {}).items():
         if name.startswith("behaviour"):
             how[name.replace("behaviour of", "how the code scores")] = value
@@ -701,6 +717,7 @@ def unlike(study: Study, runs: Collection[Result]) -> str:
     """What differs among these runs, that their recipes do not name."""
     planned = {row.run: str(row.settings) for row in study.plan.rows}
     first: dict[tuple[str, str], tuple[Result, Any]] = {}  # (recipe, what) -> who had it first, and its value
+    # Some things must be the same for all of them, and more for those of one recipe.
     for run, same_recipe in itertools.product(runs, (False, True)):
         for name, value in how_made(study, run, same_recipe).items():
             other, usual = first.setdefault((planned[run.name] if same_recipe else "", name), (run, value))
@@ -717,7 +734,7 @@ def objection(study: Study, sides: Sequence[Side], design: Design) -> str:
     }:
         return f"{len(lacking)} of its planned comparisons lack a run that counts"
     if design.replicates < REPLICATES:
-        return f"a verdict needs {REPLICATES} replicates, as runs differ by chance alone: add SEEDS=0,1,2 or FOLDS=3"
+        return f"it needs {REPLICATES} replicates, as runs differ by chance alone: add SEEDS=0,1,2 or FOLDS=3"
     for key in design:
         runs = [side[key] for side in sides]
         sizes = sorted({run.data["rows"] for run in runs})
@@ -844,7 +861,10 @@ def sharing_finding(study: Study) -> Finding:
     correlation, points = measured(())
     reason = objection(study, sides, design)
     if len(sides) < FEWEST_MIXTURES:
-        reason = f"a verdict needs {FEWEST_MIXTURES} mixtures that hold the test domain, and there are {len(sides)}"
+        reason = f"it needs {FEWEST_MIXTURES} mixtures that hold the test domain, and there are {len(sides)}"
+    records = [side[key].analyses["cka"].get("made_from", {}) for side in sides for key in design]
+    if len({(record.get("code"), record.get("precision")) for record in records}) > 1:
+        reason = "its runs' CKA was computed with different code or precision: run the experiments again"
     if not reason and verdict(correlation) == "undecided":
         reason = "chance alone often gives as much: it would need more mixtures"
     collapsed = collapses(study, sides, design)
@@ -866,7 +886,11 @@ def findings(study: Study) -> list[Finding]:
         smallest = study.setup(CG_HIGH, imagenet_sketch=True, keep_classes=min(counts))
         pairs[f"smallest overlap (seen classes kept: {min(counts)}) − {CG_HIGH}"] = smallest, study.setup(CG_HIGH)
     found.append(contrast_finding(study, OVERLAP, pairs, "the main and overlap experiments, with ImageNet-Sketch"))
-    return [*found, sharing_finding(study)]
+    found.append(sharing_finding(study))
+    if study.plan.unscored:
+        reason = f"planned runs are not scored: {listed(study.plan.unscored, 2)}"
+        return [finding._replace(verdict="undecided", reason=reason) for finding in found]
+    return found
 
 
 # ---- Recipes side by side ----------------------------------------------------------------------------------------
@@ -906,6 +930,7 @@ def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:
     found = []
     for name, subject, measure in itertools.product(names[1:], subjects, MEASURES):
         own, usual = ([sides[recipe, setup] for setup in subject] for recipe in (name, names[0]))
+        # For a contrast, (own a - own b) - (usual a - usual b) is (own a + usual b) - (usual a + own b).
         score = study.contrast(own[:1] + usual[1:], usual[:1] + own[1:], measure, tail)
         if not score:
             continue

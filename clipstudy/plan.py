@@ -70,7 +70,7 @@ def settings_of(flags: Flags) -> Json:
     """With the defaults filled in, but for those that follow the hardware."""
     args = parse(as_words(flags))
     train.resolve_settings(args, None, torch.device("cpu"))
-    unplanned = {"seed", "precision", "micro_batch"} - (flags.keys() - {"precision"})
+    unplanned = {"seed", "precision"} if "micro_batch" in flags else {"seed", "precision", "micro_batch"}
     return {name: getattr(args, name) for name in train.SETTINGS if name not in unplanned}
 
 
@@ -84,7 +84,7 @@ def variant_name(own: Flags, settings: Json, usual: Json) -> str:
         value = " ".join(own[name])
         if name == "augment":
             value = ",".join(sorted(settings[name].split(",")))
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # 1e-3 and 0.001 are one rate
             value = str(float(value)).removesuffix(".0")
         if name in train.SETTINGS and settings.get(name, value) != usual.get(name):
             changes.append(f"{name.replace('_', '-')}-{value}")
@@ -264,9 +264,13 @@ def earlier_rows(s: Variables, about: Json) -> list[Row]:
         """With any setting that has been added since, and without those that follow the hardware."""
         return {name: settings.get(name, train.implied()["args"][name]) for name in about["settings"]}
 
-    if not same or as_planned(found.settings) != about["settings"]:
+    if found.rows and not (same and as_planned(found.settings) == about["settings"]):
+        common.warn(
+            f"{s.work} was planned with other settings, folds or budget, so its report will no longer be about those "
+            "runs. They stay on disk, and the command that made them brings them back"
+        )
         return []
-    experiments, rows = study.experiments(s), []
+    experiments, rows = {*study.experiments(s), "others"}, []
     for row in found.rows:
         if row.experiment in experiments and row.fold in s.folds:
             own = {name: value for name, value in row.settings.items() if common.flag_of(name) in row.flags}
@@ -279,12 +283,12 @@ def store(s: Variables, rows: Sequence[Row], asked: Sequence[str]) -> None:
     about = {"settings": settings_of(study_flags(s, s["OBJECTIVE"])), "budget": budget(s), "folds": list(s.folds)}
 
     # Asking for an experiment again forgets its earlier runs that were never trained, and any earlier comparison.
-    rows = [row._replace(experiment="main") if row.experiment == "quick" else row for row in rows]
     again, kept = {row.experiment for row in rows}, []
-    anew = {(row.experiment, row.test_domain, row.run) for row in rows}
+    rows = [row._replace(experiment="main") if row.experiment == "quick" else row for row in rows]
+    anew = {(name, row.test_domain, row.run) for row in rows for name in (row.experiment, "others")}
     for row in earlier_rows(s, about):
         is_trained = (s.work / "runs" / row.run / "model.pt").exists() and row.experiment != "compare"
-        if row.experiment not in again or (is_trained and (row.experiment, row.test_domain, row.run) not in anew):
+        if (row.experiment, row.test_domain, row.run) not in anew and (is_trained or row.experiment not in again):
             kept.append(row)
     not_applicable = [name for name in asked if name not in (*again, "quick")]
     plan = {

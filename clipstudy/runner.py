@@ -121,7 +121,7 @@ def show_score(folder: Path) -> None:
             held_out, seen = (f"{100 * own[g]['balanced_top1']:.1f}" if own[g] else "-" for g in ("held_out", "seen"))
             parts.append(f"{domain} {held_out} held-out, {seen} seen")
     caveat = " (pretrained, so it may have seen these cells)" if "init" in scores else ""
-    print(f"scored {folder.name}: {'; '.join(parts)}{caveat}", flush=True)
+    print(f"scored {folder.name} on the test split: {'; '.join(parts)}{caveat}", flush=True)
 
 
 def chain_of(s: Variables, row: Row, data: common.Domains) -> list[Step]:

@@ -1,5 +1,6 @@
 """Runs with known predictions, written as the stages write them, so that a report needs no training."""
 
+import argparse
 import itertools
 import json
 
@@ -62,7 +63,9 @@ def plant(work, mixture, right, *flags, seed=0, fold=0, natural=0.8, among=None,
         "data": digests | {"held_out": data.info["held_out"], "rows": rows},
         "withheld": withheld,
     }
-    folder = work / "runs" / f"{'_'.join(map(str, ['run', *args.values()]))}_{mix.name}_seed{seed}"
+    usual = common.run_name(argparse.Namespace(**config["args"]), mix)
+    others = [str(value) for name, value in args.items() if name not in ("model", "objective", "base")]
+    folder = work / "runs" / "_".join([usual, *others])
     common.write_json(folder / "config.json", config)
 
     tested = np.flatnonzero(~data.train)

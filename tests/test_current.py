@@ -32,6 +32,19 @@ def rewritten(images, texts, scale, ignored=None):
     return (-(logits.log_softmax(0) + logits.log_softmax(1)).diag().mean() / 2).float()
 
 
+def hardest_32(images, texts, scale, ignored=None, plain=common.clip_loss):
+    """Only a large batch shows it."""
+    similar = images @ texts.T
+    easy = similar < similar.topk(min(32, len(images))).values[:, -1:]
+    return plain(images, texts, scale, easy.fill_diagonal_(False))
+
+
+def held_at_50(self, *inputs, plain=train.Trainer.step):
+    found = plain(self, *inputs)
+    self.model.logit_scale.data.clamp_(0, common.math.log(50))
+    return found
+
+
 # ---- Data
 
 
@@ -114,6 +127,8 @@ def late_decay(self, step, steps, args):
         (common, "encode_text", lambda model, tokens: model.encode_text(tokens, normalize=True), True),
         (common, "clip_loss", smoothed, False),
         (common, "clip_loss", lambda a, b, scale, _, plain=common.clip_loss: plain(a, b, scale.detach() * 1.02), False),
+        (common, "clip_loss", hardest_32, False),
+        (train.Trainer, "step", held_at_50, False),
         (common.Clip, "decayed_rate", late_decay, False),
         (train, "crop_box", lambda width, height, *_: (0, 0, width, height), False),
     ],

@@ -86,6 +86,7 @@ def test_keep_copies_gives_the_authors_rows_and_a_run_keeps_them(world, prepared
     stage(2, *MIXTURE, "--work", tmp_path)
     assert read(tmp_path / split)["rows"] == read(prepared / split)["rows"]
     stage(3, *TRAIN, "--work", tmp_path)
+    assert "holds copies of withheld images" in refused(3, *TRAIN, "--seed", 1, "--work", tmp_path)
 
 
 def test_training_needs_the_search_for_copies(world, prepared, tmp_path):

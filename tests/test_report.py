@@ -223,13 +223,31 @@ def test_a_plan_of_format_1_counts_no_run_that_was_retrained_otherwise(bed):
     assert {c.verdict for c in results.comparisons(results.Study(bed))} == {"undecided"}
 
 
+def test_a_plan_of_format_1_waits_for_its_runs(bed):
+    runs = replicate(bed, "other,real sketch", 40) + replicate(bed, "real,sketch sketch", 10)
+    for lacking, verdict in (([], "supported"), (["untrained"], "undecided")):
+        common.write_json(bed / "plan.json", {"headline": [run.name for run in runs] + lacking})
+        assert results.findings(results.Study(bed))[1].verdict == verdict
+
+
 # ---- Runs made by hand
 
 
 def test_a_renamed_backup_does_not_count(bed):
-    plant(bed, "all sketch", 5).rename(bed / "runs/OLD_seed0")
-    plant(bed, "all sketch", 30)
-    assert reported(bed, "main")[0]["held-out"] == "60.0" and table(bed, "other-runs")[0]["run"] == "OLD_seed0"
+    old = plant(bed, "all sketch", 5)
+    old = old.rename(old.with_name(f"OLD_{old.name}"))
+    new = plant(bed, "all sketch", 30)
+    assert reported(bed, "main")[0]["held-out"] == "60.0" and table(bed, "other-runs")[0]["run"] == old.name
+    new.rename(new.with_name("another"))
+    assert not results.Study(bed).plan.rows
+
+
+def test_budgets_are_not_mixed(bed):
+    replicate(bed, "other,real sketch", 40, "--budget=natural")
+    replicate(bed, "real,sketch sketch", 10)
+    assert "differ in the budget" in results.findings(results.Study(bed))[1].reason
+    replicate(bed, "real,sketch sketch", 10, "--budget=natural")
+    assert results.findings(results.Study(bed))[1].verdict == "supported"
 
 
 def test_a_run_from_before_a_setting_pools_with_its_old_value(bed):
