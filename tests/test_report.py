@@ -10,6 +10,7 @@ from helpers import TINY, picture, read, refused, stage, table, write
 from planted import SETUPS, draw_dataset, edit, hold_out, name_recipes, plant, replicate, reported
 from scipy import stats
 
+import common
 import results
 
 
