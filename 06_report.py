@@ -57,7 +57,7 @@ GLOSSARY = (
     "CG high every domain, less the test domain's held-out classes. CG is compositional generalization."
 )
 EXPERIMENTS = {  # what a reader should know of each
-    "upper": "These runs trained on the held-out classes: their scores are not generalization.",
+    "upper": "A run with allow 1 trained on the held-out classes: its score is not generalization.",
     "diversity": "Which domains join the natural one and the test domain. Every mixture has the same size.",
     "allow": "Above 0, runs trained on that share of the upper bound's held-out images: that is not generalization.",
     "overlap": "ImageNet-Sketch shows the test domain with classes that are never queried, in place of other rows.",
@@ -509,12 +509,15 @@ def other_experiment(study: Study, page: Page, name: str) -> None:
             if own.setup == setup:
                 sides[setup] = on(study.setup(setup), domains)
                 sides[label] = on(study.side(setup=setup, options=own.options, settings=own.settings), domains)
+    if not any(any(side.values()) for label, side in sides.items() if label not in SETUPS):
+        return  # it would only repeat the plain setups
     rows = accuracies(study, page, name, sides, EXPERIMENTS.get(name, ""))
     for row in rows:
         label, domain = row["setup"], [row["test domain"]]
         plain = variants[label].setup if label in variants else label
         found = study.contrast([on(sides[label], domain)], [on(sides[plain], domain)]) if label != plain else None
-        row |= {"less the plain setup": found, "verdict": found and found.verdict, "why": found and found.reason}
+        outcome = found and results.DIRECTIONS.get(found.verdict, f"undecided: {found.reason}")
+        row |= {"less the plain setup": found, "verdict": outcome}
     page.table(name, rows, "A difference is paired, and is of the images and replicates that both sides have.")
 
 
@@ -579,7 +582,7 @@ def confusions(study: Study) -> list[Json]:
         mistakes = collections.Counter(other for other in names if other != name)
         other, count = mistakes.most_common(1)[0] if mistakes else (None, 0)
         row = {"test domain": domain, "class": name, "setup": setup, "right": 100 * names.count(name) / len(names)}
-        table.append(row | {"most often taken for": other, "so taken": 100 * count / len(names)})
+        table.append(row | {"most often taken for": other, "so taken": 100 * count / len(names), "images": len(names)})
     return table
 
 
@@ -595,9 +598,8 @@ def failures(study: Study, page: Page) -> None:
             images = images[study.label[images] == label]
             names = np.array(study.classes)[runs[row["setup"]].predicted(images)]
             image = images[[np.argmax(names == row["most often taken for"])]]  # one that was so taken, if any was
-            title = (
-                f"{row['class']}: {row['so taken']:.0f} % are taken for {row['most often taken for']} by {row['setup']}"
-            )
+            share = f"{row['so taken']:.0f} % of {row['images']}"
+            title = f"{row['class']}: {share} are taken for {row['most often taken for']} by {row['setup']}"
             calls = [f"{setup}: {study.classes[run.predicted(image)[0]]}" for setup, run in runs.items()]
             cards[row["class"]] = image, "\n".join([title, "", *calls])
         with page.section(f"The commonest confusions in {domain}, and what each setup called this image", "h3"):
@@ -741,7 +743,7 @@ def show_sae(study: Study, page: Page, run: Result, analysis: Json) -> None:
 def analyses(study: Study, page: Page, finding: Finding) -> None:
     sharing(study, page, finding)
     shows: Json = {"embeddings": show_embeddings, "sae": show_sae, "cka": show_layers, "circuits": show_circuits}
-    planned = {row.run for row in study.plan.rows if not row.options.keys() - {"added"}}
+    planned = {row.run for row in study.plan.rows}
     for run in study.runs.values():
         if not run.analyses or (run.name in planned and list(run.analyses) == ["cka"]):  # that is in the table
             continue

@@ -52,11 +52,9 @@ SHARING = "4. Generalization goes with representations shared across domains."
 # Pairs of setups, of which the first should score higher.
 CLAIMED = {DIVERSITY: [(LEAVE_OUT, NATURAL_ONLY), (CG_HIGH, CG_LOW)], PARTIAL: [(LEAVE_OUT, CG_LOW)]}
 CONTRASTS = [*CLAIMED[DIVERSITY], *CLAIMED[PARTIAL], (LEAVE_OUT, CG_HIGH)]
-SWEEPS = {
-    "added": "diversity",
-    "allow": "allow",
-    "imagenet_sketch": "overlap",
-}  # option -> the experiment that varies it
+DIRECTIONS = {"supported": "higher", "contradicted": "lower"}  # a verdict on a difference that nobody claimed
+# A mixture's option -> the experiment that varies it.
+SWEEPS = {"added": "diversity", "allow": "allow", "imagenet_sketch": "overlap"}
 
 
 class ResultsError(Exception):
@@ -937,7 +935,7 @@ def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:
         samples = [study.samples(side, score.design, measure, scored_whole(own + usual)) for side in usual]
         first, *second = (100 * float(by_replicate(each, folds_of(score.design)).mean()) for each in samples)
         estimate, reason = score.estimate, score.reason
-        outcome = {"supported": "higher", "contradicted": "lower"}.get(score.verdict, "undecided")
+        outcome = DIRECTIONS.get(score.verdict, "undecided")
         if own == usual:  # no other seed or image could make them differ
             estimate, outcome, reason = Estimate(0.0, 0.0, 0.0), "the same runs", ""
         elif measure == AREA and not (score.design.over_folds or reason):

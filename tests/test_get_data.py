@@ -1,11 +1,14 @@
 """Downloads, against a server on the loopback interface, and the demo world's guard."""
 
+import gzip
 import hashlib
 import http.server
 import io
+import json
 import threading
 import zipfile
 
+import numpy as np
 import pytest
 from helpers import STAGES, picture, reference, snapshot, stage, write
 from PIL import Image
@@ -115,3 +118,34 @@ def test_the_demo_world_never_overwrites_a_dataset(tmp_path):
     with pytest.raises(SystemExit, match="not empty"):
         stage(0, "demo", "--out", tmp_path)
     assert {*snapshot(tmp_path)} == {"domainnet/real_train.txt"}
+
+
+def test_styles_is_built_from_its_sources_and_other_pixels_are_reported(server, tmp_path, monkeypatch, capsys):
+    class Cifar:
+        url, tgz_md5 = "elsewhere/cifar.tar.gz", hashlib.md5(b"photos").hexdigest()
+        data = np.arange(4, dtype=np.uint8).repeat(32 * 32 * 3).reshape(4, 32, 32, 3)[[0, 1, 1, 3]]
+        targets, class_to_idx = [0, 0, 0, 1], {"pear": 0, "bus": 1}
+
+        def __init__(self, *_, **__):
+            pass
+
+    write(tmp_path / "styles.tsv", "class\tphoto\tdoodle\tclipart\ticon\nfruit\tpear\tapple\tset:red\tset:black\n")
+    bar = '<rect x="2" y="2" width="8" height="4" fill="{}"/>'
+    server.files = {
+        "cifar.tar.gz": b"photos",
+        "apple.ndjson.gz": gzip.compress(json.dumps([0] * 783 + [1]).encode()),
+        "set.json": json.dumps({"icons": {name: {"body": bar.format(name)} for name in ("red", "black")}}).encode(),
+    }
+    monkeypatch.setattr(get_data, "CIFAR100", Cifar)
+    monkeypatch.setattr(get_data, "__file__", str(tmp_path / "00_get_data.py"))
+    stage(0, "styles", "--out", tmp_path, "--mirror", f"http://127.0.0.1:{server.server_port}")
+
+    images = {
+        name: np.array(Image.open(tmp_path / "styles" / name))
+        for name in snapshot(tmp_path / "styles")
+        if ".png" in name
+    }
+    assert sorted(image.max() for name, image in images.items() if name.startswith("photo/fruit")) == [0, 1]
+    assert (images["doodle/fruit/000.png"] == 0).all(2).sum() == 58 * 58  # its one dot fills the page
+    assert (images["clipart/fruit/000.png"] == (255, 0, 0)).all(2).sum() == pytest.approx(58 * 29, rel=0.05)
+    assert images["icon/fruit/000.png"].shape == (64, 64, 3) and "not the recorded" in capsys.readouterr().err
