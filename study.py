@@ -107,7 +107,7 @@ DEMO: Table = {
     "FOCUS": lambda s: s.spelled(s.tests[:1]),
     "VARIANT_SETUPS": "cg-high",
     "TOWERS": "ViT-tiny Swin-micro",
-    "TOWER_FLAGS": "--epochs 6 --lr 1.5e-3",  # they learn more slowly
+    "TOWER_FLAGS": lambda s: "" if {"EPOCHS", "LR"} & s.given.keys() else "--epochs 6 --lr 1.5e-3",  # they learn slowly
     "SUPERVISED_DOMAINS": lambda s: s["FOCUS"],
     "ALLOWS": "0.2",
     "SKETCH_ADDED_TO": "cg-high",

@@ -96,7 +96,7 @@ def test_features_loss_and_gradients_equal_open_clip(name, objective):
     assert_near(found, {f"model.{key}": p.grad for key, p in stock.named_parameters()})
     assert_near(dict(ours.model.visual.named_buffers()), dict(stock.visual.named_buffers()))
     assert_close(common.encode_text(ours.model, tokens), text_features, atol=1e-5, rtol=0)
-    assert_close(ours.objective.image_side((images, tokens), text_features, 0)[0], image_features, atol=1e-5, rtol=0)
+    assert_close(ours.objective.image_side(batch(16), text_features, 0)[0], image_features, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(5))

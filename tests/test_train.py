@@ -307,7 +307,14 @@ def test_the_cache_is_recorded_and_keeps_small_images_as_they_are(work, finished
 
 @pytest.mark.parametrize(
     "flags",
-    ["--model Conv-tiny", "--model ViT-tiny --objective siglip", "--objective supervised --lr 0.03"],
+    [
+        "--model Conv-tiny",
+        "--model ViT-tiny",
+        "--model Swin-micro",
+        "--objective siglip",
+        "--objective blip",
+        "--objective supervised --lr 0.03",
+    ],
 )
 def test_each_tower_and_objective_learns(flags, work):
     mixture = ["--domains", "all", "--captions", "aligned", "--work", work]
