@@ -2,6 +2,7 @@
 
     torchrun --nproc_per_node 4 03_train.py --base cc3m --domains all
     python 03_train.py --base none --domains photo,sketch --test-domain sketch --model RN-tiny --batch-size 64
+    python 03_train.py --base none --domains all --test-domain sketch --captions aligned --augment flip,jitter
 
 The result depends on --batch-size and --micro-batch, but not on how many processes or workers share the work.
 Run the same command again to resume. A run that has begun goes on only with the same settings, data and behaviour.
