@@ -753,7 +753,8 @@ def analyze_cka(subject: Subject) -> Json:
                     scores[f"{kernel}/{name}"] = cka(x, y, kernel)
                 except Undefined as reason:
                     scores[f"{kernel}/{name}"] = None
-                    notes.add(str(reason))
+                    if a:  # a group that --classes leaves out is no news
+                        notes.add(str(reason))
         return scores
 
     pairs = compare(measure, cells, subject.data)
