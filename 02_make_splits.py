@@ -200,7 +200,7 @@ def write_split(split: Split, keep: bool) -> None:
         "checked": all(manifest.info["checked"] for manifest in rows),
         "copied": sorted(set(copied)),
     }
-    content = {
+    content: Json = {
         "mixture": dataclasses.asdict(mixture),
         "manifests": {manifest.name: manifest.info["digest"] for manifest in rows},
         "rows": {manifest.name: own.tolist() for manifest, own in rows.items()},
