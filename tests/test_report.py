@@ -268,7 +268,7 @@ def test_tables_hold_the_planted_numbers(bed):
     assert [row["held-out"] for row in table(bed, "main")] == ["20.0", "60.0", "10.0", "50.0"]
     for name, gain in (("upper", "40.0"), ("allow", "20.0"), ("others", "-20.0")):
         assert [row["less the plain setup"] for row in table(bed, name)] == ["", gain]
-    assert [*table(bed, "per-class")[0].values()] == ["sketch", "c0", "natural-only", "20.0", "c1", "80.0"]
+    assert [*table(bed, "per-class")[0].values()] == ["sketch", "c0", "natural-only", "20.0", "c1", "80.0", "50"]
     assert "second-hand" in page(bed) and "are not generalization" in page(bed)
 
     rows = list(csv.DictReader((bed / "report/results.csv").read_text().splitlines()))
