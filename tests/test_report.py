@@ -269,7 +269,7 @@ def test_tables_hold_the_planted_numbers(bed):
     for name, gain in (("upper", "40.0"), ("allow", "20.0"), ("others", "-20.0")):
         assert [row["less the plain setup"] for row in table(bed, name)] == ["", gain]
     assert [*table(bed, "per-class")[0].values()] == ["sketch", "c0", "natural-only", "20.0", "c1", "80.0", "50"]
-    assert "second-hand" in page(bed) and "are not generalization" in page(bed)
+    assert "second-hand" in page(bed) and "its score is not generalization" in page(bed)
 
     rows = list(csv.DictReader((bed / "report/results.csv").read_text().splitlines()))
     assert rows == [{k: "" if v is None else str(v) for k, v in row.items()} for row in results.rows(bed)]
