@@ -398,6 +398,10 @@ def claims(study: Study, page: Page, findings: list[Finding]) -> None:
     page.parts.append("</div>")
 
 
+def direction(score: results.Score) -> str:
+    return results.DIRECTIONS.get(score.verdict, f"undecided: {score.reason}")
+
+
 def recipe_row(study: Study, c: results.Comparison) -> Json:
     beware = [c.reason] if c.reason else []
     if any(row.recipe == c.recipe and row.settings.get("init", "none") != "none" for row in study.plan.rows):
@@ -415,6 +419,22 @@ def recipe_row(study: Study, c: results.Comparison) -> Json:
     }
 
 
+def own_contrasts(study: Study, page: Page, recipes: list[str], tail: float) -> None:
+    """The paper's contrasts with each recipe on both sides."""
+    dots, table = [], []
+    for (a, b), recipe, measure in itertools.product(results.CONTRASTS, recipes, COMPETING):
+        plus, minus = (study.side(experiment="compare", recipe=recipe, setup=setup) for setup in (a, b))
+        if score := study.contrast([plus], [minus], measure, tail):
+            dots.append({"panel": f"{a} − {b}", "label": recipe, "series": COMPETING[measure], "value": score.estimate})
+            row = {"contrast": f"{a} − {b}", "recipe": recipe, "measure": measure, "difference": score}
+            table.append(row | {"verdict": direction(score)})
+    if dots:
+        figure = intervals(dots, "points of held-out balanced top-1", {"zero": 0})
+        page.figure("recipes-contrasts", figure, "Each contrast with the recipe on both of its sides.")
+    with page.section("Those contrasts as a table", "summary"):
+        page.table("recipes-contrasts", table, "In points.")
+
+
 def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
     if not found:
         return
@@ -427,8 +447,12 @@ def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
         "that merely shifts the bias moves the held-out and seen scores, and not the other two."
     )
     page.figure("recipes", intervals(rows, f"points above {names[0]}", {"zero": 0}), caption)
+    own_contrasts(study, page, names, tail)
     with page.section("As a table", "summary"):
         page.table("recipes", [recipe_row(study, c) for c in found], "Balanced top-1 (%), and the area in percent.")
+    with page.section("What domains share, under each recipe", "summary"):
+        rows = [recipe_row(study, c) for c in results.comparisons(study, measures=[results.CKA])]
+        page.table("recipes-cka", rows, "Linear CKA on the held-out classes, in the middle layers, times 100.")
     with page.section("Each test domain", "summary"):
         each = [c for domain in study.tests if len(study.tests) > 1 for c in results.comparisons(study, [domain])]
         page.table("recipes-by-domain", [recipe_row(study, c) for c in each], "Not corrected for the test domains.")
@@ -516,8 +540,7 @@ def other_experiment(study: Study, page: Page, name: str) -> None:
         label, domain = row["setup"], [row["test domain"]]
         plain = variants[label].setup if label in variants else label
         found = study.contrast([on(sides[label], domain)], [on(sides[plain], domain)]) if label != plain else None
-        outcome = found and results.DIRECTIONS.get(found.verdict, f"undecided: {found.reason}")
-        row |= {"less the plain setup": found, "verdict": outcome}
+        row |= {"less the plain setup": found, "verdict": found and direction(found)}
     page.table(name, rows, "A difference is paired, and is of the images and replicates that both sides have.")
 
 

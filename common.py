@@ -438,7 +438,7 @@ class BlipHeads(nn.Module):
 
 # With --optimizer muon, these are multiples of --lr. A class's word is in few batches, so it needs larger steps than
 # the rest of the text tower can bear.
-MUON_SCALE, WORD_SCALE = 0.05 / 3e-3, 10
+MUON_SCALE, WORD_SCALE = 0.1 / 3e-3, 20
 
 
 class Muon(torch.optim.AdamW):
@@ -631,6 +631,74 @@ class Supervised(Clip):
     def classifier(self, model: Any, model_name: str, classes: Sequence[str]) -> Callable[[Tensor], Tensor]:
         head = model.head
         return lambda features: head(features.relu())[:, -len(classes) :]  # the base set's outputs come first
+
+
+# The remedies of docs/findings.md, for a model that rules out the cells that it never trained on.
+
+MOST_DOMAINS = 100
+
+
+class KnowsCells(Clip):
+    """Keeps a record of the (domain, class) cells that training has met."""
+
+    targets = ("tokens", "labels", "domains")
+
+    def wrap(self, clip: Any, outputs: int) -> Any:
+        clip.visual.register_buffer("cells", torch.zeros(MOST_DOMAINS, outputs, dtype=torch.bool))
+        return clip
+
+    def record(self, model: Any, batch: GlobalBatch) -> Tensor:
+        """[batch, classes]: the classes that each image's domain has."""
+        model.visual.cells[batch.domains, batch.labels] = torch.ones_like(batch.labels, dtype=torch.bool)
+        return model.visual.cells[batch.domains]
+
+
+@objective("present")
+class Present(KnowsCells):
+    """An image must find its class among those that its domain has, so nothing pushes it away from the others."""
+
+    defaults = {"align": 0.0}  # the weight of the second term
+
+    def loss(self, model: Any, batch: GlobalBatch) -> Tensor:
+        present = self.record(model, batch)
+        member = F.one_hot(batch.labels, present.shape[1]).float()
+        # A class is the mean of its captions from all domains, so a caption's word for the domain gives nothing away.
+        classes = F.normalize(member.T @ batch.texts, dim=1)
+        logits = model.logit_scale.exp() * batch.images @ classes.T
+        loss = F.cross_entropy(logits.masked_fill(~(present & member.bool().any(0)), -math.inf), batch.labels)
+
+        # It must also find its class among the other domains' images.
+        rivals = (batch.domains[:, None] != batch.domains) & present[:, batch.labels]
+        matches = rivals & (batch.labels[:, None] == batch.labels)
+        log_chances = (10 * batch.images @ batch.images.T).masked_fill(~rivals, -1e4).log_softmax(1)
+        each = (log_chances * matches).sum(1) / matches.sum(1).clamp(min=1)
+        return loss - self.args.align * each.sum() / matches.any(1).sum().clamp(min=1)
+
+
+@objective("calibrated")
+class Calibrated(KnowsCells):
+    """CLIP's own training. Afterwards a domain's absent classes get a bonus, after Mai et al. (2024)."""
+
+    def wrap(self, clip: Any, outputs: int) -> Any:
+        clip.visual.register_buffer("means", torch.zeros(MOST_DOMAINS, clip.embed_dim))
+        return super().wrap(clip, outputs)
+
+    def loss(self, model: Any, batch: GlobalBatch) -> Tensor | None:
+        self.record(model, batch)
+        member = F.one_hot(batch.domains, MOST_DOMAINS).float()
+        means, counts = model.visual.means, member.sum(0)[:, None]
+        means += (member.T @ batch.images.detach() - counts * means) / (counts + 100)  # of the last 100 images or so
+        return super().loss(model, batch)
+
+    def scores(self, visual: Any, classify: Callable[[Tensor], Tensor], images: Tensor, domain: int) -> Tensor:
+        scores = super().scores(visual, classify, images, domain)
+        cells = visual.cells[:, -scores.shape[1] :]  # a base set's classes come first
+        present, absent = cells[domain], cells.any(0) & ~cells[domain]
+        if not (present.any() and absent.any()):
+            return scores
+        # The bonus makes both groups score the same, on average over the domain's training images.
+        usual = classify(visual.means[[domain]])[0] * visual.means[domain].norm()
+        return scores + absent * (usual[present].mean() - usual[absent].mean())
 
 
 # ---- Mixtures, and the names of runs --------------------------------------------------------------------------------
@@ -1272,6 +1340,11 @@ FILES_COMPARED = 1_000_000  # before a run, by size and time; of more, an even s
 IMAGES_COMPARED = 500  # of the files that differ so, by their pixels: this many, and an even sample of as many
 
 
+def mapped(path: Path) -> np.ndarray:
+    """As a plain array, since NumPy's own class for a mapped file is slow to index."""
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
 class Cache(NamedTuple):
     """A dataset's images, end to end. The file is mapped, so every run on a machine reads one copy in its memory."""
 
@@ -1298,7 +1371,7 @@ class Manifest:
             self.folder / "manifest.json",
             f"run 01_build_captions.py {command} first, or name the study's folder with --work",
         )
-        self.index = np.load(self.folder / "index.npy", mmap_mode="r")  # start, length, label, domain, train
+        self.index = mapped(self.folder / "index.npy")  # start, length, label, domain, train
         self.file = io.FileIO(self.folder / "rows.jsonl")
         self.archives: dict[str, io.FileIO] = {}
         self.caches: dict[bool, Cache | None] = {}
@@ -1351,7 +1424,7 @@ class Manifest:
         if not (path.exists() and path.with_suffix(".npy").exists()):
             return None
         with contextlib.suppress(ValueError, EOFError):  # either file may be cut short
-            cache = Cache(np.asarray(np.memmap(path, np.uint8, "r")), np.load(path.with_suffix(".npy"), "r"))
+            cache = Cache(np.asarray(np.memmap(path, np.uint8, "r")), mapped(path.with_suffix(".npy")))
             last = cache.pixels(len(self) - 1)
             if scaled or self.is_as_checked(len(self) - 1, Image.fromarray(last)):
                 return cache
@@ -1397,12 +1470,12 @@ class Manifest:
         """A row of each file that may have changed since stage 01, the likeliest first."""
         recorded = self.folder / "files.npy"
         if recorded.exists():
-            files = evenly(np.load(recorded, mmap_mode="r"), FILES_COMPARED).tolist()
+            files = evenly(mapped(recorded), FILES_COMPARED).tolist()
         else:  # a manifest without that record: only the pixels can tell
             files = [(row, None, None) for row in evenly(range(len(self)), FILES_COMPARED)]
         suspects = []
         for row, size, modified in files:
-            size_now, modified_now = file_state(self.root / self[row]["path"]) or (-1, time.time_ns())
+            size_now, modified_now = file_state(os.path.join(self.root, self[row]["path"])) or (-1, time.time_ns())
             if (size_now, modified_now) != (size, modified):
                 same_size = size in (None, size_now)
                 suspects.append((same_size, -modified_now, row))
@@ -1469,10 +1542,10 @@ def most_open_archives() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
-def file_state(path: Path) -> tuple[int, int] | None:
+def file_state(path: str | Path) -> tuple[int, int] | None:
     """Its size, and when it was written."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
@@ -1879,7 +1952,7 @@ def fingerprint_weights(source: str) -> str:
     if source.startswith("local-dir:"):
         files = sorted(filter(Path.is_file, Path(source.removeprefix("local-dir:")).glob("[!.]*")))
         return digest([fingerprint_weights(str(path)) for path in files if path.suffix != ".md"])
-    return file_hash(source, file_state(Path(source))) if Path(source).is_file() else source
+    return file_hash(source, file_state(source)) if Path(source).is_file() else source
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import functools
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ SETUPS: dict[str, Callable[[set[str], str], set[str]]] = {
 # What is measured, on a test domain: balanced top-1 on either group of classes, the area under the curve between
 # the two, and balanced top-1 when only held-out classes compete.
 MEASURES = HELD_OUT, SEEN, AREA, RECOGNITION = "held-out", "seen", "area", "among held-out"
+CKA = "CKA"  # the fourth claim's measure of sharing. Like the area, it is one number for a run
 GROUPS = {"held_out": "held-out", "seen": "seen", "all": "all"}
 
 DIVERSITY = "1. Domain diversity is essential."
@@ -271,9 +273,10 @@ class Result:
         return {name: values[rows.argsort()].astype(np.min_scalar_type(values.max())) for name, values in found.items()}
 
     def predicted(self, rows: np.ndarray, kind: str = "top1") -> np.ndarray:
-        if not np.isin(rows, self.predictions["row"]).all():
+        places = np.searchsorted(self.predictions["row"], rows)
+        if (self.predictions["row"].take(places, mode="clip") != rows).any():
             raise ResultsError(f"{self.folder}/predictions.npz lacks some images: delete it and score the run again")
-        return np.asarray(self.predictions[kind][np.searchsorted(self.predictions["row"], rows)])
+        return np.asarray(self.predictions[kind][places])
 
     def metric(self, domain: str, group: str, name: str = "balanced_top1") -> float | None:
         """From eval.json, in percent."""
@@ -344,7 +347,8 @@ def derive_plan(study: "Study", named: Json) -> Plan:
     def standing(row: Row) -> tuple[bool, bool, bool]:
         """Among equal runs: being planned, having the natural budget, and having the name that stage 03 gives."""
         run = study.runs[row.run]
-        given = f"{run.args['model']}_{run.args['objective']}_{run.args['base']}_{row.mixture}_seed{row.seed}"
+        model = re.sub(r"[^A-Za-z0-9_-]", "_", run.args["model"])  # as common.run_name has it
+        given = f"{model}_{run.args['objective']}_{run.args['base']}_{row.mixture}_seed{row.seed}"
         return run.name in planned, run.mixture.get("budget") == "natural", run.name == given
 
     equal = collections.defaultdict(list)
@@ -531,16 +535,24 @@ class Study:
             chosen &= self.held_out[fold][self.label] != (measure == SEEN)
         return np.flatnonzero(chosen)
 
+    def value(self, run: Result, domain: str, measure: str) -> Any:
+        """What the run's files hold for a measure. None where it is undefined."""
+        if measure == CKA:
+            return held_out_cka(self, run, domain)
+        return run.scores["domains"][domain].get({AREA: "ausuc", SEEN: "seen"}.get(measure, "held_out"))
+
     def samples(
         self, side: Side, design: Design, measure: str, whole: bool, without: Collection[tuple[str, int, int]] = ()
     ) -> list[Sample]:
-        """One for each test domain and fold: hits [seeds, images], or areas. `without` holds (domain, fold, label)."""
+        """One for each test domain and fold: hits [seeds, images], or one number a run.
+
+        `without` holds the (domain, fold, label) of cells to leave out.
+        """
         samples = []
         for (domain, fold), keys in itertools.groupby(design, lambda key: key[:2]):
             runs = [side[key] for key in keys]
-            if measure == AREA:
-                areas = [[run.scores["domains"][domain].get("ausuc")] for run in runs]
-                samples.append((np.array(areas, float), np.zeros(1)))
+            if measure in (AREA, CKA):
+                samples.append((np.array([[self.value(run, domain, measure)] for run in runs]), np.zeros(1)))
                 continue
             rows = self.rows(domain, fold, measure, whole and measure != SEEN)
             rows = rows[~np.isin(self.label[rows], [cell[2] for cell in without if cell[:2] == (domain, fold)])]
@@ -556,9 +568,7 @@ class Study:
         keys = []
         for key in sides[0]:
             runs = [side.get(key) for side in sides]
-            scores = [run.scores["domains"][key.domain] for run in runs if run]
-            needed = {AREA: "ausuc", SEEN: "seen"}.get(measure, "held_out")
-            if all(runs) and all(own.get(needed) is not None for own in scores):
+            if all(run and self.value(run, key.domain, measure) is not None for run in runs):
                 keys.append(key)
         return balanced(set(keys)) if keys else Design()
 
@@ -592,7 +602,7 @@ class Study:
                 if without and len(set(labels)) < 2:  # so an area, which cannot leave a class out, is undecided too
                     return None, np.zeros(0)
             replicates = 100 * by_replicate(gains, folds)
-            if measure == AREA:
+            if measure in (AREA, CKA):
                 return student(replicates, -100.0, tail), replicates
             if measure == SEEN:  # every fold scores nearly the same images
                 return difference(gains, folds, 0, tail, len(set(folds))), replicates
@@ -916,7 +926,7 @@ def compared_recipes(study: Study) -> tuple[list[str], float]:
     return list(runs), TAIL / max(1, len(set(map(frozenset, runs.values()))) - 1)
 
 
-def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:
+def comparisons(study: Study, domains: Sequence[str] = (), measures: Sequence[str] = MEASURES) -> list[Comparison]:
     """Each recipe of the last `make compare` against the first, on these test domains or on all."""
     names, tail = compared_recipes(study)
     sides = {}
@@ -926,7 +936,7 @@ def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:
     # A recipe that helps every setup alike changes none of the paper's contrasts.
     subjects = [(setup,) for setup in SETUPS] + CONTRASTS
     found = []
-    for name, subject, measure in itertools.product(names[1:], subjects, MEASURES):
+    for name, subject, measure in itertools.product(names[1:], subjects, measures):
         own, usual = ([sides[recipe, setup] for setup in subject] for recipe in (name, names[0]))
         # For a contrast, (own a - own b) - (usual a - usual b) is (own a + usual b) - (usual a + own b).
         score = study.contrast(own[:1] + usual[1:], usual[:1] + own[1:], measure, tail)
@@ -938,7 +948,7 @@ def comparisons(study: Study, domains: Sequence[str] = ()) -> list[Comparison]:
         outcome = DIRECTIONS.get(score.verdict, "undecided")
         if own == usual:  # no other seed or image could make them differ
             estimate, outcome, reason = Estimate(0.0, 0.0, 0.0), "the same runs", ""
-        elif measure == AREA and not (score.design.over_folds or reason):
+        elif measure in (AREA, CKA) and not (score.design.over_folds or reason):
             outcome += " on these test images"  # its interval covers the seeds alone
         title = " − ".join(subject)
         found.append(Comparison(name, title, measure, first - sum(second), estimate, outcome, score.design, reason))

@@ -53,6 +53,7 @@ PAPER: Table = {
     "SUPERVISED_LR": "",
     # The experiments besides main
     "RECIPES": "",
+    "CKA": "no",  # under each recipe too? One whose tower must be told the domain cannot have it
     "FOCUS": lambda s: ",".join(domain for domain in s.tests if domain in ("clipart", "sketch")),
     "VARIANT_SETUPS": lambda s: s["SETUPS"],
     "TOWERS": "ViT-S-32 swin_tiny_patch4_window7_224",
@@ -168,10 +169,10 @@ SMALL: Table = {  # a real study for a laptop, on `styles` or on a small dataset
     "EXPERIMENTS": "main upper diversity allow features quickdraw",
     "FOLDS": "5",
     "MODEL": "Conv-tiny",
-    "EPOCHS": "4",
-    "BATCH": "64",
+    "EPOCHS": lambda s: str(min(max(4, round(17_000 / s.natural_rows)), 15)),  # fewer images need more passes
+    "BATCH": "96",
     "LR": "3e-3",
-    "WARMUP": "30",
+    "WARMUP": "20",
     "FOCUS": lambda s: s.spelled([s["DOODLES"]]),
     "DOODLES": lambda s: "doodle" if "doodle" in s.tests else s.tests[0],
     "ALLOWS": "0.2",
@@ -212,7 +213,10 @@ def experiments(s: "Variables") -> dict[str, list[Grid]]:
         "quick": [Grid(s.tests[:1], setups, for_verdicts=True)],
         "main": [Grid(s.tests, setups, analyses=["cka"], for_verdicts=True)],
         "upper": [Grid(s.tests, cg, {"allow": 1})],
-        "compare": [Grid(s.tests, setups, {}, flags, name, for_verdicts=True) for name, flags in s.recipes.items()],
+        "compare": [
+            Grid(s.tests, setups, {}, flags, name, ["cka"] if s["CKA"] == "yes" else [], for_verdicts=True)
+            for name, flags in s.recipes.items()
+        ],
         "diversity": [
             Grid([test], [CG_LOW], {"added": added}, analyses=["cka"])
             for test in focus

@@ -15,6 +15,8 @@ import results
 import study
 from common import UserError
 
+CHOICES = {"BUDGET": ("", "paper", "natural"), "WARM": ("yes", "no"), "CKA": ("yes", "no")}
+
 
 class Variables:
     """s["MODEL"] is a variable's text. The methods read one as a list, or refuse it by name."""
@@ -38,7 +40,7 @@ class Variables:
                 )
         if self["BASE_SOURCE"] and self["BASE"] in ("none", "imagenet-captions"):
             raise UserError("BASE_SOURCE needs a name for the base set: add BASE=<name>")
-        for name, choices in {"BUDGET": ("", "paper", "natural"), "WARM": ("yes", "no")}.items():
+        for name, choices in CHOICES.items():
             if self[name] not in choices:
                 raise UserError(f'{name} is {choices[-2]} or {choices[-1]}, not "{self[name]}"')
 
@@ -85,18 +87,27 @@ class Variables:
     def device(self) -> list[str]:
         return ["--device", self["DEVICE"]] if self["DEVICE"] else []
 
-    # The dataset's domains
+    # The dataset
 
     @functools.cached_property
-    def outline(self) -> common.Outline:
-        """From the manifest. Until there is one, the study's table stands in."""
+    def data(self) -> common.Domains | None:
+        """Until there is a manifest, the study's table stands in for it."""
         folds = self.count("FOLDS")
         if (self.work / "manifests/domains/manifest.json").exists():
-            data = common.Domains(self.work, fold=folds - 1)  # which refuses a fold that cannot be made
-            return common.Outline(data.domains, data.natural)
+            return common.Domains(self.work, fold=folds - 1)  # which refuses a fold that cannot be made
         if folds > self.count("MOST_FOLDS"):
             raise UserError(f"this dataset's classes allow FOLDS={self['MOST_FOLDS']} at most")
+        return None
+
+    @property
+    def outline(self) -> common.Outline:
+        if self.data:
+            return common.Outline(self.data.domains, self.data.natural)
         return common.Outline(self.words("DOMAINS"), self["NATURAL"])
+
+    @property
+    def natural_rows(self) -> int:
+        return len(self.data.rows(self.data.natural, train=True)) if self.data else self.numbers("ROWS", int, 0)[0]
 
     def domains_in(self, text: str) -> list[str]:
         """Names are separated by commas, or by spaces where they have none of their own. Not the natural domain."""

@@ -200,3 +200,79 @@ def test_tensorboard_has_each_step_once_and_each_snapshots_scores(work, finished
     scores = EventAccumulator(str(folder / "tensorboard/scores")).Reload().Scalars("sketch/held_out")
     expected = [point["domains"]["sketch"]["held_out"] for point in read(folder / "eval.json")["epochs"]]
     assert [e.step for e in scores] == [0, 6, 12] and [e.value for e in scores] == pytest.approx(expected)
+
+
+# ---- The remedies of docs/findings.md
+
+
+def remedy(name, **settings):
+    """With a model that has only what its loss needs."""
+    model = torch.nn.Module()
+    model.visual, model.embed_dim, model.logit_scale = torch.nn.Identity(), 8, torch.tensor(2.0)
+    method = common.find_objective(name, settings)
+    return method, method.wrap(model, 6)
+
+
+def cells_batch(seed):
+    """Domain 1 lacks the classes 4 and 5."""
+    generator = torch.Generator().manual_seed(seed)
+    images, texts = torch.nn.functional.normalize(torch.randn(2, 40, 8, generator=generator), dim=2)
+    domains, labels = torch.arange(40) % 3, torch.randint(6, (40,), generator=generator)
+    return common.GlobalBatch(images, texts, torch.where(domains == 1, labels % 4, labels), None, domains)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_present_is_its_definition_image_by_image(seed):
+    method, model = remedy("present", align=0.5)
+    earlier, now = cells_batch(10 + seed), cells_batch(seed)
+    now = common.GlobalBatch(*(None if part is None else part[:15] for part in now))  # so that it lacks some cells
+    method.loss(model, earlier)
+    cells = {cell for own in (earlier, now) for cell in zip(own.domains.tolist(), own.labels.tolist(), strict=True)}
+    samples = list(zip(now.images, now.domains.tolist(), now.labels.tolist(), strict=True))
+
+    naming, aligning = [], []
+    for image, domain, label in samples:
+        classes = [c for c in now.labels.unique().tolist() if (domain, c) in cells]
+        scores = [np.exp(2) * torch.cosine_similarity(image, now.texts[now.labels == c].mean(0), 0) for c in classes]
+        naming.append(-torch.stack(scores).log_softmax(0)[classes.index(label)])
+        rivals = [(10 * image @ other, c) for other, d, c in samples if d != domain and (domain, c) in cells]
+        chances = torch.stack([score for score, _ in rivals]).log_softmax(0)
+        if matches := [-chance for chance, (_, c) in zip(chances, rivals, strict=True) if c == label]:
+            aligning.append(np.mean(matches))
+    assert method.loss(model, now).item() == pytest.approx(np.mean(naming) + 0.5 * np.mean(aligning), rel=1e-5)
+
+
+def test_calibration_levels_absent_and_present_classes_on_the_training_images():
+    method, model = remedy("calibrated")
+    trained = cells_batch(0)
+    for _ in range(150):
+        method.loss(model, trained)
+    classes = torch.randn(6, 8, generator=torch.Generator().manual_seed(1))
+
+    def classify(features):
+        return torch.nn.functional.normalize(features, dim=-1) @ classes.T
+
+    images = trained.images[trained.domains == 1]
+    plain, scores = classify(images), method.scores(model.visual, classify, images, 1)
+    assert abs(plain[:, 4:].mean() - plain[:, :4].mean()) > 0.01
+    assert scores[:, 4:].mean().item() == pytest.approx(scores[:, :4].mean().item(), abs=1e-5)
+    assert torch.equal(scores[:, :4], plain[:, :4])
+    assert torch.equal(method.scores(model.visual, classify, images, 7), plain)  # a domain that it never saw
+
+
+def test_recipes_get_their_own_contrasts_and_cka_and_calibration_trains_as_clip(make, small, tmp_path):
+    write(tmp_path / "recipes.toml", 'plain = ""\ncalibrated = "--objective calibrated"\n')
+    outcome = make("compare", *small, "RECIPES=recipes.toml", "SETUPS=leave-out,cg-high", "SEEDS=0", "CKA=yes")
+    assert not outcome.failure, outcome.output
+    plain, calibrated = (weights(*tmp_path.glob(f"work/runs/*_{name}_none_all_*")) for name in ("clip", "calibrated"))
+    assert_identical(plain, {key: value for key, value in calibrated.items() if key in plain})
+
+    rows = table("work", "recipes-cka")
+    assert [(row["setup"], float(row["difference"])) for row in rows if float(row["baseline"])] == [
+        ("leave-out", 0), ("CG high", 0), ("leave-out − CG high", 0),
+    ]  # fmt: skip
+    own = {row["recipe"]: row for row in table("work", "recipes-contrasts") if row["measure"] == "held-out"}
+    gap = results.Study("work").difference_between("leave-out", "cg-high").estimate.value
+    (change,) = (row for row in table("work", "recipes") if row["measure"] == "held-out" and "−" in row["setup"])
+    assert float(own["plain"]["difference"]) == pytest.approx(gap, abs=1e-5)
+    assert float(own["calibrated"]["difference"]) == pytest.approx(gap + float(change["difference"]), abs=1e-5)
