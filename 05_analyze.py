@@ -463,7 +463,8 @@ def compare(
     """
     have, results = set(cells), []
 
-    def mean(labels: list[int], sides: list[tuple[str, str, str, str]], shifts: Sequence[int] = (0,)) -> Scores | None:
+    @functools.cache  # with --classes held-out, two groups are the same
+    def mean(labels: tuple[int, ...], *sides: tuple[str, str, str, str], shifts: range = range(1)) -> Scores | None:
         """Over pairs of sides. A shift pairs each class with the one that many places on."""
         found = []
         for (a, part_a, b, part_b), shift in itertools.product(sides, shifts):
@@ -478,17 +479,17 @@ def compare(
     for a, b in common.progress([*itertools.combinations(data.domains, 2)], "comparing domains"):
         for group, member in groups.items():
             labels = [c for c in shuffled if member[c]]
-            whole = [c for c in labels if (a, c, "all") in have and (b, c, "all") in have]
-            halved = [c for c in labels if (a, c, one) in have and (b, c, one) in have]
+            whole = tuple(c for c in labels if (a, c, "all") in have and (b, c, "all") in have)
+            halved = tuple(c for c in labels if (a, c, one) in have and (b, c, one) in have)
             results.append(
                 {
                     "domains": [a, b],
                     "group": group,
                     "classes": len(whole),
-                    "score": mean(whole, [(a, "all", b, "all")]),
-                    "within": mean(halved, [(a, one, a, two), (b, one, b, two)]),
-                    "across": mean(halved, [(a, one, b, two), (a, two, b, one)]),
-                    "floor": mean(whole, [(a, "all", b, "all")], range(1, len(whole))[:MISMATCHES]),
+                    "score": mean(whole, (a, "all", b, "all")),
+                    "within": mean(halved, (a, one, a, two), (b, one, b, two)),
+                    "across": mean(halved, (a, one, b, two), (a, two, b, one)),
+                    "floor": mean(whole, (a, "all", b, "all"), shifts=range(1, len(whole))[:MISMATCHES]),
                 }
             )
     return results

@@ -1176,14 +1176,26 @@ def container_limit(name: str) -> float:
         return math.inf
 
 
+def slurm_limit(name: str) -> float:
+    """What the job was given on this node. Zero means all of it."""
+    return float(os.environ.get(f"SLURM_{name}", 0)) or math.inf
+
+
 def host_memory() -> float:
-    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), container_limit("memory.max"))
+    megabytes = min(slurm_limit("MEM_PER_NODE"), slurm_limit("MEM_PER_CPU") * slurm_limit("CPUS_ON_NODE"))
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(whole, container_limit("memory.max"), megabytes * 2**20)
 
 
 def cores() -> int:
     """CPU cores that this process may count on."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(allowed, container_limit("cpu.max"))) // sharers())
+    return max(1, math.ceil(min(allowed, container_limit("cpu.max"), slurm_limit("CPUS_ON_NODE"))) // sharers())
+
+
+def threads() -> int:
+    """torch's own choice knows nothing of a container's or a job's limits."""
+    return torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else min(torch.get_num_threads(), cores())
 
 
 def nvidia_gpus() -> str:
@@ -1219,6 +1231,8 @@ def choose_device(asked: str | None) -> torch.device:
             raise no_cuda(f"there is an NVIDIA GPU ({found}), but torch cannot use it")
         if asked == "cuda":
             raise no_cuda("CUDA was asked for, but no NVIDIA GPU is visible: see nvidia-smi and CUDA_VISIBLE_DEVICES")
+        if torch.backends.mps.is_available():
+            note("this Mac's GPU is not used: the stages run on its CPU")
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if device.index >= torch.cuda.device_count():
@@ -1251,6 +1265,7 @@ def launch(distributed: bool = True, asked: str | None = None) -> torch.device:
     """Pick this process's device and, under torchrun, join the others."""
     refuse_slurm_tasks()
     device = choose_device(asked)
+    torch.set_num_threads(threads())
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32
     elif platform.libc_ver()[0] == "glibc":

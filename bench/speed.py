@@ -1,4 +1,4 @@
-"""clipstudy against open_clip, in turn, on this machine: `make bench`. docs/results.md explains each row.
+"""clipstudy against open_clip, in turn, on this machine: `make bench`. docs/cluster.md explains each row.
 
 Each side runs in a process of its own. Timings come after a warm-up, and the two sides' answers must agree.
 """

@@ -1,4 +1,4 @@
-"""A whole study, from images to scores, against open_clip's trainer: a row of `make bench`. See docs/results.md.
+"""A whole study, from images to scores, against open_clip's trainer: a row of `make bench`. See docs/cluster.md.
 
 Each side starts from an empty work folder, as a user's command would, and may use the whole machine.
 """

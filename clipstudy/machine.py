@@ -14,8 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
-import torch
-
 import common
 from clipstudy import SCRIPTS, child
 from clipstudy.variables import Variables
@@ -95,7 +93,7 @@ class Machine:
         warm = child.CAN_FORK and s["WARM"] == "yes" and launcher == shlex.quote(sys.executable)
         environment = dict(os.environ)
         if self.threads or warm:
-            environment["OMP_NUM_THREADS"] = str(self.threads or torch.get_num_threads())
+            environment["OMP_NUM_THREADS"] = str(self.threads or common.threads())
         if step.gpus and self.jobs > 1 and not prefix:
             environment["CLIPSTUDY_JOBS"] = str(self.jobs)
             if self.groups:

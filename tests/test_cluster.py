@@ -1,13 +1,29 @@
 """Devices that cannot be used, SLURM's tasks, and processes that are lost."""
 
 import io
+import multiprocessing
 import os
 import signal
 import time
 
 import pytest
 import torch
-from helpers import RUN, STAGES, TRAIN, on_ranks, picture, refused, stage, write, write_tar
+from helpers import (
+    ROOT,
+    RUN,
+    SCRIPTS,
+    STAGES,
+    TRAIN,
+    forked,
+    on_ranks,
+    picture,
+    prepare,
+    read,
+    refused,
+    stage,
+    write,
+    write_tar,
+)
 
 import common
 
@@ -31,6 +47,33 @@ def test_a_gpu_that_torch_cannot_use_stops_each_stage_unless_the_cpu_is_meant(wo
 
 def test_cuda_that_is_asked_for_must_be_there(work):
     assert "no NVIDIA GPU is visible" in refused(3, *TRAIN, "--device", "cuda", "--work", work)
+
+
+def test_a_macs_gpu_is_said_to_be_unused(monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert common.choose_device(None).type == "cpu" and "GPU is not used" in capsys.readouterr().out
+
+
+def test_workers_that_are_not_forked_give_the_same_results(world, tmp_path):
+    """As on macOS and from Python 3.14 on. Both ways pickle a worker's data, and the server's is the quicker."""
+
+    def stages(work, training, others):
+        multiprocessing.set_forkserver_preload([script.stem for script in SCRIPTS])
+        multiprocessing.set_start_method(others, force=True)
+        prepare(world, work)
+        multiprocessing.set_start_method(training, force=True)
+        stage(3, *TRAIN, "--negatives", "same-domain", "--epochs", 1, "--workers", 1, "--work", work)
+        multiprocessing.set_start_method(others, force=True)
+        stage(4, RUN, "--final-only", "--workers", 1, "--work", work)
+        stage(5, "cka", RUN, "--workers", 1, "--work", work)
+
+    a, b = tmp_path / "a", tmp_path / "b"
+    for arguments in ((a, "fork", "fork"), (b, "spawn", "forkserver")):
+        with forked(stages, *arguments, PYTHONPATH=ROOT) as process:
+            process.join(200)
+            assert process.exitcode == 0
+    for name in ("eval.json", "analysis/cka.json"):  # which hold a digest of the weights too
+        assert read(a / "runs" / RUN / name) == read(b / "runs" / RUN / name)
 
 
 def test_sruns_tasks_are_refused_but_not_a_batch_script(work, run, monkeypatch):

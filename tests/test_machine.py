@@ -106,6 +106,34 @@ def test_a_containers_limits_count(cpu, memory, jobs, tmp_path, monkeypatch):
     assert machine_for("MODEL=RN-tiny", monkeypatch).jobs == jobs
 
 
+@pytest.mark.parametrize("memory", [{"SLURM_MEM_PER_NODE": "600"}, {"SLURM_MEM_PER_CPU": "200"}])
+def test_a_slurm_jobs_limits_count(memory, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(common, "container_limit", lambda _: float("inf"))
+    monkeypatch.setattr(common.torch, "get_num_threads", lambda: 32)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    for name, value in (memory | {"SLURM_CPUS_ON_NODE": "3"}).items():
+        monkeypatch.setenv(name, value)
+    assert (common.cores(), common.threads(), common.host_memory()) == (3, 3, 600 * 2**20)
+
+
+def test_setup_rebuilds_a_stale_venv_and_upgrades_pip_before_it_asks_for_a_cuda_build(tmp_path):
+    for name in ("Makefile", "requirements.txt"):
+        write(tmp_path / name, (ROOT / name).read_bytes())
+    write(tmp_path / ".venv/.installed", "")
+    python = write(tmp_path / ".venv/bin/python", "#!/bin/sh\n")
+    python.chmod(0o755)
+
+    def commands(*words):
+        return subprocess.run(["make", "-n", "setup", *words], cwd=tmp_path, capture_output=True, text=True).stdout
+
+    assert "venv" not in commands()
+    assert commands("CUDA=cu126").index("--upgrade-deps") < commands("CUDA=cu126").index("/whl/cu126")
+    assert "--clear" not in commands("CUDA=cu126")
+    write(python, "#!/bin/sh\nexit 1\n")  # as when it no longer finds its packages
+    assert "--clear" in commands()
+
+
 def test_gpus_are_shared_out_and_a_failed_step_is_shown(tmp_path, monkeypatch, capsys):
     write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\nfor i in 0 1 2; do echo GPU $i: a stand-in; done\n").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")

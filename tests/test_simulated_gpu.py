@@ -52,6 +52,8 @@ def test_it_finds_faults_that_are_planted_in_training(work, monkeypatch):
         "--objective siglip --model Swin-micro --augment flip",
         "--objective blip --model ViT-tiny --recompute blocks",
         "--objective supervised --base none --recompute micro-batches",
+        "--objective present --align 1 --base none",
+        "--objective calibrated --base none",
     ],
 )
 def test_a_step_never_waits_for_the_device(flags, work):
