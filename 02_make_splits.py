@@ -224,10 +224,8 @@ def as_flags(row: dict[str, str]) -> list[str]:
             continue
         if column not in switches:
             flags.append(f"{common.flag_of(column)}={value}")
-        elif value.lower() in ("yes", "true"):
+        elif common.yes_or_no(value):
             flags.append(common.flag_of(column))
-        elif value.lower() not in ("no", "false"):
-            raise UserError(f"{column} is yes or no, not {value.lower()!r}")
     return flags
 
 
@@ -240,7 +238,7 @@ def read_mixtures(args: argparse.Namespace, data: Domains) -> Iterator[Mixture]:
         try:
             flags = as_flags({column: value.strip() for column, value in row.items()})
             yield common.parse_mixture(parser.parse_args(flags, copy.copy(args)), data)
-        except (UserError, argparse.ArgumentError) as error:
+        except (UserError, argparse.ArgumentError, argparse.ArgumentTypeError) as error:
             raise UserError(f"{where}: {error}") from None
 
 

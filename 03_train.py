@@ -98,7 +98,7 @@ SETTINGS = {
 # An objective's own hyperparameters are settings too. For any other objective they stay None.
 for method in common.OBJECTIVES.values():
     for name, value in method.defaults.items():
-        SETTINGS.setdefault(name, Setting(None, {"type": type(value)}))
+        SETTINGS.setdefault(name, Setting(None, {"type": common.yes_or_no if isinstance(value, bool) else type(value)}))
 # The optimiser's defaults give way to those of the base set, then of the tower, then of the objective.
 WEB_BASES, WEB_DEFAULTS = ("cc3m", "cc12m"), {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
 TOWER_DEFAULTS: dict[str, Json] = {"ViT": {"beta2": 0.98, "eps": 1e-6}, "Conv-tiny": {"optimizer": "muon"}}
@@ -430,6 +430,11 @@ class Objective(nn.Module):
         """Every process's micro-batches as one batch, unless the objective does without these."""
         return None if parts[0] is None else gather(torch.cat(parts).to(self.device, non_blocking=True))
 
+    def shared_loss(self, batch: common.GlobalBatch) -> Tensor | None:
+        if self.args.negatives == "same-domain":
+            batch = batch._replace(ignored=batch.domains[:, None] != batch.domains)
+        return self.method.loss(self.model, batch)
+
     def forward(self, batches: list[Batch], step: int) -> Tensor:
         images, texts, losses = [], [], []
         for i, batch in enumerate(batches):
@@ -443,9 +448,7 @@ class Objective(nn.Module):
         own = torch.stack(losses).mean()
         labels = self.joined([batch.labels for batch in batches])
         domains = self.joined([batch.domains for batch in batches])
-        ignored = domains[:, None] != domains if self.args.negatives == "same-domain" else None
-        whole = common.GlobalBatch(self.joined(images), self.joined(texts), labels, ignored, domains)
-        shared = self.method.loss(self.model, whole)
+        shared = self.shared_loss(common.GlobalBatch(self.joined(images), self.joined(texts), labels, None, domains))
         return own if shared is None else own + shared
 
 
@@ -595,13 +598,14 @@ class ProbeSamples(Samples):
         return common.probe_pixels(number)
 
     def target(self, kind: str, number: int) -> Tensor:
+        label, domain = common.probe_cell(number)
         if kind == "tokens":
-            return tokenize(self.args.model, f"{common.HELD_OUT[number % 4]}, in style {number % 3}")
-        return torch.tensor(number % 4 if kind == "labels" else number % 3)
+            return tokenize(self.args.model, f"{common.HELD_OUT[label]}, in style {domain}")
+        return torch.tensor(label if kind == "labels" else domain)
 
 
 def miniature(settings: Json) -> list[float]:
-    """The whole schedule in a few steps of a tiny tower: each step's loss, and how far each matrix of weights moved."""
+    """The whole schedule in a few steps of a tiny tower: each step's loss, and how far each saved matrix moved."""
     args = parse_args(["--base", "none", "--recompute", "never"])
     # ReLUs that fall either way would magnify the rounding of a ResNet. Conv-tiny is small enough to stand for itself.
     tower = "Conv-tiny" if settings["model"] == "Conv-tiny" else "ViT-tiny"
@@ -609,22 +613,16 @@ def miniature(settings: Json) -> list[float]:
     args.epochs, args.warmup = PROBE_STEPS, min(args.warmup, 2)
     args.lr = 1e-3  # a run's own rate is recorded, and a high one would magnify the rounding
     samples, trainer = ProbeSamples({}, args, (32, 32)), Trainer(args, torch.device("cpu"), outputs=4)
-    matrices = [(weights, weights.detach().clone()) for weights in trainer.objective.parameters() if weights.ndim > 1]
+    matrices = [(matrix, matrix.clone()) for matrix in trainer.objective.state_dict().values() if matrix.ndim > 1]
     numbers = []
     for step, keys in enumerate(common.chunks(list(sample_order(args.batch_size, args, 0)), 2)):
         loss, _ = trainer.step([samples[key] for key in keys], step, learning_rate(step, PROBE_STEPS, args))
         numbers.append(loss.item())
-    numbers += [(now.detach() - before).norm().item() for now, before in matrices]
+    numbers += [(now.float() - before.float()).norm().item() for now, before in matrices]
 
     # A real run also meets a large batch, and a logit scale that grows until it is held back.
     if "tokens" in target_kinds(args):
-        shape, generator = (2, 256, common.model_config(tower)["embed_dim"]), torch.Generator().manual_seed(0)
-        images, texts = F.normalize(torch.randn(shape, generator=generator), dim=2)
-        labels, domains = torch.arange(256) % 4, torch.arange(256) % 3
-        ignored = domains[:, None] != domains if args.negatives == "same-domain" else None
-        large = trainer.objective.method.loss(
-            trainer.model, common.GlobalBatch(images, texts, labels, ignored, domains)
-        )
+        large = trainer.objective.shared_loss(common.probe_batch(common.model_config(tower)["embed_dim"]))
         trainer.model.logit_scale.data.fill_(math.log(150))
         trainer.step([samples[key] for key in keys], PROBE_STEPS, 0.0)
         numbers += [0.0 if large is None else large.item(), trainer.model.logit_scale.exp().item()]

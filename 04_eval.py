@@ -193,6 +193,8 @@ def probe(name: str) -> list[float]:
     torch.manual_seed(0)
     classes, held_out = list(common.HELD_OUT[:4]), np.arange(4) < 2
     model = common.create_model("RN-tiny", objective, len(classes)).eval()
+    if "domains" in objective.targets:  # its scores may rest on a record that its loss keeps
+        objective.loss(model, common.probe_batch(common.model_config("RN-tiny")["embed_dim"]))
     preprocess, visual = model.visual.preprocess_cfg, common.for_inference(model.visual)
     pixels = [common.eval_transform(preprocess)(Image.fromarray(common.probe_pixels(i))) for i in range(4)]
     images = common.to_device(torch.from_numpy(np.stack(pixels)), torch.device("cpu"), preprocess)

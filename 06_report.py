@@ -88,6 +88,7 @@ ACCURACY = "held-out balanced top-1 (%)"
 COLOURS = ("#000000", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f")
 MARKERS, LINES = "osD^vPX*", ("-", "--", ":", "-.")
 COLUMN, PAGE = 3.25, 6.75  # the widths of a two-column paper, in inches
+BRIEF = 30  # characters. A table's longer cells may take several lines
 STYLE: Any = {
     "text.parse_math": False,  # a class called $x$ is text
     "font.size": 8,
@@ -161,7 +162,12 @@ def as_latex(rows: list[Json], digits: int) -> bytes:
     def line(values: Iterable[Any]) -> str:
         return " & ".join(shown(value, digits).translate(table) for value in values) + r" \\"
 
-    alignment = "".join("l" if isinstance(value, str) else "r" for value in rows[0].values())
+    def column(key: str) -> str:
+        if any(len(shown(row[key], digits)) > BRIEF for row in rows):
+            return "p{10em}"
+        return "l" if isinstance(rows[0][key], str) else "r"
+
+    alignment = ("@{~~}" if len(rows[0]) > 6 else "").join(map(column, rows[0]))  # many columns stand closer
     body = [line(rows[0]), r"\midrule", *(line(row.values()) for row in rows)]
     text = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *body, r"\bottomrule", r"\end{tabular}", ""]
     return "\n".join(text).encode(errors="replace")
@@ -296,7 +302,7 @@ class Page:
         filled = [{key: row[key] for key in columns} for row in rows]
         markup = ["".join(f"<th>{html.escape(key)}</th>" for key in columns)]
         for row in filled:
-            tags = ["<td>" if len(shown(value, digits)) > 30 else '<td class="brief">' for value in row.values()]
+            tags = ["<td>" if len(shown(value, digits)) > BRIEF else '<td class="brief">' for value in row.values()]
             markup.append(
                 "".join(tag + html.escape(shown(x, digits)) for tag, x in zip(tags, row.values(), strict=True))
             )
@@ -419,37 +425,47 @@ def recipe_row(study: Study, c: results.Comparison) -> Json:
     }
 
 
-def own_contrasts(study: Study, page: Page, recipes: list[str], tail: float) -> None:
+def own_contrasts(study: Study) -> list[Json]:
     """The paper's contrasts with each recipe on both sides."""
-    dots, table = [], []
+    (recipes, tail), rows = results.compared_recipes(study), []
     for (a, b), recipe, measure in itertools.product(results.CONTRASTS, recipes, COMPETING):
         plus, minus = (study.side(experiment="compare", recipe=recipe, setup=setup) for setup in (a, b))
         if score := study.contrast([plus], [minus], measure, tail):
-            dots.append({"panel": f"{a} − {b}", "label": recipe, "series": COMPETING[measure], "value": score.estimate})
-            row = {"contrast": f"{a} − {b}", "recipe": recipe, "measure": measure, "difference": score}
-            table.append(row | {"verdict": direction(score)})
-    if dots:
-        figure = intervals(dots, "points of held-out balanced top-1", {"zero": 0})
-        page.figure("recipes-contrasts", figure, "Each contrast with the recipe on both of its sides.")
-    with page.section("Those contrasts as a table", "summary"):
-        page.table("recipes-contrasts", table, "In points.")
+            row = {"contrast": f"{a} − {b}", "recipe": recipe, "measure": measure}
+            rows.append(row | {"difference": score.estimate, "verdict": direction(score)})
+    return rows
 
 
 def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
+    """The verdicts are printed too."""
     if not found:
         return
     names, tail = results.compared_recipes(study)
+    level = f"{100 - 200 * tail:.4g} %"
     rows = [{"panel": c.measure, "label": c.setup, "series": c.recipe, "value": c.difference} for c in found]
     caption = (
         f"{listed(names[1:])} less {names[0]}, paired by fold, seed and test image. A row of two setups is the change "
-        f"in their contrast. Intervals are at {100 - 200 * tail:.3g} %, so that those of all recipes hold together at "
+        f"in their contrast. Intervals are at {level}, so that those of all recipes hold together at "
         "95 %. They are not corrected for looking at several setups or measures: choose those beforehand. A recipe "
         "that merely shifts the bias moves the held-out and seen scores, and not the other two."
     )
     page.figure("recipes", intervals(rows, f"points above {names[0]}", {"zero": 0}), caption)
-    own_contrasts(study, page, names, tail)
-    with page.section("As a table", "summary"):
+    for row in (recipe_row(study, c) for c in found if c.measure == HELD_OUT):
+        points, about = shown(row["difference"]), "; ".join(filter(None, [row["verdict"], row["beware"]]))
+        common.say(f"difference of {row['recipe']}, {row['setup']}: {points} held-out points; {about}")
+
+    dots, contrasts = [], own_contrasts(study)
+    for row in contrasts:
+        series, value = COMPETING[row["measure"]], row["difference"]
+        dots.append({"panel": row["contrast"], "label": row["recipe"], "series": series, "value": value})
+        if row["measure"] == HELD_OUT:
+            common.say(f"{row['contrast']} under {row['recipe']}: {shown(value)} held-out points; {row['verdict']}")
+    if contrasts:
+        caption = f"Each contrast with the recipe on both of its sides, with {level} intervals."
+        page.figure("recipes-contrasts", intervals(dots, "points of held-out balanced top-1", {"zero": 0}), caption)
+    with page.section("As tables", "summary"):
         page.table("recipes", [recipe_row(study, c) for c in found], "Balanced top-1 (%), and the area in percent.")
+        page.table("recipes-contrasts", contrasts, f"In points, with {level} intervals.")
     with page.section("What domains share, under each recipe", "summary"):
         rows = [recipe_row(study, c) for c in results.comparisons(study, measures=[results.CKA])]
         page.table("recipes-cka", rows, "Linear CKA on the held-out classes, in the middle layers, times 100.")
@@ -491,17 +507,21 @@ def accuracies(study: Study, page: Page, name: str, sides: dict[str, Side], capt
 def main_experiment(study: Study, page: Page) -> None:
     sides = {setup: study.setup(setup) for setup in SETUPS}
     rows = accuracies(study, page, "main", sides, "A bias towards either group of classes moves only the first series.")
+    others = []
     for row in rows:
-        domain, side = row["test domain"], sides[row["setup"]]
-        row |= {measure: study.score(on(side, [domain]), measure) for measure in (SEEN, AREA)}
+        domain, side = row["test domain"], on(sides[row["setup"]], [row["test domain"]])
+        row |= {measure: study.score(side, measure) for measure in (SEEN, AREA)}
+        others.append({"test domain": domain, "setup": row["setup"]})
         for name in ("predicted_as_seen", "top1", "balanced_top5", "macro_f1"):
-            values = [run.metric(domain, "held_out", name) for run in on(side, [domain]).values() if run]
-            row[name.replace("_", " ")] = mean_of(values)
+            values = [run.metric(domain, "held_out", name) for run in side.values() if run]
+            others[-1][name.replace("_", " ")] = mean_of(values)
     caption = (
         "In percent; from the seen classes on, the columns are of the test split. The area under the seen/held-out "
         "curve grows with training on the seen cells, so do not compare a CG setup's with that of the other two."
     )
     page.table("main", rows, caption)
+    with page.section("Other metrics", "summary"):
+        page.table("metrics", others, "In percent, on the held-out classes' test split.")
 
     rows = []
     groups = [[domain] for domain in study.tests] + ([study.tests] if len(study.tests) > 1 else [])
@@ -593,11 +613,11 @@ def curves(study: Study, page: Page) -> None:
         page.figure("robustness", lines(epochs, f"{study.natural} balanced top-1 (%)", ACCURACY), caption)
 
 
-def confusions(study: Study) -> list[Json]:
-    """For each held-out cell and setup: what its test images were called, over the runs that held it out."""
+def confusions(study: Study, whole: bool) -> list[Json]:
+    """For each held-out cell and setup: what its images were called, over the runs that held it out."""
     called = collections.defaultdict(list)
     for domain, setup, run in main_runs(study):
-        rows = study.rows(domain, run.fold, HELD_OUT)
+        rows = study.rows(domain, run.fold, HELD_OUT, whole)
         for label, predicted in zip(study.label[rows], run.predicted(rows), strict=True):
             called[domain, study.classes[label], setup].append(study.classes[predicted])
     table = []
@@ -610,13 +630,14 @@ def confusions(study: Study) -> list[Json]:
 
 
 def failures(study: Study, page: Page) -> None:
-    table = confusions(study)
+    whole = results.scored_whole(study.setup(setup) for setup in SETUPS)
+    table = confusions(study, whole)
     for domain in study.tests:
         cards: Json = {}  # by class
-        for row in sorted(table, key=lambda row: -row["so taken"]):
+        for row in sorted(table, key=lambda row: -row["so taken"] * row["images"]):
             if row["test domain"] != domain or row["class"] in cards or not row["so taken"] or len(cards) == 6:
                 continue
-            label, images = study.classes.index(row["class"]), study.rows(domain)
+            label, images = study.classes.index(row["class"]), study.rows(domain, whole=whole)
             runs = {setup: run for d, setup, run in main_runs(study) if d == domain and study.held_out[run.fold][label]}
             images = images[study.label[images] == label]
             names = np.array(study.classes)[runs[row["setup"]].predicted(images)]
@@ -628,7 +649,7 @@ def failures(study: Study, page: Page) -> None:
         with page.section(f"The commonest confusions in {domain}, and what each setup called this image", "h3"):
             page.cards(cards.values())
     with page.section("Every held-out class", "summary"):
-        page.table("per-class", table, "In percent of the test images, over the runs that held the class out.")
+        page.table("per-class", table, "In percent of the scored images, over the runs that held the class out.")
 
 
 # ---- The analyses ------------------------------------------------------------------------------------------------
@@ -894,6 +915,9 @@ def each_run(study: Study, page: Page) -> None:
 def build(study: Study, page: Page, with_published: bool) -> None:
     """The whole report. The verdicts are printed too."""
     findings, comparisons = results.findings(study), results.comparisons(study)
+    for finding in findings:
+        if finding.design or not comparisons:  # whoever compares recipes did not ask for the claims that lack runs
+            common.say(f"{finding.claim} {finding.verdict.capitalize()}. {sentence(finding)}")
     if weights := [run.init for run in study.runs.values() if run.init]:
         page.text(f"Runs that started from {listed(weights)} may have seen the held-out cells.", style="notice")
     with page.section("Recipes side by side"):
@@ -925,12 +949,6 @@ def build(study: Study, page: Page, with_published: bool) -> None:
         with page.section("Each run, and every number", "summary"):
             each_run(study, page)
 
-    for finding in findings:
-        common.say(f"{finding.claim} {finding.verdict.capitalize()}. {sentence(finding)}")
-    for row in (recipe_row(study, c) for c in comparisons if c.measure == HELD_OUT):
-        points, about = shown(row["difference"]), "; ".join(filter(None, [row["verdict"], row["beware"]]))
-        common.say(f"difference of {row['recipe']}, {row['setup']}: {points} held-out points; {about}")
-
 
 def parse_args() -> argparse.Namespace:
     parser = common.new_parser(__doc__)
@@ -957,6 +975,8 @@ def main() -> None:
     except results.ResultsError as error:
         raise UserError(str(error)) from error
     page.write(folder)
+    if "figures/recipes.pdf" in page.files:
+        common.say(f"Figure: {folder / 'figures/recipes.pdf'}")
     common.say(f"Report: {folder / 'index.html'}")
 
 

@@ -1,4 +1,5 @@
-# The targets. Every one that concerns a study goes to clipstudy/runner.py, with the variables of the command line.
+# The targets. Every one that concerns a study goes, with the variables of the command line, through
+# clipstudy/__main__.py to `make` in clipstudy/runner.py, and `reproduce` from there to `run_experiments`.
 # The studies and their experiments are tables in study.py. Written for GNU Make 3.81 and later.
 
 define help_text

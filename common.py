@@ -649,8 +649,9 @@ class KnowsCells(Clip):
 
     def record(self, model: Any, batch: GlobalBatch) -> Tensor:
         """[batch, classes]: the classes that each image's domain has."""
-        model.visual.cells[batch.domains, batch.labels] = torch.ones_like(batch.labels, dtype=torch.bool)
-        return model.visual.cells[batch.domains]
+        cells = model.visual.cells
+        cells.view(-1).index_fill_(0, batch.domains * cells.shape[1] + batch.labels, True)
+        return cells[batch.domains]
 
 
 @objective("present")
@@ -882,6 +883,13 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
 
     parse.__name__ = kind.__name__
     return parse
+
+
+def yes_or_no(text: str) -> bool:
+    """An argparse type. bool itself would take "no" as true."""
+    if text.lower() not in ("yes", "true", "no", "false"):
+        raise argparse.ArgumentTypeError(f"a switch is yes or no, not {text.lower()!r}")
+    return text.lower() in ("yes", "true")
 
 
 def slug(name: str) -> str:
@@ -1697,6 +1705,19 @@ def eval_transform(preprocess: Json) -> Compose:
 def probe_pixels(number: int) -> np.ndarray:
     """A fixed image for the stages' probes: blocks of colour, in a frame that is not square."""
     return np.random.default_rng(number).integers(0, 256, (5, 6, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+
+
+def probe_cell(number: int) -> tuple[int, int]:
+    """That image's class, of four, and its domain, of three. Domain 1 lacks two classes, as a test domain does."""
+    domain = number % 3
+    return number % (2 if domain == 1 else 4), domain
+
+
+def probe_batch(dimensions: int) -> GlobalBatch:
+    """Fixed features of many samples."""
+    images, texts = F.normalize(torch.randn(2, 256, dimensions, generator=torch.Generator().manual_seed(0)), dim=2)
+    labels, domains = torch.tensor([probe_cell(number) for number in range(256)]).T
+    return GlobalBatch(images, texts, labels, None, domains)
 
 
 class EvalImages:

@@ -44,7 +44,8 @@ SETUPS: dict[str, Callable[[set[str], str], set[str]]] = {
 # What is measured, on a test domain: balanced top-1 on either group of classes, the area under the curve between
 # the two, and balanced top-1 when only held-out classes compete.
 MEASURES = HELD_OUT, SEEN, AREA, RECOGNITION = "held-out", "seen", "area", "among held-out"
-CKA = "CKA"  # the fourth claim's measure of sharing. Like the area, it is one number for a run
+CKA = "CKA"  # the fourth claim's measure of sharing
+PER_RUN = AREA, CKA  # one number for a run, and none for an image
 GROUPS = {"held_out": "held-out", "seen": "seen", "all": "all"}
 
 DIVERSITY = "1. Domain diversity is essential."
@@ -193,6 +194,8 @@ def student(replicates: np.ndarray, lowest: float, tail: float = TAIL) -> Estima
 
 def what_would_decide(estimate: Estimate, replicates: np.ndarray, tail: float) -> str:
     """For planning another study: adding runs to this one until a verdict comes gives false verdicts."""
+    if not replicates.any():
+        return "its sides tie in every replicate"
     reach = max(estimate.high - estimate.value, estimate.value - estimate.low)
     from_images = math.sqrt(max(0, reach**2 - replicate_reach(replicates, tail) ** 2))
     for count in range(len(replicates) + 1, 200):
@@ -551,7 +554,7 @@ class Study:
         samples = []
         for (domain, fold), keys in itertools.groupby(design, lambda key: key[:2]):
             runs = [side[key] for key in keys]
-            if measure in (AREA, CKA):
+            if measure in PER_RUN:
                 samples.append((np.array([[self.value(run, domain, measure)] for run in runs]), np.zeros(1)))
                 continue
             rows = self.rows(domain, fold, measure, whole and measure != SEEN)
@@ -563,6 +566,8 @@ class Study:
 
     def design(self, sides: Sequence[Side], measure: str) -> Design:
         """What all these sides have, where the measure is defined."""
+        if measure not in (*MEASURES, CKA):
+            raise ResultsError(f"unknown measure {measure!r}; choose from: {', '.join(MEASURES)}, {CKA}")
         if measure == RECOGNITION and self.held_out[0].sum() < 2:  # a lone class has nothing to be told from
             return Design()
         keys = []
@@ -580,7 +585,7 @@ class Study:
         samples = self.samples(side, design, measure, scored_whole([side]) if whole is None else whole)
         replicates = 100 * by_replicate(samples, folds_of(design))
         estimate = (
-            student(replicates, 0.0) if measure == AREA else proportion(samples, folds_of(design), measure == SEEN)
+            student(replicates, 0.0) if measure in PER_RUN else proportion(samples, folds_of(design), measure == SEEN)
         )
         return Score(estimate, replicates.tolist(), design)
 
@@ -588,7 +593,7 @@ class Study:
         self, plus: Sequence[Side], minus: Sequence[Side], measure: str = HELD_OUT, tail: float = TAIL
     ) -> Score | None:
         """The sum of some sides less that of others, paired by fold, seed and image, and averaged over test domains."""
-        sides = [*plus, *minus]
+        sides = [with_cka(self, side) if measure == CKA else side for side in (*plus, *minus)]
         design = self.design(sides, measure)
         folds, whole = folds_of(design), scored_whole(sides)
         if not design or (measure == AREA and not trained_alike(sides, design)):
@@ -602,7 +607,7 @@ class Study:
                 if without and len(set(labels)) < 2:  # so an area, which cannot leave a class out, is undecided too
                     return None, np.zeros(0)
             replicates = 100 * by_replicate(gains, folds)
-            if measure in (AREA, CKA):
+            if measure in PER_RUN:
                 return student(replicates, -100.0, tail), replicates
             if measure == SEEN:  # every fold scores nearly the same images
                 return difference(gains, folds, 0, tail, len(set(folds))), replicates
@@ -610,10 +615,10 @@ class Study:
 
         estimate, replicates = measured(())
         assert estimate
-        reason = objection(self, sides, design)
+        reason = objection(self, sides, design, measure)
         if not reason and verdict(estimate) == "undecided":
             reason = what_would_decide(estimate, replicates, tail)
-        collapsed = collapses(self, sides, design)
+        collapsed = measure != CKA and collapses(self, sides, design)  # CKA does not rest on predictions
         if not reason and collapsed and verdict(measured(collapsed)[0]) != verdict(estimate):
             reason = rests_on(self, collapsed)
         return Score(estimate, replicates.tolist(), design, "undecided" if reason else verdict(estimate), reason)
@@ -735,7 +740,7 @@ def unlike(study: Study, runs: Collection[Result]) -> str:
     return ""
 
 
-def objection(study: Study, sides: Sequence[Side], design: Design) -> str:
+def objection(study: Study, sides: Sequence[Side], design: Design, measure: str) -> str:
     """The first reason why these sides can have no verdict, whatever their numbers."""
     if lacking := {
         key for key in sides[0] if all(key in side for side in sides) and not all(side[key] for side in sides)
@@ -747,13 +752,18 @@ def objection(study: Study, sides: Sequence[Side], design: Design) -> str:
         runs = [side[key] for side in sides]
         sizes = sorted({run.data["rows"] for run in runs})
         if len(sizes) > 1 and all(run.args["base"] == "none" for run in runs):
-            return f"its sides differ in size, {sizes[0]:,} rows against {sizes[-1]:,}: BUDGET=natural makes them equal"
+            remedy = "BUDGET=natural makes them equal, unless a mixture's option adds or drops rows"
+            return f"its sides differ in size, {sizes[0]:,} rows against {sizes[-1]:,}: {remedy}"
         for run in runs:
             if not has_learned(study, run):
                 return f"{run.name} cannot be told from chance on {study.natural}: train longer, or at another rate"
             if reason := leak(study, run, key.domain):
                 return reason
-    return unlike(study, [side[key] for side in sides for key in design])
+    runs = [side[key] for side in sides for key in design]
+    records = [run.analyses["cka"].get("made_from", {}) for run in runs if measure == CKA]
+    if len({(record.get("code"), record.get("precision")) for record in records}) > 1:
+        return "its runs' CKA was computed with different code or precision: run the experiments again"
+    return unlike(study, runs)
 
 
 # ---- The claims --------------------------------------------------------------------------------------------------
@@ -781,10 +791,15 @@ def held_out_cka(study: Study, run: Result | None, domain: str) -> float | None:
     return similarity(analysis, domain, middle_third(analysis, "linear"), "held_out")
 
 
+def with_cka(study: Study, side: Side) -> Side:
+    """A run that has none counts as lacking."""
+    return {key: None if held_out_cka(study, run, key.domain) is None else run for key, run in side.items()}
+
+
 def diversity_sweeps(study: Study) -> dict[str, list[Side]]:
     """Test domain -> its mixtures from CG low to CG high, in an order that matches them across domains.
 
-    All of them hold the test domain, as having seen it may raise both accuracy and CKA. A run without CKA is lacking.
+    All of them hold the test domain, as having seen it may raise both accuracy and CKA.
     """
     sweeps = {}
     for domain in study.tests:
@@ -792,10 +807,7 @@ def diversity_sweeps(study: Study) -> dict[str, list[Side]]:
         added = {tuple(row.options["added"]) for row in rows if row.options.keys() == {"added"}}
         between = [study.setup(CG_LOW, [domain], added=list(own)) for own in sorted(added, key=lambda a: (len(a), a))]
         sides = [study.setup(CG_LOW, [domain]), *between, study.setup(CG_HIGH, [domain])]
-        sweeps[domain] = [
-            {key: None if held_out_cka(study, run, domain) is None else run for key, run in side.items()}
-            for side in filter(None, sides)
-        ]
+        sweeps[domain] = [with_cka(study, side) for side in sides if side]
     longest = max(map(len, sweeps.values()), default=0)
     return {domain: sides for domain, sides in sweeps.items() if len(sides) == longest >= 3}
 
@@ -867,12 +879,9 @@ def sharing_finding(study: Study) -> Finding:
         return correlation_within(groups), points
 
     correlation, points = measured(())
-    reason = objection(study, sides, design)
+    reason = objection(study, sides, design, CKA)
     if len(sides) < FEWEST_MIXTURES:
         reason = f"it needs {FEWEST_MIXTURES} mixtures that hold the test domain, and there are {len(sides)}"
-    records = [side[key].analyses["cka"].get("made_from", {}) for side in sides for key in design]
-    if len({(record.get("code"), record.get("precision")) for record in records}) > 1:
-        reason = "its runs' CKA was computed with different code or precision: run the experiments again"
     if not reason and verdict(correlation) == "undecided":
         reason = "chance alone often gives as much: it would need more mixtures"
     collapsed = collapses(study, sides, design)
@@ -887,7 +896,7 @@ def findings(study: Study) -> list[Finding]:
     found = []
     for claim, setups in CLAIMED.items():
         pairs = {f"{a} − {b}": (study.setup(a), study.setup(b)) for a, b in setups}
-        found.append(contrast_finding(study, claim, pairs, f"runs of {listed(itertools.chain(*setups))}"))
+        found.append(contrast_finding(study, claim, pairs, f"runs of each of {listed(itertools.chain(*setups))}"))
 
     pairs = {}
     if counts := [row.options["keep_classes"] for row in study.plan.rows if "keep_classes" in row.options]:
@@ -948,7 +957,7 @@ def comparisons(study: Study, domains: Sequence[str] = (), measures: Sequence[st
         outcome = DIRECTIONS.get(score.verdict, "undecided")
         if own == usual:  # no other seed or image could make them differ
             estimate, outcome, reason = Estimate(0.0, 0.0, 0.0), "the same runs", ""
-        elif measure in (AREA, CKA) and not (score.design.over_folds or reason):
+        elif measure in PER_RUN and not (score.design.over_folds or reason):
             outcome += " on these test images"  # its interval covers the seeds alone
         title = " − ".join(subject)
         found.append(Comparison(name, title, measure, first - sum(second), estimate, outcome, score.design, reason))

@@ -169,8 +169,9 @@ SMALL: Table = {  # a real study for a laptop, on `styles` or on a small dataset
     "EXPERIMENTS": "main upper diversity allow features quickdraw",
     "FOLDS": "5",
     "MODEL": "Conv-tiny",
-    "EPOCHS": lambda s: str(min(max(4, round(17_000 / s.natural_rows)), 15)),  # fewer images need more passes
-    "BATCH": "96",
+    # A smaller dataset gets more epochs and then smaller batches, so that a run has about 180 steps.
+    "EPOCHS": lambda s: str(min(max(4, round(17_000 / s.natural_rows)), 15)),
+    "BATCH": lambda s: str(8 * min(max(1, s.natural_rows // 96), 12)),
     "LR": "3e-3",
     "WARMUP": "20",
     "FOCUS": lambda s: s.spelled([s["DOODLES"]]),

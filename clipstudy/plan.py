@@ -153,6 +153,10 @@ def mixture_flags(s: Variables, setup: str, options: Json, test: str, fold: int)
 
 
 def expand(s: Variables, experiment: str, grid: study.Grid) -> Iterator[Row]:
+    """A grid's `own` flags go over the study's `shared` ones. `settings` are those flags with the defaults filled in.
+
+    Flags say how a run trains, and `options` what its mixture has beyond the setup.
+    """
     own = parse_flags(grid.flags, grid.recipe or experiment, PAIRED - {"captions"})
     shared = study_flags(s, "".join(own.get("objective", [s["OBJECTIVE"]])))
     flags = shared | own

@@ -169,8 +169,10 @@ def whole_study(s: Variables) -> list[str]:
 
 
 def prepare(s: Variables, names: Sequence[str], skip_missing: bool = False) -> tuple[Variables, list[Row]]:
-    """Phases 1 and 2, for these experiments."""
-    if s["DOMAINS"]:  # a mistake, or a missing dataset, should not come to light after hours of reading images
+    """Phases 1 and 2, for these experiments. Returns the variables and the rows, as the dataset has decided them."""
+    # A public study's DOMAINS are known beforehand. So it is planned once before its images are read, as a mistake or
+    # a missing dataset should not come to light hours later.
+    if s["DOMAINS"]:
         rows = plan.rows_of(s, names)
         get_own_data(s)
         if (missing := plan.describe_missing(s, rows)) and not skip_missing:

@@ -264,15 +264,33 @@ def test_recipes_get_their_own_contrasts_and_cka_and_calibration_trains_as_clip(
     write(tmp_path / "recipes.toml", 'plain = ""\ncalibrated = "--objective calibrated"\n')
     outcome = make("compare", *small, "RECIPES=recipes.toml", "SETUPS=leave-out,cg-high", "SEEDS=0", "CKA=yes")
     assert not outcome.failure, outcome.output
-    plain, calibrated = (weights(*tmp_path.glob(f"work/runs/*_{name}_none_all_*")) for name in ("clip", "calibrated"))
+    plain, calibrated = (weights(*tmp_path.glob(f"work/runs/RN*_{name}_none_all_*")) for name in ("clip", "calibrated"))
     assert_identical(plain, {key: value for key, value in calibrated.items() if key in plain})
 
     rows = table("work", "recipes-cka")
     assert [(row["setup"], float(row["difference"])) for row in rows if float(row["baseline"])] == [
         ("leave-out", 0), ("CG high", 0), ("leave-out − CG high", 0),
     ]  # fmt: skip
+    study = results.Study("work")
+    with pytest.raises(results.ResultsError, match="choose from: held-out, seen, area, among held-out, CKA"):
+        study.difference_between("leave-out", "cg-high", measure="recognition")
     own = {row["recipe"]: row for row in table("work", "recipes-contrasts") if row["measure"] == "held-out"}
-    gap = results.Study("work").difference_between("leave-out", "cg-high").estimate.value
+    gap = study.difference_between("leave-out", "cg-high").estimate.value
     (change,) = (row for row in table("work", "recipes") if row["measure"] == "held-out" and "−" in row["setup"])
     assert float(own["plain"]["difference"]) == pytest.approx(gap, abs=1e-5)
     assert float(own["calibrated"]["difference"]) == pytest.approx(gap + float(change["difference"]), abs=1e-5)
+
+
+@pytest.mark.real_probe
+def test_the_probes_see_what_a_remedy_does_with_absent_cells(monkeypatch):
+    def behaviour(name):
+        args = train.parse_args([*map(str, TRAIN), "--objective", name])
+        train.resolve_settings(args, None, torch.device("cpu"))
+        return train.probe(vars(args)) if name == "present" else STAGES[4].probe.__wrapped__(name)
+
+    before = {name: behaviour(name) for name in ("present", "calibrated")}
+    record = common.KnowsCells.record
+    monkeypatch.setattr(common.KnowsCells, "record", lambda *inputs: record(*inputs) | True)
+    monkeypatch.setattr(common.Calibrated, "scores", common.Clip.scores)
+    for name, numbers in before.items():
+        assert len(behaviour(name)) == len(numbers) and not common.same_behaviour(behaviour(name), numbers)

@@ -216,6 +216,18 @@ def test_a_recipe_that_helps_every_setup_changes_no_contrast(bed):
     ]
 
 
+def test_a_change_in_cka_needs_every_run_analysed_and_by_the_same_code(bed):
+    recipes = {"a": replicate(bed, "all sketch", 20, lr=1, cka=0.2)}
+    recipes["b"] = [plant(bed, "all sketch", 20, lr=2, seed=i, cka=0.5 + i / 100) for i in range(3)]
+    name_recipes(bed, recipes)
+    (row,) = reported(bed, "recipes-cka")
+    assert float(row["difference"]) == pytest.approx(31) and row["verdict"] == "higher on these test images"
+    edit(recipes["b"][0] / "analysis/cka.json", made_from={"code": "other"})
+    assert "different code" in reported(bed, "recipes-cka")[0]["beware"]
+    (recipes["b"][0] / "analysis/cka.json").unlink()
+    assert "lack a run" in reported(bed, "recipes-cka")[0]["beware"]
+
+
 def test_a_plan_of_format_1_counts_no_run_that_was_retrained_otherwise(bed):
     recipes = {"a": replicate(bed, "all sketch", 5, lr=1), "b": replicate(bed, "all sketch", 40, lr=2)}
     name_recipes(bed, recipes)
