@@ -246,14 +246,17 @@ def items_in_lists(args: argparse.Namespace, paths: list[str], lists: dict[str, 
     items, faults, find = [], [], file_finder(args.root, paths)
     pattern = compile_layout(args.layout or LAYOUT)
     for name, split in lists.items():
-        for where, line in common.read_lines(args.root / name):
+        lines = [(where, line) for where, line in common.read_lines(args.root / name) if line.strip()]
+        if not lines:
+            faults.append(f"{name} is empty")
+        for where, line in lines:
             entry = re.fullmatch(r'\s*"?(.*?[^\s,;"])"?[\s,;]+(\d+)[\s,;]*', line)
             if entry and (place := pattern.match(path := find(entry[1]))):
                 # A list that is named for its domain gives the spelling.
                 own = name.rpartition("_")[0]
                 domain = own if name_key(own) == name_key(place["domain"]) else place["domain"]
                 items.append(Item(path, domain, place["label"], split, where, int(entry[2])))
-            elif line.strip():
+            else:
                 faults.append(f"{where}: expected '{args.layout or LAYOUT}/<file> <label>', found {line[:80]!r}")
     if faults:
         raise UserError(
@@ -276,6 +279,8 @@ def items_in_table(args: argparse.Namespace, paths: list[str]) -> list[Item]:
         items.append(Item(*found, split or folder_split(*found), where, caption=record.get("caption", "")))
     if faults:
         raise UserError(f"the table has faults:{listing(faults)}")
+    if not items:
+        raise UserError(f"{args.table} has no rows")
     return items
 
 
@@ -475,13 +480,14 @@ def name_classes(items: list[Item], given: dict[str, str], notes: list[str]) -> 
     """Each spelling -> its class's name. Spellings of one name are one class, so that none escapes being held out."""
     labels, name_of = order_labels(items), class_namer(given)
     named, present = set(map(name_key, given)), set(map(name_key, labels))
+    unnamed, unused = sorted(present - named), sorted(named - present)
     # Numbered from 1 where the dataset starts at 0, every class would get its neighbour's name.
-    shifted = any(map(str.isdigit, present - named)) and any(map(str.isdigit, named - present))
+    shifted = any(map(str.isdigit, unnamed)) and any(map(str.isdigit, unused))
+    unmatched = f"--class-names has no name for {some(unnamed)}, and one for {some(unused)}"
     if given and (shifted or not named & present):
-        raise UserError(
-            f"--class-names has no name for {some(sorted(present - named))}, and one for "
-            f"{some(sorted(named - present))}: its first column must spell and number the classes as the dataset does"
-        )
+        raise UserError(f"{unmatched}: its first column must spell and number the classes as the dataset does")
+    if unnamed and unused:  # a misspelling, or only a header
+        notes.append(unmatched)
 
     names = {label: name_of(label) for label in labels}
     domains_of, alike = defaultdict(set), defaultdict(list)

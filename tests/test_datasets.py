@@ -103,6 +103,12 @@ def test_class_names_are_never_ignored_in_silence(text, cause, tmp_path):
     assert cause in refused(1, *command(tmp_path, "0", "--class-names", write(tmp_path / "n.csv", text)))
 
 
+def test_a_misspelled_class_in_class_names_is_named(tmp_path, capsys):
+    tree(tmp_path, *(f"{domain}/{name}" for domain in ("photo", "sketch") for name in ("cat", "seal")))
+    built(tmp_path, "kitten", "--class-names", write(tmp_path / "n.csv", "cat,kitten\nsael,sea lion\n"))
+    assert "no name for seal, and one for sael" in capsys.readouterr().err
+
+
 def test_class_names_that_are_numbered_otherwise_are_refused(tmp_path):
     tree(tmp_path, *(f"{domain}/{i}" for domain in ("photo", "sketch") for i in range(3)))
     names = write(tmp_path / "n.csv", "1,cat\n2,dog\n3,fox\n")
@@ -350,6 +356,16 @@ def test_list_lines_from_another_machine(prefix, tmp_path):
     line = prefix + prefix[-1].join(["{domain}", "{folder}", "{i}.jpg {label}"])
     paths = write_lists(tmp_path, "{domain}_{split}.txt", HALVES, line)
     assert paths_by_split(built(tmp_path, "dog")) == list(paths.values())
+
+
+def test_an_empty_list_or_table_is_refused_by_name(tmp_path):
+    tree(tmp_path, "photo/cat", "sketch/cat")
+    table = write(tmp_path / "table.csv", "path,domain,class\n")
+    assert "table.csv has no rows" in refused(1, *command(tmp_path, "cat", "--table", table))
+    for name in ("photo_train", "photo_test", "sketch_test"):
+        write(tmp_path / f"data/{name}.txt", f"{name.split('_')[0]}/cat/{len(name) % 4}.jpg 0\n")
+    write(tmp_path / "data/sketch_train.txt", "\n")
+    assert "sketch_train.txt is empty" in refused(1, *command(tmp_path, "cat"))
 
 
 def test_a_layout_never_drops_a_domain_in_silence(tmp_path):
