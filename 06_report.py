@@ -299,17 +299,16 @@ class Page:
             return
         rows = [{key: getattr(value, "estimate", value) for key, value in row.items()} for row in rows]
         columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-        filled = [{key: row[key] for key in columns} for row in rows]
         markup = ["".join(f"<th>{html.escape(key)}</th>" for key in columns)]
-        for row in filled:
-            tags = ["<td>" if len(shown(value, digits)) > BRIEF else '<td class="brief">' for value in row.values()]
-            markup.append(
-                "".join(tag + html.escape(shown(x, digits)) for tag, x in zip(tags, row.values(), strict=True))
-            )
+        for row in rows:
+            texts = [shown(row[key], digits) for key in columns]
+            tags = ["<td>" if len(text) > BRIEF else '<td class="brief">' for text in texts]
+            markup.append("".join(tag + html.escape(text) for tag, text in zip(tags, texts, strict=True)))
         content = "<div><table><tr>" + "\n<tr>".join(markup) + "</table></div>"
-        self.attach(
-            content, caption, f"tables/{common.slug(name)}", {"csv": as_csv(rows), "tex": as_latex(filled, digits)}
-        )
+        # The reasons are sentences for the researcher, which would not fit a paper's page.
+        for_paper = [{key: row[key] for key in columns if key not in ("why undecided", "beware")} for row in rows]
+        files = {"csv": as_csv(rows), "tex": as_latex(for_paper, digits)}
+        self.attach(content, caption, f"tables/{common.slug(name)}", files)
 
     def cards(self, items: Iterable[tuple[Sequence[int], str]]) -> None:
         """For each item, some of the dataset's images over a text. A report can be made where the dataset is not."""
@@ -404,8 +403,9 @@ def claims(study: Study, page: Page, findings: list[Finding]) -> None:
     page.parts.append("</div>")
 
 
-def direction(score: results.Score) -> str:
-    return results.DIRECTIONS.get(score.verdict, f"undecided: {score.reason}")
+def direction(score: results.Score | None) -> Json:
+    verdict = score and results.DIRECTIONS.get(score.verdict, "undecided")
+    return {"verdict": verdict, "why undecided": score and score.reason or None}
 
 
 def recipe_row(study: Study, c: results.Comparison) -> Json:
@@ -432,7 +432,7 @@ def own_contrasts(study: Study) -> list[Json]:
         plus, minus = (study.side(experiment="compare", recipe=recipe, setup=setup) for setup in (a, b))
         if score := study.contrast([plus], [minus], measure, tail):
             row = {"contrast": f"{a} − {b}", "recipe": recipe, "measure": measure}
-            rows.append(row | {"difference": score.estimate, "verdict": direction(score)})
+            rows.append(row | {"difference": score.estimate} | direction(score))
     return rows
 
 
@@ -444,7 +444,7 @@ def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
     level = f"{100 - 200 * tail:.4g} %"
     rows = [{"panel": c.measure, "label": c.setup, "series": c.recipe, "value": c.difference} for c in found]
     caption = (
-        f"{listed(names[1:])} less {names[0]}, paired by fold, seed and test image. A row of two setups is the change "
+        f"Each recipe less {names[0]}, paired by fold, seed and test image. A row of two setups is the change "
         f"in their contrast. Intervals are at {level}, so that those of all recipes hold together at "
         "95 %. They are not corrected for looking at several setups or measures: choose those beforehand. A recipe "
         "that merely shifts the bias moves the held-out and seen scores, and not the other two."
@@ -459,7 +459,8 @@ def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
         series, value = COMPETING[row["measure"]], row["difference"]
         dots.append({"panel": row["contrast"], "label": row["recipe"], "series": series, "value": value})
         if row["measure"] == HELD_OUT:
-            common.say(f"{row['contrast']} under {row['recipe']}: {shown(value)} held-out points; {row['verdict']}")
+            about = "; ".join(filter(None, [row["verdict"], row["why undecided"]]))
+            common.say(f"{row['contrast']} under {row['recipe']}: {shown(value)} held-out points; {about}")
     if contrasts:
         caption = f"Each contrast with the recipe on both of its sides, with {level} intervals."
         page.figure("recipes-contrasts", intervals(dots, "points of held-out balanced top-1", {"zero": 0}), caption)
@@ -560,7 +561,7 @@ def other_experiment(study: Study, page: Page, name: str) -> None:
         label, domain = row["setup"], [row["test domain"]]
         plain = variants[label].setup if label in variants else label
         found = study.contrast([on(sides[label], domain)], [on(sides[plain], domain)]) if label != plain else None
-        row |= {"less the plain setup": found, "verdict": found and direction(found)}
+        row |= {"less the plain setup": found} | direction(found)
     page.table(name, rows, "A difference is paired, and is of the images and replicates that both sides have.")
 
 

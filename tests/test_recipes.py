@@ -1,6 +1,7 @@
 """What a recipe can change in 03_train.py."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import open_clip
@@ -275,6 +276,8 @@ def test_recipes_get_their_own_contrasts_and_cka_and_calibration_trains_as_clip(
     with pytest.raises(results.ResultsError, match="choose from: held-out, seen, area, among held-out, CKA"):
         study.difference_between("leave-out", "cg-high", measure="recognition")
     own = {row["recipe"]: row for row in table("work", "recipes-contrasts") if row["measure"] == "held-out"}
+    latex = Path("work/report/tables/recipes-contrasts.tex").read_text()
+    assert "undecided" in latex and own["plain"]["why undecided"] not in latex
     gap = study.difference_between("leave-out", "cg-high").estimate.value
     (change,) = (row for row in table("work", "recipes") if row["measure"] == "held-out" and "−" in row["setup"])
     assert float(own["plain"]["difference"]) == pytest.approx(gap, abs=1e-5)
