@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import threading
@@ -20,6 +21,8 @@ import common  # noqa: E402
 # tqdm's own lock is shared with forks, and one that is killed while it holds it would hang the tests.
 tqdm.set_lock(threading.RLock())
 tqdm.monitor_interval = 0
+# Workers must inherit what a test has patched, whatever this Python's default. test_cluster.py tries the other ways.
+multiprocessing.set_start_method("fork", force=True)
 common.PROMPTS = common.PROMPTS[:2]  # scoring all 86 would be most of a tiny run's time
 
 
