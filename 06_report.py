@@ -410,7 +410,8 @@ def direction(score: results.Score | None) -> Json:
 
 def recipe_row(study: Study, c: results.Comparison) -> Json:
     beware = [c.reason] if c.reason else []
-    if any(row.recipe == c.recipe and row.settings.get("init", "none") != "none" for row in study.plan.rows):
+    pretrained = any(row.recipe == c.recipe and row.settings.get("init", "none") != "none" for row in study.plan.rows)
+    if pretrained:
         beware.append("pretrained weights may have seen the held-out cells")
     return {
         "recipe": c.recipe,
@@ -422,6 +423,7 @@ def recipe_row(study: Study, c: results.Comparison) -> Json:
         "test domains": ", ".join(c.design.each("domain")),
         "from": str(c.design),
         "beware": "; ".join(beware) or None,
+        "pretrained": "yes" if pretrained else None,  # the LaTeX has no room for `beware`
     }
 
 
