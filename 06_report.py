@@ -88,7 +88,9 @@ ACCURACY = "held-out balanced top-1 (%)"
 COLOURS = ("#000000", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f")
 MARKERS, LINES = "osD^vPX*", ("-", "--", ":", "-.")
 COLUMN, PAGE = 3.25, 6.75  # the widths of a two-column paper, in inches
-BRIEF = 30  # characters. A table's longer cells may take several lines
+BRIEF = 25  # characters. A table's longer cells may take several lines
+# Columns that explain to the researcher, or repeat another. With them a table would not fit a paper's page.
+NOT_FOR_PAPER = ("why undecided", "beware", "about", "replicates", "verdict among held-out classes")
 STYLE: Any = {
     "text.parse_math": False,  # a class called $x$ is text
     "font.size": 8,
@@ -305,8 +307,7 @@ class Page:
             tags = ["<td>" if len(text) > BRIEF else '<td class="brief">' for text in texts]
             markup.append("".join(tag + html.escape(text) for tag, text in zip(tags, texts, strict=True)))
         content = "<div><table><tr>" + "\n<tr>".join(markup) + "</table></div>"
-        # The reasons are sentences for the researcher, which would not fit a paper's page.
-        for_paper = [{key: row[key] for key in columns if key not in ("why undecided", "beware")} for row in rows]
+        for_paper = [{key: row[key] for key in columns if key not in NOT_FOR_PAPER} for row in rows]
         files = {"csv": as_csv(rows), "tex": as_latex(for_paper, digits)}
         self.attach(content, caption, f"tables/{common.slug(name)}", files)
 
