@@ -405,8 +405,9 @@ def claims(study: Study, page: Page, findings: list[Finding]) -> None:
 
 
 def direction(score: results.Score | None) -> Json:
-    verdict = score and results.DIRECTIONS.get(score.verdict, "undecided")
-    return {"verdict": verdict, "why undecided": score and score.reason or None}
+    if not score:
+        return {"verdict": None, "why undecided": None}
+    return {"verdict": results.DIRECTIONS.get(score.verdict, "undecided"), "why undecided": score.reason or None}
 
 
 def recipe_row(study: Study, c: results.Comparison) -> Json:
@@ -439,6 +440,11 @@ def own_contrasts(study: Study) -> list[Json]:
     return rows
 
 
+def say_difference(name: str, row: Json, remark: str | None) -> None:
+    verdict = f"{row['verdict']}; {remark}" if remark else row["verdict"]
+    common.say(f"{name}: {shown(row['difference'])} held-out points; {verdict}")
+
+
 def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
     """The verdicts are printed too."""
     if not found:
@@ -454,16 +460,14 @@ def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
     )
     page.figure("recipes", intervals(rows, f"points above {names[0]}", {"zero": 0}), caption)
     for row in (recipe_row(study, c) for c in found if c.measure == HELD_OUT):
-        points, about = shown(row["difference"]), "; ".join(filter(None, [row["verdict"], row["beware"]]))
-        common.say(f"difference of {row['recipe']}, {row['setup']}: {points} held-out points; {about}")
+        say_difference(f"difference of {row['recipe']}, {row['setup']}", row, row["beware"])
 
     dots, contrasts = [], own_contrasts(study)
     for row in contrasts:
         series, value = COMPETING[row["measure"]], row["difference"]
         dots.append({"panel": row["contrast"], "label": row["recipe"], "series": series, "value": value})
         if row["measure"] == HELD_OUT:
-            about = "; ".join(filter(None, [row["verdict"], row["why undecided"]]))
-            common.say(f"{row['contrast']} under {row['recipe']}: {shown(value)} held-out points; {about}")
+            say_difference(f"{row['contrast']} under {row['recipe']}", row, row["why undecided"])
     if contrasts:
         caption = f"Each contrast with the recipe on both of its sides, with {level} intervals."
         page.figure("recipes-contrasts", intervals(dots, "points of held-out balanced top-1", {"zero": 0}), caption)
