@@ -15,7 +15,6 @@ A manifest is made again only if its sources have changed, and is never changed 
 """
 
 import argparse
-import contextlib
 import csv
 import dataclasses
 import functools
@@ -880,9 +879,7 @@ def digest_sources(args: argparse.Namespace, read: object) -> str:
     paths = {key: value.absolute() for key, value in flags.items() if isinstance(value, Path)}
     summary = hashlib.sha256(Path(__file__).read_bytes() + repr(sorted((flags | paths).items())).encode())
     for path in source_files(args, [paths[key] for key in sorted(paths) if key != "data_root"], read):
-        with contextlib.suppress(OSError):  # a file that is missing adds nothing, until it is there
-            status = os.stat(path)
-            summary.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\n"))
+        summary.update(os.fsencode(f"{path} {file_state(path)}\n"))
     return summary.hexdigest()[:16]
 
 
@@ -1002,11 +999,11 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
                 faults.append(f"{common.describe(root, row)}: {fault}")
                 continue
             if row["path"] != last_path:  # a tar is one file of many rows
-                state = file_state(root / row["path"])
-                files += struct.pack("<qqq", count, *state or (0, 0))
+                size, modified = file_state(root / row["path"])
+                files += struct.pack("<qqq", count, size, modified)
                 last_path = row["path"]
                 if not count:
-                    first_file_bytes = state and state[0]  # by which a dataset that has moved is found
+                    first_file_bytes = size or None  # by which a dataset that has moved is found
             line, fingerprint = json.dumps(row).encode() + b"\n", bytes.fromhex(check.fingerprint)
             domain, train = domains.index(row["domain"]) if domains else -1, row.get("split") != "test"
             index += struct.pack("<qiih?", lines.tell(), len(line), row.get("label", -1), domain, train)
@@ -1081,10 +1078,7 @@ def cache_entries(manifest: common.Manifest, scaled: bool, rows: range) -> list[
     """Each image's exact pixels, height and width. If `scaled`: a file whose short side is CACHE_SIDE at most, 0, 0."""
     entries = []
     for row in rows:
-        image = manifest.read_image(row)
-        if manifest.info["checked"] and not manifest.is_as_checked(row, image):  # training trusts the cache
-            where = common.describe(manifest.root, manifest[row])
-            raise UserError(f"{where} has changed since it was checked: restore it, or make its manifest again")
+        image = manifest.checked_image(row)  # training trusts the cache
         scale = CACHE_SIDE / min(image.size)
         if not scaled:
             entries.append((image.tobytes(), image.height, image.width))
@@ -1132,7 +1126,7 @@ def parse_args() -> argparse.Namespace:
     def command(name: str, about: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=about, allow_abbrev=False)
         common.add_work_args(added)
-        added.add_argument("--workers", type=common.number(int, 1), default=common.cores())
+        added.add_argument("--workers", type=common.COUNT, default=common.cores())
         return added
 
     domains = command("domains", "DomainNet, or any images with a domain and a class")

@@ -265,7 +265,7 @@ def parse_args() -> argparse.Namespace:
     parser = common.new_parser(__doc__)
     common.add_work_args(parser)
     common.add_mixture_args(parser)
-    parser.add_argument("--fold", type=common.number(int, 0), nargs="+", default=[0], help="for each of these folds")
+    parser.add_argument("--fold", type=common.WHOLE, nargs="+", default=[0], help="for each of these folds")
     parser.add_argument("--table", type=Path, help=f"many mixtures, one a row, in columns {', '.join(TABLE_COLUMNS)}")
     parser.add_argument(
         "--keep-copies", action="store_true", help="train on copies of withheld images, as the authors did"

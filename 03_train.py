@@ -43,7 +43,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision import transforms
 
 import common
-from common import Domains, Json, Manifest, Mixture, UserError
+from common import COUNT, POSITIVE, WHOLE, Domains, Json, Manifest, Mixture, UserError
 
 
 class Setting(NamedTuple):
@@ -70,7 +70,6 @@ def augmentations(text: str) -> str:
     return ",".join(name for name in AUGMENTATIONS if name in names) or "none"
 
 
-COUNT, WHOLE, POSITIVE = common.number(int, 1), common.number(int, 0), common.number(float, 0)
 SETTINGS = {
     "model": Setting("RN50", {"help": "an open_clip model name"}),
     "objective": Setting("clip", {"choices": common.OBJECTIVES}),
@@ -808,11 +807,18 @@ class Log:
     """Collects each step's numbers on the device, and looks at them only now and then."""
 
     def __init__(self, entries: list[Json], trainer: Trainer, args: argparse.Namespace) -> None:
-        self.entries, self.trainer, self.args = entries, trainer, args
-        self.pending: list[Tensor] = []
+        self.trainer, self.args, self.warn_once = trainer, args, functools.cache(common.warn)
+        self.entries, self.pending = list[Json](), list[Tensor]()
         self.since, self.waited, self.looks = time.perf_counter(), 0.0, 0
-        self.warn_once = functools.cache(common.warn)
-        self.board = Board(args.out) if args.tensorboard and common.rank() == 0 else None
+        # 04_eval.py adds the scores of a run that has this folder.
+        self.board = common.Board(args.out / "tensorboard") if args.tensorboard and common.rank() == 0 else None
+        for entry in entries:
+            self.keep(entry)
+
+    def keep(self, entry: Json) -> None:
+        self.entries.append(entry)
+        if self.board:
+            self.board.add("train", entry, entry["step"])
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -857,23 +863,6 @@ class Log:
 
     def write(self, folder: Path) -> None:
         common.write_bytes(folder / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.entries).encode())
-        if self.board:
-            self.board.update(self.entries)
-
-
-class Board:
-    """Copies the log to TensorBoard. 04_eval.py adds the scores of a run that has this folder."""
-
-    def __init__(self, folder: Path) -> None:
-        self.writer, self.written = common.board_writer(folder / "tensorboard"), 0
-
-    def update(self, entries: list[Json]) -> None:
-        for entry in entries[self.written :]:
-            for name, value in entry.items():
-                if name != "step" and value is not None:
-                    self.writer.add_scalar(f"train/{name}", value, entry["step"])
-        self.written = len(entries)
-        self.writer.flush()
 
 
 def resume(trainer: Trainer, path: Path) -> tuple[int, list[Json]]:
@@ -947,7 +936,7 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
                 entry = log.look(step, (step - 1) // per_epoch, lr)
                 bar.set_postfix_str(f"loss {entry['loss']:.3f}, {entry['samples_per_s']:,.0f} samples/s", refresh=False)
                 if logging:
-                    log.entries.append(entry)
+                    log.keep(entry)
                 on_leader(log.write, folder)
 
             # Save. The snapshot goes first, as a resume from last.pt would not come back for it.

@@ -11,10 +11,10 @@ No run has trained on a cell that it withholds, so the final weights are scored 
 
 import argparse
 import contextlib
-import dataclasses
 import functools
-import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,42 +24,18 @@ from torch import Tensor
 import common
 from common import Domains, Json, Manifest, Run, UserError
 
-IMAGENET = "/imagenet"  # a test set's name that no domain, being a folder, can have
-REST = "/rest"  # after a domain's name: the training images of its held-out classes
 PROBE_TOLERANCE = 1e-5  # of a score
-GROUP = 16  # checkpoints that are held on the device together, and share each decoded image
+GROUP = 16  # snapshots that are held on the device together, and share each decoded image
 PRETRAINED = "it started from pretrained weights, which may have seen the held-out cells"
 
 # ---- Predictions -------------------------------------------------------------------------------------------------
 
 
-@dataclasses.dataclass
-class Checkpoint:
-    run: Run
-    snapshot: Path | None  # None: the final weights
-    test_sets: list[str]
-    made_from: Json
-    predictions: dict[str, Json] = dataclasses.field(default_factory=dict)  # by test set: arrays, as in predictions.npz
-
-
-class Scorer:
-    """A checkpoint's image tower and class weights; the text tower is not kept."""
-
-    def __init__(self, checkpoint: Checkpoint, data: Domains, device: torch.device, precision: str) -> None:
-        model, name = checkpoint.run.load(device, checkpoint.snapshot), checkpoint.run.model_name
-        self.checkpoint, self.visual = checkpoint, common.for_inference(model.visual)
-        self.objective = checkpoint.run.objective
-        with common.autocast(device, precision):
-            self.classify = self.objective.classifier(model, name, data.classes)
-            if IMAGENET in checkpoint.test_sets:
-                self.classify_imagenet = self.objective.classifier(model, name, common.imagenet_classes())
-        self.natural = data.domains.index(data.natural)
-
-    def logits(self, images: Tensor, test_set: str, domain: int, precision: str) -> Tensor:
-        with common.autocast(images.device, precision):
-            if test_set == IMAGENET:
-                return self.objective.scores(self.visual, self.classify_imagenet, images, self.natural)
-            return self.objective.scores(self.visual, self.classify, images, domain)
+class TestSet(NamedTuple):
+    manifest: Manifest
+    classes: Sequence[str]
+    parts: list[tuple[int, np.ndarray]]  # a domain's place in the dataset's list, and some rows that are of it
+    held_out: np.ndarray | bool = False  # by label
 
 
 def choose(logits: Tensor, held_out: Tensor) -> dict[str, Tensor]:
@@ -76,40 +52,43 @@ def choose(logits: Tensor, held_out: Tensor) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def predict(
-    scorers: list[Scorer],
-    test_set: str,
-    manifest: Manifest,
-    rows: np.ndarray,
-    device: torch.device,
-    args: argparse.Namespace,
-) -> None:
-    """Fill in each scorer's predictions for one test set. They must share a preprocessing."""
-    preprocess = scorers[0].visual.preprocess_cfg
-    # ImageNet has no held-out classes, and only its top five are used.
-    held_out = torch.as_tensor(manifest.held_out if isinstance(manifest, Domains) else False, device=device)
-    batches = common.chunks(rows, args.batch_size or common.inference_batch(device, preprocess))
-    loaded = common.load(common.EvalImages(manifest, preprocess), batches, args.workers, device)
+    run: Run, checkpoints: Sequence[Path | None], test: TestSet, device: torch.device, args: argparse.Namespace
+) -> list[Json]:
+    """Each checkpoint's arrays, as in predictions.npz. None stands for the final weights."""
+    objective, towers = run.objective, []
+    for weights in checkpoints:
+        model = run.load(device, weights)
+        with common.autocast(device, args.precision):
+            classify = objective.classifier(model, run.model_name, test.classes)
+        towers.append((common.for_inference(model.visual), classify))  # the text tower is not kept
+
+    preprocess, held_out = model.visual.preprocess_cfg, torch.as_tensor(test.held_out, device=device)
+    size = args.batch_size or common.inference_batch(device, preprocess)
+    batches = [(domain, rows) for domain, part in test.parts for rows in common.chunks(part, size)]
+    domains, rows = zip(*batches, strict=True)
+    loaded = common.load_images(test.manifest, rows, preprocess, args.workers, device)
     # Results stay on the device until the end, so that it is never waited for.
-    results: list[list[dict[str, Tensor]]] = [[] for _ in scorers]
-    for batch in common.progress(loaded, test_set.strip("/"), total=len(batches)):
-        images = common.to_device(batch, device, preprocess)
-        for scorer, found in zip(scorers, results, strict=True):
-            logits = scorer.logits(images, test_set, int(manifest.index["domain"][rows[0]]), args.precision)
-            found.append(choose(logits, held_out) | {"finite": logits.isfinite().all(1)})
-    about = {"row": rows, "domain": manifest.index["domain"][rows], "label": manifest.index["label"][rows]}
-    for scorer, found in zip(scorers, results, strict=True):
-        arrays = {key: torch.cat([batch[key] for batch in found]).cpu().numpy() for key in found[0]}
+    chosen: list[list[dict[str, Tensor]]] = [[] for _ in towers]
+    for domain, images in zip(domains, loaded, strict=True):
+        for (visual, classify), own in zip(towers, chosen, strict=True):
+            with common.autocast(device, args.precision):
+                logits = objective.scores(visual, classify, images, domain)
+            own.append(choose(logits, held_out) | {"finite": logits.isfinite().all(1)})
+
+    row, found = np.concatenate(rows), []
+    for own in chosen:
+        arrays = {key: torch.cat([batch[key] for batch in own]).cpu().numpy() for key in own[0]}
         if not arrays.pop("finite").all():
             raise UserError(
-                f"{scorer.checkpoint.run.folder} gives scores that are not finite in {args.precision}: "
+                f"{run.folder} gives scores that are not finite in {args.precision}: "
                 "check its weights, or try --precision fp32"
             )
-        scorer.checkpoint.predictions[test_set] = about | arrays
+        found.append({"row": row} | {key: test.manifest.index[key][row] for key in ("domain", "label")} | arrays)
+    return found
 
 
-def joined(parts: list[Json]) -> Json:
-    """Several test sets' predictions as one."""
-    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+def select(found: Json, images: np.ndarray) -> Json:
+    return {key: values[images] for key, values in found.items()}
 
 
 # ---- Metrics -----------------------------------------------------------------------------------------------------
@@ -121,7 +100,7 @@ def class_means(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.asarray(np.bincount(labels, values)[counts > 0] / counts[counts > 0])
 
 
-def metrics(labels: np.ndarray, top: np.ndarray, classes: list[str]) -> Json | None:
+def metrics(labels: np.ndarray, top: np.ndarray, classes: Sequence[str]) -> Json | None:
     """From a group's images alone, averaged over its classes that have any."""
     if not len(labels):
         return None
@@ -138,7 +117,7 @@ def metrics(labels: np.ndarray, top: np.ndarray, classes: list[str]) -> Json | N
     }
 
 
-def group_metrics(found: Json, held_out: np.ndarray, classes: list[str]) -> Json:
+def group_metrics(found: Json, held_out: np.ndarray, classes: Sequence[str]) -> Json:
     labels, top = found["label"], found["top5"]
     held = held_out[labels]
     groups = {"held_out": held, "seen": ~held, "all": slice(None)}
@@ -151,25 +130,22 @@ def group_metrics(found: Json, held_out: np.ndarray, classes: list[str]) -> Json
     return result | {"ausuc": float(np.clip(np.trapezoid(*curve), 0, 1)) if curve else None}
 
 
-def score_domain(checkpoint: Checkpoint, domain: str, data: Domains) -> Json:
-    found = checkpoint.predictions[domain]
-    scores = {"withheld": checkpoint.run.config["withheld"][domain]} | group_metrics(found, data.held_out, data.classes)
-    if rest := checkpoint.predictions.get(domain + REST):
-        scores["held_out_whole"] = group_metrics(joined([found, rest]), data.held_out, data.classes)["held_out"]
-    if checkpoint.run.init:
-        scores["caveat"] = PRETRAINED
-    return scores
-
-
-def score(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None) -> Json:
+def score(run: Run, data: Domains, found: Json, on_imagenet: Json | None) -> Json:
     result: Json = {"chance": 1 / len(data.classes), "domains": {}, "imagenet": None}
-    for name, predictions in checkpoint.predictions.items():
-        if name == IMAGENET and imagenet:
-            names = [f"{label} {name}" for label, name in enumerate(common.imagenet_classes())]
-            result["imagenet"] = metrics(predictions["label"], predictions["top5"], names)
-            result["imagenet"]["digest"] = imagenet.info["digest"]
-        elif name in data.domains:
-            result["domains"][name] = score_domain(checkpoint, name, data)
+    for i, domain in enumerate(data.domains):
+        whole = select(found, found["domain"] == i)
+        train = data.train[whole["row"]]
+        if train.all():  # it has no test image here
+            continue
+        scores = group_metrics(select(whole, ~train), data.held_out, data.classes)
+        if train.any():
+            scores["held_out_whole"] = group_metrics(whole, data.held_out, data.classes)["held_out"]
+        if run.init:
+            scores["caveat"] = PRETRAINED
+        result["domains"][domain] = {"withheld": run.config["withheld"][domain]} | scores
+    if on_imagenet:
+        names = [f"{label} {name}" for label, name in enumerate(common.imagenet_classes())]
+        result["imagenet"] = metrics(on_imagenet["label"], on_imagenet["top5"], names)
     return result
 
 
@@ -236,102 +212,85 @@ def is_scored(run: Run, args: argparse.Namespace) -> bool:
 # ---- Files -------------------------------------------------------------------------------------------------------
 
 
-def checkpoints_to_score(run: Run, data: Domains, args: argparse.Namespace) -> list[Checkpoint]:
-    """The snapshots that have no current result, then the final weights."""
-    record, domains = made_from(run, args), [domain for domain in data.domains if len(data.rows(domain, train=False))]
-    extra = [IMAGENET] if record["imagenet"] else []
-    tracked = [d for d in domains if run.test_domain is None or d in (run.test_domain, data.natural)]
-    withheld = [domain + REST for domain in tracked if run.config["withheld"][domain]]
-    snapshots = [Checkpoint(run, path, tracked + extra, record) for path in unscored_snapshots(run, args, record)]
-    return [*snapshots, Checkpoint(run, None, domains + withheld + extra, record)]
+def write_predictions(run: Run, data: Domains, found: Json, on_imagenet: Json | None) -> None:
+    train = data.train[found["row"]]
+    arrays = select(found, ~train) | {f"rest_{key}": values for key, values in select(found, train).items()}
+    if on_imagenet:
+        arrays["imagenet_top5"] = on_imagenet["top5"]
+    with common.atomic(run.folder / "predictions.npz") as file:
+        np.savez_compressed(file, format=common.FORMAT, **arrays)
 
 
-def write_predictions(checkpoint: Checkpoint, domains: list[str]) -> None:
-    found = checkpoint.predictions
-    arrays: Json = {"format": common.FORMAT} | joined([found[domain] for domain in domains])
-    if rests := [found[domain + REST] for domain in domains if domain + REST in found]:
-        arrays |= {f"rest_{key}": values for key, values in joined(rests).items()}
-    if IMAGENET in found:
-        arrays["imagenet_top5"] = found[IMAGENET]["top5"]
-    with common.atomic(checkpoint.run.folder / "predictions.npz") as file:
-        np.savez_compressed(file, **arrays)
-
-
-def summary(name: str, result: Json) -> str:
-    lines = [f"{name}: balanced top-1 (%) on the test split, held-out | seen; chance is {100 * result['chance']:.1f}"]
-    for domain, scores in result["domains"].items():
-        held, seen = (
-            f"{100 * scores[g]['balanced_top1']:5.1f}" if scores[g] else "    -" for g in ("held_out", "seen")
-        )
-        lines.append(f"  {domain:<16} {held} | {seen}" + ("" if scores["withheld"] else "  (not withheld)"))
-    if "init" in result:
-        lines.append(f"  Beware: {PRETRAINED}.")
-    return "\n".join(lines)
+def read_curve(run: Run, record: Json) -> list[Json]:
+    """A pruned snapshot cannot be scored again, and its point must not pass for one of today's way of scoring."""
+    curve = []
+    for path in sorted(run.folder.glob("epochs/*.json"), key=lambda path: int(path.stem)):
+        point = common.read_json(path)
+        if common.same_behaviour(point.pop("made_from", record)["behaviour of clip"], record["behaviour of clip"]):
+            curve.append(point)
+    return curve
 
 
 def write_board(run: Run, curve: list[Json]) -> None:
     """Each snapshot's balanced top-1, at its step."""
     per_epoch = run.config["steps"] // max(1, run.config["args"]["epochs"])
-    with common.board_writer(run.folder / "tensorboard" / "scores") as writer:
-        for point in curve:
-            for domain, groups in (point["domains"] | {"imagenet": {"all": point["imagenet"]}}).items():
-                for group, value in groups.items():
-                    if value is not None:
-                        writer.add_scalar(f"{domain}/{group}", value, point["epoch"] * per_epoch)
+    board = common.Board(run.folder / "tensorboard" / "scores")
+    for point in curve:
+        for domain, groups in (point["domains"] | {"imagenet": {"all": point["imagenet"]}}).items():
+            board.add(domain, groups, point["epoch"] * per_epoch)
 
 
-def save(checkpoint: Checkpoint, data: Domains, imagenet: Manifest | None, precision: str) -> None:
-    run, result = checkpoint.run, score(checkpoint, data, imagenet)
-    about = {"precision": precision, "made_from": checkpoint.made_from}
-    if checkpoint.snapshot:
-        point = curve_point(result, int(checkpoint.snapshot.stem))
-        common.write_json(checkpoint.snapshot.with_suffix(".json"), point | about)
-        return
-    (run.folder / "eval.json").unlink(missing_ok=True)  # it vouches for the predictions
-    write_predictions(checkpoint, list(result["domains"]))
-    curve = []
-    for path in sorted(run.folder.glob("epochs/*.json"), key=lambda path: int(path.stem)):
-        point = common.read_json(path)
-        # A pruned snapshot cannot be scored again, and its point must not pass for one of today's way of scoring.
-        scored_by = point.pop("made_from", checkpoint.made_from)["behaviour of clip"]
-        if common.same_behaviour(scored_by, checkpoint.made_from["behaviour of clip"]):
-            curve.append(point)
+def show(run: Run, result: Json, tested: list[str]) -> None:
+    """Make shows only the line that starts with `scored`."""
+    headline, others = [], []
+    for domain, scores in result["domains"].items():
+        held_out, seen = (f"{100 * scores[g]['balanced_top1']:.1f}" if scores[g] else "-" for g in ("held_out", "seen"))
+        text = f"{domain} {held_out} held-out, {seen} seen" + ("" if scores["withheld"] else " (not withheld)")
+        (headline if domain in (run.test_domain, *tested) else others).append(text)
+    caveat = f". Beware: {PRETRAINED}" if run.init else ""
+    common.say(f"scored {run.folder.name} on the test split: {'; '.join(headline) or 'no withheld domain'}{caveat}")
+    common.say(f"Balanced top-1 (%), with chance at {100 * result['chance']:.1f}. Besides:{common.listing(others)}")
+
+
+# ---- The command -------------------------------------------------------------------------------------------------
+
+
+def evaluate(run: Run, record: Json, device: torch.device, args: argparse.Namespace) -> None:
+    data, about = Domains(args.work, args.data_root, run.fold), {"precision": args.precision, "made_from": record}
+    tracked = [d for d in data.domains if run.test_domain in (None, d) or d == data.natural]
+    tested = [domain for domain in tracked if run.config["withheld"][domain]]
+
+    def predictions(checkpoints: Sequence[Path | None], rows: np.ndarray) -> list[tuple[Json, Json | None]]:
+        """Each checkpoint's, for these rows of the dataset and for ImageNet."""
+        parts = [(i, rows[data.domain[rows] == i]) for i in range(len(data.domains))]
+        found = predict(run, checkpoints, TestSet(data, data.classes, parts, data.held_out), device, args)
+        if not record["imagenet"]:
+            return [(own, None) for own in found]
+        imagenet = Manifest(args.work, "imagenet-val", args.data_root)
+        parts = [(data.domains.index(data.natural), np.arange(len(imagenet)))]
+        test = TestSet(imagenet, common.imagenet_classes(), parts)
+        return list(zip(found, predict(run, checkpoints, test, device, args), strict=True))
+
+    rows = np.concatenate([data.rows(domain, train=False) for domain in tracked])
+    for snapshots in common.chunks(unscored_snapshots(run, args, record), GROUP):
+        for path, own in zip(snapshots, predictions(snapshots, rows), strict=True):
+            common.write_json(path.with_suffix(".json"), curve_point(score(run, data, *own), int(path.stem)) | about)
+
+    rows = np.unique(np.concatenate([np.flatnonzero(~data.train), *map(data.held_out_rows, tested)]))
+    (final,) = predictions([None], rows)
+    result, curve = score(run, data, *final), read_curve(run, record)
     curve.append(curve_point(result, run.config["args"].get("epochs", 0)))
+    if record["imagenet"]:
+        result["imagenet"]["digest"] = record["imagenet"]
     if run.init:
-        before = next((point for point in curve if point["epoch"] == 0), None)
+        before = curve[0] if curve[0]["epoch"] == 0 else None
         result["init"] = {"weights": run.init, "caveat": PRETRAINED, "before_training": before}
+    (run.folder / "eval.json").unlink(missing_ok=True)  # it vouches for the predictions
+    write_predictions(run, data, *final)
     if (run.folder / "tensorboard").is_dir():
         write_board(run, curve)
     common.write_json(run.folder / "eval.json", {"test_set": data.info["digest"]} | result | {"epochs": curve} | about)
-    common.say(summary(run.folder.name, result))
-
-
-def evaluate(
-    runs: list[Run], data: Domains, imagenet: Manifest | None, device: torch.device, args: argparse.Namespace
-) -> None:
-    """Score runs of one fold."""
-    test_sets: dict[str, tuple[Manifest, np.ndarray]] = {d: (data, data.rows(d, train=False)) for d in data.domains}
-    for domain in data.domains:
-        rows = data.held_out_rows(domain)
-        if data.train[rows].any():
-            test_sets[domain + REST] = data, rows[data.train[rows]]
-    if imagenet:
-        test_sets[IMAGENET] = imagenet, np.arange(len(imagenet))
-    checkpoints = [checkpoint for run in runs for checkpoint in checkpoints_to_score(run, data, args)]
-    args = argparse.Namespace(**vars(args))
-    args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
-    for group in common.chunks(checkpoints, GROUP):
-        by_preprocessing: dict[str, list[Scorer]] = {}
-        for checkpoint in group:
-            scorer = Scorer(checkpoint, data, device, args.precision)
-            by_preprocessing.setdefault(json.dumps(scorer.visual.preprocess_cfg), []).append(scorer)
-        for name, (manifest, rows) in test_sets.items():
-            for scorers in by_preprocessing.values():
-                if wanted := [scorer for scorer in scorers if name in scorer.checkpoint.test_sets]:
-                    predict(wanted, name, manifest, rows, device, args)
-        for checkpoint in group:
-            save(checkpoint, data, imagenet, args.precision)
-            checkpoint.predictions.clear()
+    show(run, result, tested)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -348,16 +307,15 @@ def main() -> None:
     args = parse_args()
     device = common.launch(distributed=False, asked=args.device)
     data = Domains(args.work, args.data_root)
-    imagenet = Manifest(args.work, "imagenet-val", args.data_root) if args.imagenet else None
-    runs = common.open_runs(args.runs, args, data)
-    for manifest in filter(None, (data, imagenet)):
-        manifest.require_unchanged()
-    with contextlib.ExitStack() as held:
-        for run in runs:
-            held.enter_context(common.lock(run.folder / ".eval.lock"))
-        for fold in sorted({run.fold for run in runs}):
-            own = [run for run in runs if run.fold == fold]
-            evaluate(own, Domains(args.work, args.data_root, fold), imagenet, device, args)
+    data.require_unchanged()
+    if args.imagenet:
+        Manifest(args.work, "imagenet-val", args.data_root).require_unchanged()
+    # A record has the precision that was asked for, so that scores stay current on another machine.
+    records = [(run, made_from(run, args)) for run in common.open_runs(args.runs, args, data)]
+    args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
+    for run, record in records:
+        with common.lock(run.folder / ".eval.lock"):
+            evaluate(run, record, device, args)
 
 
 if __name__ == "__main__":

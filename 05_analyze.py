@@ -36,7 +36,7 @@ from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
 import common
-from common import Domains, Json, Manifest, Run, UserError
+from common import COUNT, POSITIVE, Domains, Json, Manifest, Run, UserError
 
 SEED = 0
 MAP_POINTS = 2000  # per domain
@@ -104,20 +104,9 @@ def by_channel(x: Tensor) -> Tensor:
     return x.reshape(*x.shape[:2], -1)  # [images, channels, positions]
 
 
-@contextlib.contextmanager
-def frozen(visual: nn.Module) -> Iterator[None]:
-    """Eval mode with no weight gradients, and everything as it was afterwards."""
-    modes = [(module, module.training) for module in visual.modules()]
-    trainable = [parameter for parameter in visual.parameters() if parameter.requires_grad]
-    visual.eval().requires_grad_(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+def frozen_layers(visual: nn.Module, dtype: torch.dtype) -> dict[str, Layer]:
+    """Of a copy, in eval mode and with no weight gradients, so that the tower stays as it was."""
+    return layers(copy.deepcopy(visual).to(dtype).eval().requires_grad_(False))
 
 
 # ---- Mathematics: CKA --------------------------------------------------------------------------------------------
@@ -218,6 +207,7 @@ def class_scores(rest: Iterable[Layer], x: Tensor, class_embedding: Tensor) -> T
     return F.normalize(through(rest, x), dim=-1) @ class_embedding
 
 
+@torch.no_grad()
 def node_effects(
     visual: nn.Module, images: Tensor, class_embedding: Tensor, steps: int = 10, batch_size: int = 16, fp64: bool = True
 ) -> dict[str, Tensor]:
@@ -225,23 +215,19 @@ def node_effects(
 
     In fp32, a ReLU within rounding of zero falls either way, which can move an effect by 0.1 % of its layer's largest.
     """
-    if fp64:
-        inputs = copy.deepcopy(visual).double(), images.double(), class_embedding.double()
-        precise = node_effects(*inputs, steps, batch_size, fp64=False)
-        return {name: effect.to(images.dtype) for name, effect in precise.items()}
-    chain, totals = layers(visual), dict[str, Any]()
-    with frozen(visual):
-        for a in images.split(batch_size):
-            for depth, (name, layer) in enumerate(chain.items()):
-                a = layer(a)  # [images, channels, positions...]
-                rest = list(chain.values())[depth + 1 :]
-                for which, x in path_to_zero(a, steps, batch_size):
-                    with torch.enable_grad():
-                        score = class_scores(rest, x.requires_grad_(), class_embedding).sum()
-                        (gradient,) = torch.autograd.grad(score, x)
-                    # The path runs from a to zero, so each gradient is multiplied by -a.
-                    totals[name] = totals.get(name, 0) - by_channel(a[which] * gradient).sum((0, 2))
-    return {name: total / (steps * len(images)) for name, total in totals.items()}
+    dtype = torch.float64 if fp64 else images.dtype
+    chain, totals = frozen_layers(visual, dtype), dict[str, Any]()
+    for a in images.to(dtype).split(batch_size):
+        for depth, (name, layer) in enumerate(chain.items()):
+            a = layer(a)  # [images, channels, positions...]
+            rest = list(chain.values())[depth + 1 :]
+            for which, x in path_to_zero(a, steps, batch_size):
+                with torch.enable_grad():
+                    score = class_scores(rest, x.requires_grad_(), class_embedding.to(dtype)).sum()
+                    (gradient,) = torch.autograd.grad(score, x)
+                # The path runs from a to zero, so each gradient is multiplied by -a.
+                totals[name] = totals.get(name, 0) - by_channel(a[which] * gradient).sum((0, 2))
+    return {name: (total / (steps * len(images))).to(images.dtype) for name, total in totals.items()}
 
 
 def kept_channels(effects: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -318,27 +304,27 @@ def bottleneck_slopes(block: Any, x: Tensor, a: Tensor, clean: Tensor, up: Tenso
     return total
 
 
+@torch.no_grad()
 def edge_effects(
     visual: nn.Module, images: Tensor, kept: dict[str, Any], steps: int = 10, batch_size: int = 16
 ) -> dict[str, Tensor]:
     """ "upstream->downstream" -> [kept downstream channels, kept upstream channels], in `kept`'s order."""
-    chain, totals = layers(visual), dict[str, Any]()
+    chain, totals = frozen_layers(visual, images.dtype), dict[str, Any]()
     first_layer = next(iter(chain.values()))
-    with frozen(visual):
-        for batch in images.split(batch_size):
-            a = first_layer(batch)
-            for upstream, downstream in itertools.pairwise(chain):
-                layer = chain[downstream]
-                output = layer(a)
-                if upstream in kept and downstream in kept:
-                    up = torch.as_tensor(kept[upstream], device=a.device)
-                    down = torch.as_tensor(kept[downstream], device=a.device)
-                    kept_inputs, clean = a[:, up], output[:, down]
-                    measure = bottleneck_slopes if isinstance(layer, Bottleneck) else slopes
-                    total = totals.setdefault(f"{upstream}->{downstream}", a.new_zeros(len(down), len(up)))
-                    for which, x in path_to_zero(a, steps, batch_size, start=1):  # at j = 0 there is no distance
-                        total -= measure(layer, x, kept_inputs[which], clean[which], up, down)
-                a = output
+    for batch in images.split(batch_size):
+        a = first_layer(batch)
+        for upstream, downstream in itertools.pairwise(chain):
+            layer = chain[downstream]
+            output = layer(a)
+            if upstream in kept and downstream in kept:
+                up = torch.as_tensor(kept[upstream], device=a.device)
+                down = torch.as_tensor(kept[downstream], device=a.device)
+                kept_inputs, clean = a[:, up], output[:, down]
+                measure = bottleneck_slopes if isinstance(layer, Bottleneck) else slopes
+                total = totals.setdefault(f"{upstream}->{downstream}", a.new_zeros(len(down), len(up)))
+                for which, x in path_to_zero(a, steps, batch_size, start=1):  # at j = 0 there is no distance
+                    total -= measure(layer, x, kept_inputs[which], clean[which], up, down)
+            a = output
     # Both the distance and the integrated gradient are means over the images.
     return {key: total / (steps * len(images) ** 2) for key, total in totals.items()}
 
@@ -365,24 +351,24 @@ def circuit_graph(kept: dict[str, Tensor], strongest: dict[str, Tensor]) -> Grap
     return list(itertools.chain(*names.values())), edges
 
 
+@torch.no_grad()
 def faithfulness(
     visual: nn.Module, images: Tensor, class_embedding: Tensor, kept: dict[str, Tensor], batch_size: int = 16
 ) -> Tensor:
     """[layers, 3]: the mean class score with a whole layer, only its kept channels, and as many random ones."""
-    chain, scores = layers(visual), torch.zeros(len(kept), 2 + RANDOM_CIRCUITS)
-    with frozen(visual):
-        for a in images.split(batch_size):
-            generator = torch.Generator().manual_seed(SEED)
-            for depth, (name, layer) in enumerate(chain.items()):
-                a = layer(a)
-                rest = list(chain.values())[depth + 1 :]
-                choices = [torch.arange(a.shape[1]), kept[name]]
-                for _ in range(RANDOM_CIRCUITS):
-                    choices.append(torch.randperm(a.shape[1], generator=generator)[: len(kept[name])])
-                for i, channels in enumerate(choices):
-                    x = torch.zeros_like(a)
-                    x[:, channels] = a[:, channels]
-                    scores[depth, i] += class_scores(rest, x, class_embedding).sum().item() / len(images)
+    chain, scores = frozen_layers(visual, images.dtype), torch.zeros(len(kept), 2 + RANDOM_CIRCUITS)
+    for a in images.split(batch_size):
+        generator = torch.Generator().manual_seed(SEED)
+        for depth, (name, layer) in enumerate(chain.items()):
+            a = layer(a)
+            rest = list(chain.values())[depth + 1 :]
+            choices = [torch.arange(a.shape[1]), kept[name]]
+            for _ in range(RANDOM_CIRCUITS):
+                choices.append(torch.randperm(a.shape[1], generator=generator)[: len(kept[name])])
+            for i, channels in enumerate(choices):
+                x = torch.zeros_like(a)
+                x[:, channels] = a[:, channels]
+                scores[depth, i] += class_scores(rest, x, class_embedding).sum().item() / len(images)
     return torch.cat([scores[:, :2], scores[:, 2:].mean(1, keepdim=True)], 1)
 
 
@@ -517,16 +503,13 @@ class Subject:
     def batch_size(self) -> int:
         return int(self.args.batch_size or common.inference_batch(self.device, self.model.visual.preprocess_cfg))
 
-    def images(self, manifest: Manifest, batches: Sequence[np.ndarray], description: str) -> Iterator[Tensor]:
-        preprocess = self.model.visual.preprocess_cfg
-        loaded = common.load(common.EvalImages(manifest, preprocess), batches, self.args.workers, self.device)
-        for batch in common.progress(loaded, description, total=len(batches)):
-            yield common.to_device(batch, self.device, preprocess)
+    def images(self, manifest: Manifest, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
+        return common.load_images(manifest, batches, self.model.visual.preprocess_cfg, self.args.workers, self.device)
 
     def embed(self, manifest: Manifest, rows: np.ndarray) -> Tensor:
         """Unit image embeddings, on the host."""
         found = []
-        for images in self.images(manifest, common.chunks(rows, self.batch_size), "embedding"):
+        for images in self.images(manifest, common.chunks(rows, self.batch_size)):
             with common.autocast(self.device, self.args.precision):
                 found.append(F.normalize(common.encode_image(self.model.visual, images), dim=-1).cpu())
         return finite(torch.cat(found))
@@ -638,14 +621,11 @@ def train_sae(shards: list[Path], settings: Json, path: Path, device: torch.devi
 def vocabulary(sets: dict[Manifest, np.ndarray], path: Path | None) -> list[str]:
     """The file's lines, or the most frequent words in a sample of the captions."""
     if path:
-        try:
-            words = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-        except UnicodeDecodeError:
-            raise UserError(f"{path} is not UTF-8; save it as UTF-8") from None
+        words = [line.strip() for _, line in common.read_lines(path) if line.strip()]
         if not words:
             raise UserError(f"{path} is empty: list one word or phrase a line")
         return words
-    captions = (m[row]["caption"] for m, rows in sets.items() for row in rows[:: math.ceil(len(rows) / 100_000)])
+    captions = (m[row]["caption"] for m, rows in sets.items() for row in common.evenly(rows, 100_000))
     counts = collections.Counter(word for caption in captions for word in re.findall(r"[^\W\d_]{3,}", caption.lower()))
     return [word for word, _ in counts.most_common(5000)]
 
@@ -727,7 +707,7 @@ def class_mean_activations(subject: Subject, cells: dict[Cell, np.ndarray]) -> d
     for i, ((_, _, part), rows) in enumerate(cells.items()):
         slots[rows, int(part != "all")] = i
     batches = common.chunks(np.flatnonzero(slots[:, 0] < len(cells)), subject.batch_size)
-    for x, rows in zip(subject.images(data, batches, "activations"), batches, strict=True):
+    for x, rows in zip(subject.images(data, batches), batches, strict=True):
         for name, layer in chain.items():
             with common.autocast(subject.device, subject.args.precision):
                 x = layer(x)
@@ -799,7 +779,7 @@ def find_circuits(subject: Subject) -> None:
     def class_embedding(label: int) -> Tensor:
         return common.class_embeddings(subject.model, subject.run.model_name, [data.classes[label]])[0]
 
-    for images, cell in zip(subject.images(data, [cells[cell] for cell in todo], "circuits"), todo, strict=True):
+    for images, cell in zip(subject.images(data, [cells[cell] for cell in todo]), todo, strict=True):
         circuit = find_circuit(subject, images, class_embedding(cell[1]), check=cell[2] == "all")
         common.save_tensors(circuit_path(subject, cell), circuit)
 
@@ -866,7 +846,6 @@ ANALYSES = {"embeddings": analyze_embeddings, "sae": analyze_sae, "cka": analyze
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = common.new_parser(__doc__, usage=f"%(prog)s {{{','.join(ANALYSES)}}} RUN [flags]")
-    count, positive = common.number(int, 1), common.number(float, 0)
     parser.add_argument("analysis", choices=ANALYSES)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
     parser.add_argument("--test-domain", help="the domain to put in focus (default: the run's)")
@@ -879,14 +858,14 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     group.add_argument("--classes", metavar="held-out|A,B", help="compare only these (default: all)")
 
     group = parser.add_argument_group("sae", "The features of a sparse autoencoder that domains share.")
-    group.add_argument("--epochs", type=count, default=200, help="default: %(default)s")
-    group.add_argument("--sae-batch", type=count, default=2048, help="embeddings a step (default: %(default)s)")
-    group.add_argument("--lr", type=positive, default=1e-4, help="default: %(default)s")
-    group.add_argument("--l1", type=positive, default=1e-4, help="the weight of sparsity (default: %(default)s)")
+    group.add_argument("--epochs", type=COUNT, default=200, help="default: %(default)s")
+    group.add_argument("--sae-batch", type=COUNT, default=2048, help="embeddings a step (default: %(default)s)")
+    group.add_argument("--lr", type=POSITIVE, default=1e-4, help="default: %(default)s")
+    group.add_argument("--l1", type=POSITIVE, default=1e-4, help="the weight of sparsity (default: %(default)s)")
     group.add_argument("--vocabulary", type=Path, help="feature names, one a line (default: frequent caption words)")
 
     group = parser.add_argument_group("circuits", "The channels that decide a class, and the edges between them.")
-    group.add_argument("--images", type=count, default=50, help="per class and domain (default: %(default)s)")
+    group.add_argument("--images", type=COUNT, default=50, help="per class and domain (default: %(default)s)")
     steps = common.number(int, 2)
     group.add_argument("--steps", type=steps, default=10, help="of the integrated gradients (default: %(default)s)")
     group.add_argument("--fp64", action="store_true", help="node effects in float64: slower, and free of rounding luck")
@@ -894,20 +873,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def made_from(run: Run, args: argparse.Namespace) -> Json:
-    """Make runs an analysis again if this has changed."""
-    deciding = (
-        "test_domain",
-        "precision",
-        "projection",
-        "classes",
-        "epochs",
-        "sae_batch",
-        "lr",
-        "l1",
-        "images",
-        "steps",
-    )
-    record = {name: getattr(args, name) for name in (*deciding, "fp64")}
+    """Make runs an analysis again if this has changed. Every flag counts, unless it says where or how fast."""
+    neutral = ("runs", "work", "data_root", "out", "device", "workers", "batch_size")
+    record = {name: value for name, value in vars(args).items() if name not in neutral}
     record["vocabulary"] = args.vocabulary and common.fingerprint_weights(str(args.vocabulary))
     return record | {"code": CODE, "version": version(run)}
 
@@ -921,10 +889,9 @@ def open_subject(args: argparse.Namespace, device: torch.device) -> Subject:
         raise UserError(f"{args.analysis} needs a text tower, which a supervised run lacks; embeddings and cka work")
     if args.analysis == "circuits" and args.precision != "fp32":
         raise UserError("circuits rank small gradients, and need --precision fp32")
-    installed = importlib.util.find_spec("umap") is not None
-    args.projection = args.projection or ("umap" if installed else "pca")
-    if args.analysis == "embeddings" and args.projection == "umap" and not installed:
-        raise UserError("UMAP needs the umap-learn extra: pip install umap-learn, or pass --projection pca")
+    args.projection = args.projection or ("umap" if importlib.util.find_spec("umap") else "pca")
+    if args.analysis == "embeddings" and args.projection == "umap":
+        common.require_package("umap", "umap-learn, or pass --projection pca")
     args.test_domain = common.resolve(args.test_domain, data.domains, "domain") if args.test_domain else run.test_domain
     args.focus = next(d for d in (args.test_domain, *data.domains) if d not in (None, data.natural))
     chosen = data.info["held_out"] if args.classes == "held-out" else data.classes

@@ -34,7 +34,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 import traceback
 import unicodedata
 import warnings
@@ -667,6 +666,8 @@ class Present(KnowsCells):
         classes = F.normalize(member.T @ batch.texts, dim=1)
         logits = model.logit_scale.exp() * batch.images @ classes.T
         loss = F.cross_entropy(logits.masked_fill(~(present & member.bool().any(0)), -math.inf), batch.labels)
+        if not self.args.align:
+            return loss
 
         # It must also find its class among the other domains' images.
         rivals = (batch.domains[:, None] != batch.domains) & present[:, batch.labels]
@@ -856,9 +857,9 @@ def run(main: Callable[[], None]) -> None:
         raise
 
 
-def require_package(name: str) -> None:
+def require_package(name: str, remedy: str = "") -> None:
     if not importlib.util.find_spec(name):
-        raise UserError(f"this needs {name}, which is an extra: pip install {name}")
+        raise UserError(f"this needs {name}, which is an extra: pip install {remedy or name}")
 
 
 def new_parser(doc: str | None, **options: Any) -> argparse.ArgumentParser:
@@ -883,6 +884,9 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
 
     parse.__name__ = kind.__name__
     return parse
+
+
+COUNT, WHOLE, POSITIVE = number(int, 1), number(int, 0), number(float, 0)
 
 
 def yes_or_no(text: str) -> bool:
@@ -1059,15 +1063,13 @@ Lines = Iterator[tuple[str, str]]  # where each is, for messages, and its text
 
 def read_lines(path: Path) -> Lines:
     with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
+        # If its lines end in a lone CR, as Excel for Mac may save them, the whole file comes as the first.
+        for number, line in enumerate(itertools.chain(file.readline().splitlines(keepends=True), file), 1):
             where = f"{path}, line {number}"
             try:
-                text = line.decode().removeprefix("\ufeff")
+                yield where, line.decode("utf-8-sig")
             except UnicodeDecodeError:
                 raise UserError(f"{where}: not UTF-8; save it as UTF-8") from None
-            if number == 1 and "\r" in text.strip():
-                raise UserError(f"{where}: lines end in a lone CR, as on old Macs; save it with LF or CRLF")
-            yield where, text
 
 
 def find_columns(header: Iterable[str], columns: dict[str, Sequence[str]], where: str) -> dict[str, int]:
@@ -1185,12 +1187,13 @@ def container_limit(name: str) -> float:
 
 
 def slurm_limit(name: str) -> float:
-    """What the job was given on this node. Zero means all of it."""
-    return float(os.environ.get(f"SLURM_{name}", 0)) or math.inf
+    """What the job was given on this node. Zero means all of it, and job scripts often empty these."""
+    return float(os.environ.get(f"SLURM_{name}") or 0) or math.inf
 
 
 def host_memory() -> float:
-    megabytes = min(slurm_limit("MEM_PER_NODE"), slurm_limit("MEM_PER_CPU") * slurm_limit("CPUS_ON_NODE"))
+    shares = [slurm_limit(f"MEM_PER_{unit}") * slurm_limit(f"{unit}S_ON_NODE") for unit in ("CPU", "GPU")]
+    megabytes = min(slurm_limit("MEM_PER_NODE"), *shares)
     whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(whole, container_limit("memory.max"), megabytes * 2**20)
 
@@ -1396,13 +1399,8 @@ class Manifest:
         )
         self.index = mapped(self.folder / "index.npy")  # start, length, label, domain, train
         self.file = io.FileIO(self.folder / "rows.jsonl")
-        self.archives: dict[str, io.FileIO] = {}
-        self.caches: dict[bool, Cache | None] = {}
-
-    def __del__(self) -> None:
-        if hasattr(self, "archives"):
-            for file in (self.file, *self.archives.values()):
-                file.close()
+        self.cache = functools.cache(self.open_cache)
+        self.archive = functools.lru_cache(most_open_archives())(io.FileIO)  # opening is slow on a network's disks
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Manifest, (self.work, self.name, self.data_root)  # a spawned worker reopens the files
@@ -1426,9 +1424,8 @@ class Manifest:
                 if tails and folder is built:
                     warn(f"{self.name} is not under {self.data_root}; reading it from {built}")
                 return folder.absolute()
-        where = f"{built} or under {self.data_root}" if self.data_root else built
         raise UserError(
-            f"{self.name}'s first file, {first}, is not in {where}, or has changed. "
+            f"{self.name}'s first file, {first}, is not in {built} or under --data-root, or has changed. "
             "If the dataset moved, pass --data-root; if it changed, rerun 01_build_captions.py"
         )
 
@@ -1436,11 +1433,6 @@ class Manifest:
         """Of the exact pixels, which stage 01 keeps if they fit in memory, or of its scaled-down JPEGs."""
         kind, content = "scaled" if scaled else "decoded", self.info.get("content", self.info["digest"])
         return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"{kind}-{content}.bin"
-
-    def cache(self, scaled: bool) -> Cache | None:
-        if scaled not in self.caches:
-            self.caches[scaled] = self.open_cache(scaled)
-        return self.caches[scaled]
 
     def open_cache(self, scaled: bool) -> Cache | None:
         path = self.cache_file(scaled)
@@ -1455,26 +1447,19 @@ class Manifest:
 
     def pixels(self, row: int, scaled: bool = False) -> np.ndarray:
         """uint8 [h, w, 3], read-only."""
-        cache = self.cache(scaled)
+        cache = self.cache(scaled=scaled)
         return cache.pixels(row) if cache else np.asarray(self.read_image(row))
 
     def image(self, row: int) -> Image.Image:
         return Image.fromarray(self.pixels(row)) if self.cache(scaled=False) else self.read_image(row)
-
-    def read_part(self, archive: Path, offset: int, size: int) -> bytes:
-        """From a tar. These stay open, as opening is slow on a network's disks."""
-        if str(archive) not in self.archives:
-            if len(self.archives) >= most_open_archives():
-                self.archives.popitem()[1].close()
-            self.archives[str(archive)] = io.FileIO(archive)
-        return os.pread(self.archives[str(archive)].fileno(), size, offset)
 
     def read_image(self, row: int) -> Image.Image:
         """From the dataset's own file."""
         sample = self[row]
         try:
             if "member" in sample:
-                return decode_image(self.read_part(self.root / sample["path"], sample["offset"], sample["size"]))
+                tar = self.archive(os.path.join(self.root, sample["path"]))
+                return decode_image(os.pread(tar.fileno(), sample["size"], sample["offset"]))
             return decode_image(read_sample(self.root, sample))
         except (OSError, ValueError) as error:
             raise UserError(
@@ -1489,38 +1474,37 @@ class Manifest:
     def is_as_checked(self, row: int, image: Image.Image) -> bool:
         return bool(pixel_hash(image) == self.fingerprints["exact"][row].tobytes())
 
-    def suspect_rows(self) -> list[int]:
+    def suspect_rows(self) -> Sequence[int]:
         """A row of each file that may have changed since stage 01, the likeliest first."""
         recorded = self.folder / "files.npy"
-        if recorded.exists():
-            files = evenly(mapped(recorded), FILES_COMPARED).tolist()
-        else:  # a manifest without that record: only the pixels can tell
-            files = [(row, None, None) for row in evenly(range(len(self)), FILES_COMPARED)]
+        if not recorded.exists():  # only the pixels can tell
+            return range(len(self))
         suspects = []
-        for row, size, modified in files:
-            size_now, modified_now = file_state(os.path.join(self.root, self[row]["path"])) or (-1, time.time_ns())
+        for row, size, modified in evenly(mapped(recorded), FILES_COMPARED).tolist():
+            size_now, modified_now = file_state(os.path.join(self.root, self[row]["path"]))
             if (size_now, modified_now) != (size, modified):
-                same_size = size in (None, size_now)
-                suspects.append((same_size, -modified_now, row))
+                suspects.append((size_now == size, -modified_now, row))
         return [row for _, _, row in sorted(suspects)]
 
+    def checked_image(self, row: int) -> Image.Image:
+        """From its file, which must be as stage 01 found it."""
+        image = self.read_image(row)
+        if self.info["checked"] and not self.is_as_checked(row, image):
+            raise UserError(f"{describe(self.root, self[row])} has changed since 01_build_captions.py checked it")
+        return image
+
     def require_unchanged(self) -> None:
-        """Refuse images that are not those that stage 01 checked. A mere copy has new times, so the pixels decide."""
-        if not self.info["checked"]:
-            return
-        suspects = self.suspect_rows()
-        changed = []
+        """A mere copy of a dataset has new times, so the pixels decide."""
+        suspects, faults = self.suspect_rows() if self.info["checked"] else [], []
         for row in [*suspects[:IMAGES_COMPARED], *evenly(suspects[IMAGES_COMPARED:], IMAGES_COMPARED)]:
-            sample = self[row]
             try:
-                if not self.is_as_checked(row, decode_image(read_sample(self.root, sample))):
-                    changed.append(describe(self.root, sample))
-            except (OSError, ValueError) as error:
-                changed.append(f"{describe(self.root, sample)}: {error}")
-        if changed:
+                self.checked_image(row)
+            except UserError as error:
+                faults.append(str(error))
+        if faults:
             raise UserError(
-                f"images of {self.name} have changed since 01_build_captions.py checked them. Restore them, or study "
-                f"the new ones in another --work (WORK= with Make):{listing(sorted(changed))}"
+                f"restore the images of {self.name}, or study the new ones in another --work (WORK= with Make):"
+                f"{listing(sorted(faults))}"
             )
 
 
@@ -1565,12 +1549,12 @@ def most_open_archives() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
-def file_state(path: str | Path) -> tuple[int, int] | None:
-    """Its size, and when it was written."""
+def file_state(path: str | Path) -> tuple[int, int]:
+    """Its size, and when it was written. Zeros if it is missing."""
     try:
         status = os.stat(path)
     except OSError:
-        return None
+        return 0, 0
     return status.st_size, status.st_mtime_ns
 
 
@@ -1779,6 +1763,15 @@ def load(
             batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
+def load_images(
+    manifest: Manifest, batches: Sequence[np.ndarray], preprocess: Json, workers: int | None, device: torch.device
+) -> Iterator[Tensor]:
+    """Each batch of rows, as a tower takes it for inference."""
+    loaded = load(EvalImages(manifest, preprocess), batches, workers, device)
+    for batch in progress(loaded, manifest.name, total=len(batches)):
+        yield to_device(batch, device, preprocess)
+
+
 def chunks(items: Any, size: int) -> list[Any]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
@@ -1938,20 +1931,28 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
         raise UserError(f"cannot load {name}: {error}") from error
 
 
-def board_writer(folder: Path) -> Any:
-    """A TensorBoard writer that starts afresh, so that nothing is drawn twice after a resume."""
-    require_package("tensorboard")
-    from torch.utils.tensorboard import SummaryWriter
+class Board:
+    """A TensorBoard folder. It starts afresh, so that nothing is drawn twice after a resume."""
 
-    for old in folder.glob("events.out.tfevents.*"):
-        old.unlink()
-    return SummaryWriter(str(folder))
+    def __init__(self, folder: Path) -> None:
+        require_package("tensorboard")
+        from torch.utils.tensorboard import SummaryWriter
+
+        for old in folder.glob("events.out.tfevents.*"):
+            old.unlink()
+        self.writer = SummaryWriter(str(folder))
+
+    def add(self, group: str, values: Json, step: int) -> None:
+        for name, value in values.items():
+            if name != "step" and value is not None:
+                self.writer.add_scalar(f"{group}/{name}", value, step)
+        self.writer.flush()
 
 
 def add_inference_args(parser: argparse.ArgumentParser) -> None:
     add_work_args(parser)
-    parser.add_argument("--batch-size", type=number(int, 1), help="images at a time; results do not depend on it")
-    parser.add_argument("--workers", type=number(int, 0), help="loader processes (default: up to 12 on a GPU, else 0)")
+    parser.add_argument("--batch-size", type=COUNT, help="images at a time; results do not depend on it")
+    parser.add_argument("--workers", type=WHOLE, help="loader processes (default: up to 12 on a GPU, else 0)")
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     add_device_arg(parser)
     group = parser.add_argument_group("a model that was not trained here, in place of RUN")
@@ -1992,7 +1993,7 @@ def fingerprint_weights(source: str) -> str:
 
 
 @functools.cache
-def file_hash(path: str, state: tuple[int, int] | None) -> str:
+def file_hash(path: str, state: tuple[int, int]) -> str:
     """Read once for each `state`, as all of a study's runs may start from it."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

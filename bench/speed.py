@@ -6,6 +6,7 @@ Each side runs in a process of its own. Timings come after a warm-up, and the tw
 import argparse
 import concurrent.futures
 import dataclasses
+import functools
 import importlib
 import itertools
 import json
@@ -295,11 +296,10 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
     models = [rn50(setting, ours, seed) for seed in range(CHECKPOINTS)]
     models[-1].visual.register_forward_hook(lambda _, __, output: features.append(output))
     if ours:
-        runs = [
-            types.SimpleNamespace(model_name="RN50", objective=common.Clip(), load=lambda *_, model=model: model)
-            for model in models
-        ]
-        scorers = [evaluate.Scorer(evaluate.Checkpoint(run, None, [], {}), data, device, "fp32") for run in runs]
+        objective: Any = common.Clip()
+        objective.classifier = functools.cache(objective.classifier)  # which the warm-up makes
+        run = types.SimpleNamespace(model_name="RN50", objective=objective, load=lambda _, model: model)
+        test = evaluate.TestSet(data, tuple(data.classes), [(0, rows)], data.held_out)
     else:
         transform, paths = (
             open_clip.image_transform(224, is_train=False),
@@ -313,7 +313,7 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
     def score() -> None:
         if ours:
             args = argparse.Namespace(batch_size=batch, workers=workers, precision="fp32")
-            evaluate.predict(scorers, "d0", data, rows, device, args)
+            evaluate.predict(run, models, test, device, args)
         else:
             for model in models:
                 for loaded in torch.utils.data.DataLoader(table, batch, num_workers=workers, pin_memory=setting.gpu):

@@ -79,7 +79,8 @@ def show(s: Variables, rows: Sequence[Row]) -> None:
         print(f"\nTraining is at {rate:,.0f} samples/s per GPU or process ({origin}). Scoring and analyses add to it.")
     else:
         print("\nNothing has been measured yet: run `make doctor`, or pass SAMPLES_PER_S=... (per GPU), for GPU-hours.")
-    print("Until `make splits` has read a dataset, its size is taken roughly.")
+    if not all((s.work / "splits" / f"{row.mixture}.json").exists() for row in rows):
+        print("Until `make splits` has read a dataset, its size is taken roughly.")
     print(f"Disk still needed: about {kept / 1e9:,.1f} GB, and {snapshots / 1e9:,.1f} GB that `make prune` gives back.")
     if missing := plan.describe_missing(s, rows):
         print(f"So far, {missing}")

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
 import common
@@ -31,7 +31,6 @@ class Step(NamedTuple):
     log: str  # its name, under WORK/logs
     title: str = ""  # shown as it starts
     gpus: str = ""  # "all" of a run's, or "one"
-    then: Callable[[], None] | None = None  # once it has succeeded
 
 
 class Running(NamedTuple):
@@ -111,12 +110,12 @@ class Machine:
         return Running(step, chain[1:], process, output, collections.deque(maxlen=40))
 
     def show_output(self, job: Running) -> None:
-        """Warnings and notes come once, however many runs have the same to say. The report's lines are the answer."""
+        """Warnings and notes come once, however many runs say the same. Scores and the report are the answer."""
         for line in job.output.readlines():
             if line.startswith(("warning: ", "note: ")) and line not in self.shown:
                 self.shown.add(line)
                 print(line, end="", file=sys.stderr, flush=True)
-            elif self.s["VERBOSE"] or job.step.script == "06_report.py":
+            elif self.s["VERBOSE"] or job.step.script == "06_report.py" or line.startswith("scored "):
                 print(line, end="", flush=True)
             elif line.strip():
                 job.tail.append(line)
@@ -127,8 +126,6 @@ class Machine:
             errors = [i for i, line in enumerate(job.tail) if line.startswith("error: ")]
             tail = list(job.tail)[errors[0] if errors else 0 :]
             print(*tail, f"{job.step.script} failed. Its whole output is in {job.output.name}", sep="", file=sys.stderr)
-        elif job.step.then:
-            job.step.then()
         return not job.process.exitcode
 
     def run(self, *chains: Sequence[Step]) -> bool:

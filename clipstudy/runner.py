@@ -109,21 +109,6 @@ def training(s: Variables, row: Row) -> Step:
     return Step("03_train.py", [*row.flags, *s.here, *s.device], f"runs-{row.run}", f"training {row.run}", "all")
 
 
-def show_score(folder: Path) -> None:
-    """Balanced top-1 on the test images of each domain whose held-out classes the run never saw."""
-    scores, test_domain = (
-        common.read_json(folder / "eval.json"),
-        common.read_json(folder / "config.json")["mixture"]["test_domain"],
-    )
-    parts = []
-    for domain, own in scores["domains"].items():
-        if domain == test_domain or (own["withheld"] and not test_domain):
-            held_out, seen = (f"{100 * own[g]['balanced_top1']:.1f}" if own[g] else "-" for g in ("held_out", "seen"))
-            parts.append(f"{domain} {held_out} held-out, {seen} seen")
-    caveat = " (pretrained, so it may have seen these cells)" if "init" in scores else ""
-    print(f"scored {folder.name} on the test split: {'; '.join(parts)}{caveat}", flush=True)
-
-
 def chain_of(s: Variables, row: Row, data: common.Domains) -> list[Step]:
     """The steps that the row's run lacks. Raises if the run has begun and is not what the row would give now."""
     folder, log = s.work / "runs" / row.run, f"runs-{row.run}"
@@ -137,7 +122,7 @@ def chain_of(s: Variables, row: Row, data: common.Domains) -> list[Step]:
     flags = [str(folder), *(["--imagenet"] if s["IMAGENET"] else []), *s.flags("EVAL_FLAGS"), *s.here, *s.device]
     args = evaluate.parse_args(flags)
     if not (run and evaluate.is_scored(run, args)):
-        chain.append(Step("04_eval.py", flags, log, gpus="one", then=functools.partial(show_score, folder)))
+        chain.append(Step("04_eval.py", flags, log, gpus="one"))
 
     for name in row.analyses:
         flags = [name, str(folder), *s.flags(f"FLAGS.{name}"), *s.here, *s.device]

@@ -1,6 +1,5 @@
 """Devices that cannot be used, SLURM's tasks, and processes that are lost."""
 
-import io
 import multiprocessing
 import os
 import signal
@@ -111,11 +110,10 @@ def test_a_tar_is_opened_once_and_few_stay_open(tmp_path, monkeypatch):
             tmp_path / f"set/{shard}.tar", {"0.jpg": picture(shard), "0.txt": b"x", "1.jpg": picture(9), "1.txt": b"y"}
         )
     stage(1, "base", "--name", "b", "--source", tmp_path / "set", "--decode-share", 0, "--work", tmp_path)
-    manifest, opened, plain = common.Manifest(tmp_path, "base-b"), [], io.FileIO
-    monkeypatch.setattr(io, "FileIO", lambda path: opened.append(path) or plain(path))
     monkeypatch.setattr(common, "most_open_archives", lambda: 2)
+    manifest = common.Manifest(tmp_path, "base-b")
     assert all(manifest.is_as_checked(row, manifest.image(row)) for row in range(6))
-    assert len(opened) == 3 and len(manifest.archives) == 2
+    assert (manifest.archive.cache_info().misses, manifest.archive.cache_info().currsize) == (3, 2)
 
 
 def test_captions_are_priced_at_their_length(work):

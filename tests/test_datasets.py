@@ -95,9 +95,7 @@ def test_an_extra_level_is_found_under_other_names_too(inner, tmp_path):
     assert "--layout '{domain}/**/{class}'" in refused(1, *command(tmp_path, "goldfish"))
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"), [("", "is empty"), ("0,cat\r1,dog\r", "lone CR"), ("cat,0", "first column")]
-)
+@pytest.mark.parametrize(("text", "cause"), [("", "is empty"), ("cat,0", "first column")])
 def test_class_names_are_never_ignored_in_silence(text, cause, tmp_path):
     tree(tmp_path, *(f"{domain}/{i}" for domain in ("photo", "sketch") for i in range(2)))
     assert cause in refused(1, *command(tmp_path, "0", "--class-names", write(tmp_path / "n.csv", text)))
@@ -169,6 +167,7 @@ def test_missing_and_tiny_cells_are_named_before_training(tmp_path, capsys):
     [
         ("n.csv", "\ufefffolder,name\r\n028.camel,camel\r\n,\r\n"),
         ("n.csv", '028.camel; "camel"'),
+        ("n.csv", "folder,name\r028.camel,camel\r"),
         ("n.csv", "sep=;\n028.camel;camel"),
         ("n.txt", "028.camel\tcamel\n"),
         ("n.txt", "028.camel camel\n"),
@@ -411,10 +410,11 @@ def as_table(delimiter=",", header=("path", "domain", "class", "split", "caption
         as_table(records=[["./" + row[0].replace("/", "\\"), *row[1:]] for row in RECORDS]),
         as_table(records=[[unicodedata.normalize("NFD", row[0]), *row[1:]] for row in RECORDS[::-1]]),
         "sep=;\r\n" + as_table(";"),
+        as_table(lineterminator="\r"),
         "Images by domain, 2024,,,\r\n,,,,\r\n" + as_table(),
         as_table(records=RECORDS[:4]) + as_table(records=RECORDS[4:]),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_table_as_people_save_it(text, tmp_path):
     tree(tmp_path, *{row[0].rpartition("/")[0] for row in RECORDS})

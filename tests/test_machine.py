@@ -106,7 +106,14 @@ def test_a_containers_limits_count(cpu, memory, jobs, tmp_path, monkeypatch):
     assert machine_for("MODEL=RN-tiny", monkeypatch).jobs == jobs
 
 
-@pytest.mark.parametrize("memory", [{"SLURM_MEM_PER_NODE": "600"}, {"SLURM_MEM_PER_CPU": "200"}])
+@pytest.mark.parametrize(
+    "memory",
+    [
+        {"SLURM_MEM_PER_NODE": "600", "SLURM_MEM_PER_CPU": ""},
+        {"SLURM_MEM_PER_CPU": "200"},
+        {"SLURM_MEM_PER_GPU": "300", "SLURM_GPUS_ON_NODE": "2"},
+    ],
+)
 def test_a_slurm_jobs_limits_count(memory, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(common, "container_limit", lambda _: float("inf"))

@@ -105,6 +105,7 @@ def write_lists(root, dress=str):
     [
         str,
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
         lambda text: "\n" + text.replace("\n", " \n\n"),
         lambda text: text.replace("JPG ", "JPG\t").rstrip(),
         lambda text: text.replace("JPG ", "JPG,"),
@@ -369,11 +370,10 @@ def test_tables_as_people_save_them(table, tmp_path):
         (b"filepath\ttitle\na.jpg\tcaf\xe9\n", "t.tsv, line 2: not UTF-8"),
         ("filepath\ttitle\na.jpg\t" + "x" * 100_001, "over the limit"),
         ("filepath\ttitle\n", "found no images"),
-        ("filepath\ttitle\ra.jpg\tx\r", "lone CR"),
         ("filepath\ttitle\ttitle\na.jpg\tx\ty\n", "names title twice"),
         ("filepath\ttitle\nhttp://example.invalid/a.jpg\tx\n", "line 2: the filepath is 'http"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_faulty_table_is_named_with_its_cause(table, message, tmp_path):
     write(tmp_path / "a.jpg", picture(0))

@@ -117,6 +117,7 @@ def test_a_missing_dataset_stops_the_study_and_plan_needs_none(make, tmp_path):
 
 def test_the_plan_of_ones_own_data_counts_its_rows(make, small):
     assert "main 3 0 3 0.17" in " ".join(make("plan", *small, "EXPERIMENTS=main", "EPOCHS=1000").output.split())  # 56
+    assert "roughly" in make("plan").output and "roughly" not in make("plan", *small, "EXPERIMENTS=main").output
     assert "FOLDS=2 at most" in make("plan", *small, "FOLDS=9").failure
 
 
