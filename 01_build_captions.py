@@ -1074,21 +1074,17 @@ def update_manifest(name: str, args: argparse.Namespace) -> None:
 # ---- The image cache ---------------------------------------------------------------------------------------------
 
 
-def cache_entries(manifest: common.Manifest, scaled: bool, rows: range) -> list[tuple[bytes, int, int]]:
-    """Each image's exact pixels, height and width. If `scaled`: a file whose short side is CACHE_SIDE at most, 0, 0."""
-    entries = []
-    for row in rows:
-        image = manifest.checked_image(row)  # training trusts the cache
-        scale = CACHE_SIDE / min(image.size)
-        if not scaled:
-            entries.append((image.tobytes(), image.height, image.width))
-        elif scale < 1:
-            file, size = io.BytesIO(), (round(image.width * scale), round(image.height * scale))
-            image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
-            entries.append((file.getvalue(), 0, 0))
-        else:
-            entries.append((common.read_sample(manifest.root, manifest[row]), 0, 0))
-    return entries
+def cache_entry(manifest: common.Manifest, scaled: bool, row: int) -> tuple[bytes, int, int]:
+    """An image's exact pixels, height and width. If `scaled`: a file whose short side is CACHE_SIDE at most, 0, 0."""
+    image = manifest.checked_image(row)  # training trusts the cache
+    if not scaled:
+        return image.tobytes(), image.height, image.width
+    scale = CACHE_SIDE / min(image.size)
+    if scale >= 1:
+        return common.read_sample(manifest.root, manifest[row]), 0, 0
+    file, size = io.BytesIO(), (round(image.width * scale), round(image.height * scale))
+    image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
+    return file.getvalue(), 0, 0
 
 
 def write_cache(manifest: common.Manifest, scaled: bool, workers: int) -> None:
@@ -1099,10 +1095,7 @@ def write_cache(manifest: common.Manifest, scaled: bool, workers: int) -> None:
             return
         places = np.zeros(len(manifest), common.PLACE)
         with Pool(workers) as pool, common.atomic(path) as file:
-            groups = common.chunks(range(len(manifest)), 64)
-            entries = itertools.chain.from_iterable(
-                pool.imap(functools.partial(cache_entries, manifest, scaled), groups)
-            )
+            entries = pool.imap(functools.partial(cache_entry, manifest, scaled), range(len(manifest)), chunksize=64)
             for row, (data, *size) in enumerate(common.progress(entries, "caching", total=len(manifest))):
                 places[row] = (file.tell(), *size)
                 file.write(data)
