@@ -17,7 +17,7 @@ import csv
 import dataclasses
 import functools
 import io
-import math
+import itertools
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,47 +82,47 @@ def training_cells(data: Domains, drop_copies: bool) -> dict[Cell, np.ndarray]:
     return cells
 
 
-def cell_sizes(mixture: Mixture, data: Domains, sizes: dict[Cell, int]) -> dict[Cell, int]:
-    """How many of its first rows each cell keeps."""
-    pool = {cell: n for cell, n in sizes.items() if cell[0] in mixture.domains}
+def cell_sizes(mixture: Mixture, data: Domains, cells: dict[Cell, np.ndarray]) -> dict[Cell, int]:
+    """How many of its first rows each cell keeps. Every array here has an entry for each cell."""
+    domains, labels = map(np.array, zip(*cells, strict=True))
+    sizes = np.array([len(rows) for rows in cells.values()])
+    pool = sizes * np.isin(domains, mixture.domains)
     if mixture.test_domain is None:
-        return pool
+        return dict(zip(cells, pool, strict=True))
 
     # A test domain's mixtures have one size, so that they differ in content alone. The paper's is that of CG low.
-    held_out = {(mixture.test_domain, int(label)) for label in np.flatnonzero(data.held_out)}
-    counted = [data.natural] if mixture.budget == "natural" else [data.natural, mixture.test_domain]
-    budget = sum(n for cell, n in sizes.items() if cell[0] in counted and cell not in held_out)
+    tested = domains == mixture.test_domain
+    held_out = tested & data.held_out[labels]
+    budget = sizes[domains == data.natural].sum()
+    if mixture.budget != "natural":
+        budget += sizes[tested & ~held_out].sum()
     if mixture.budget == "fit":
-        budget = min(budget, sum(n for cell, n in sizes.items() if cell[0] != mixture.test_domain))
+        budget = min(budget, sizes[~tested].sum())
     if mixture.allow == 0:
-        pool = {cell: n for cell, n in pool.items() if cell not in held_out}
-    total = sum(pool.values())
+        pool[held_out] = 0
+    total = pool.sum()
     if total < budget or not budget:
         raise UserError(
             f"{mixture.name}: its domains hold {total:,} training rows, and the budget is {budget:,}. "
             "--budget natural (BUDGET=natural with Make) cuts every mixture to the natural domain's size"
         )
 
-    share, protected = budget / total, {}
-    if 0 < mixture.allow < 1:
-        protected = {cell: math.ceil(mixture.allow * share * pool[cell]) for cell in held_out}
-        share = (budget - sum(protected.values())) / (total - sum(pool[cell] for cell in held_out))
-    kept = {cell: min(n, math.ceil(share * n)) for cell, n in pool.items() if cell not in protected}
-    excess = sum(kept.values()) + sum(protected.values()) - budget
-    while excess > 0:  # rounding up left too many, so the cells give up a row in turn
-        for cell in kept:
-            if excess > 0 and kept[cell] > 0:
-                kept[cell] -= 1
-                excess -= 1
-    emptied = [
-        f"{data.classes[label]} in {domain}" for (domain, label), n in kept.items() if pool[domain, label] and not n
-    ]
-    if emptied and mixture.budget == "natural":
+    # Held-out cells that are let in only in part get their rows first. The others share what is left.
+    protected = pool * held_out * (mixture.allow < 1)
+    allowed = np.ceil(mixture.allow * (budget / total) * protected).astype(int)
+    others, left = pool - protected, budget - allowed.sum()
+    kept = np.ceil(min(1, left / others.sum()) * others).astype(int)
+    while kept.sum() > left:  # rounding up left too many, so the cells give up a row in turn
+        kept[np.flatnonzero(kept)[: kept.sum() - left]] -= 1
+
+    emptied = (others > 0) & (kept == 0)
+    if emptied.any() and mixture.budget == "natural":
+        names = [f"{data.classes[label]} in {domain}" for domain, label in itertools.compress(cells, emptied)]
         raise UserError(
             f"{mixture.name}: a cut to the {budget:,} rows of {data.natural} leaves nothing of these cells. Add images "
-            f"to them or to {data.natural}, or remove their classes:{common.listing(emptied)}"
+            f"to them or to {data.natural}, or remove their classes:{common.listing(names)}"
         )
-    return kept | protected
+    return dict(zip(cells, kept + allowed, strict=True))
 
 
 def make_room(rows: np.ndarray, count: int, mixture: Mixture, data: Domains) -> np.ndarray:
@@ -145,7 +145,7 @@ def make_room(rows: np.ndarray, count: int, mixture: Mixture, data: Domains) -> 
 
 def choose_rows(mixture: Mixture, data: Domains, sketches: Manifest | None, drop_copies: bool) -> Rows:
     cells = training_cells(data, drop_copies)
-    sizes = cell_sizes(mixture, data, {cell: len(rows) for cell, rows in cells.items()})
+    sizes = cell_sizes(mixture, data, cells)
     rows = np.sort(np.concatenate([cells[cell][:n] for cell, n in sizes.items()]))
     for field in common.MIXTURE_OPTIONS:
         value = getattr(mixture, field.name)
