@@ -151,7 +151,7 @@ def choose_rows(mixture: Mixture, data: Domains, sketches: Manifest | None, drop
         value = getattr(mixture, field.name)
         if field.metadata["choose"] and value != field.default:
             rows = field.metadata["choose"](rows, value, data)
-    if not sketches:
+    if not (mixture.imagenet_sketch and sketches):
         return {data: rows}
     added = training_rows(sketches, data, drop_copies)
     return {data: make_room(rows, len(added), mixture, data), sketches: added}
@@ -165,9 +165,9 @@ class Split(NamedTuple):
 
 
 def make_split(mixture: Mixture, data: Domains, sketches: Manifest | None, runs: list[Json], keep: bool) -> Split:
-    """`runs` are the configs of the runs that have trained on this mixture."""
+    """`runs` are the configs of the runs that have trained on this dataset."""
     # Copies are dropped, unless there are runs that were trained with them. Those get no verdict if it could matter.
-    trained_on = {config["data"]["mixture"] for config in runs}
+    trained_on = {config["data"]["mixture"] for config in runs if config["mixture"]["name"] == mixture.name}
     for drop in (False,) if keep or not mixture.withholds(data.domains) else (True, False):
         rows = choose_rows(mixture, data, sketches, drop)
         if trained_on <= {common.digest(rows[data].tolist())}:
@@ -178,27 +178,17 @@ def make_split(mixture: Mixture, data: Domains, sketches: Manifest | None, runs:
     )
 
 
-def summary(split: Split) -> str:
-    data, rows = split.data, split.rows[split.data]
-    lines = [f"{split.mixture.name}: {sum(map(len, split.rows.values())):,} rows"]
-    for i, domain in enumerate(data.domains):
-        held_out = data.held_out[data.label[rows[data.domain[rows] == i]]]
-        lines.append(f"  {domain}: {np.sum(~held_out):,} of seen classes, {np.sum(held_out):,} of held-out ones")
-    return "\n".join(lines)
-
-
 def write_split(split: Split, keep: bool) -> None:
     """Its audit lists the held-out images that still have a copy among its rows."""
     mixture, data, rows, drops_copies = split
-    copied = []
+    copied = set()
     for manifest, own in rows.items():
-        copied += common.find_copies(
-            manifest, np.intersect1d(own, copies_in(manifest, data)["rows"]).astype(int), data
-        )[1]
+        copies = own[np.isin(own, copies_in(manifest, data)["rows"])]
+        copied.update(common.find_copies(manifest, copies, data)[1])
     audit = {
         "mixture": common.digest(rows[data].tolist()),
         "checked": all(manifest.info["checked"] for manifest in rows),
-        "copied": sorted(set(copied)),
+        "copied": sorted(copied),
     }
     content: Json = {
         "mixture": dataclasses.asdict(mixture),
@@ -209,7 +199,12 @@ def write_split(split: Split, keep: bool) -> None:
         content["copies"] = "dropped" if drops_copies else "kept"
     common.write_json(data.work / "splits" / f"{mixture.name}.audit.json", audit, indent=None)
     common.write_json(data.work / "splits" / f"{mixture.name}.json", content, indent=None)
-    common.say(summary(split))
+
+    common.say(f"{mixture.name}: {sum(map(len, rows.values())):,} rows")
+    for i, domain in enumerate(data.domains):
+        labels = data.label[rows[data]][data.domain[rows[data]] == i]
+        held_out = data.held_out[labels]
+        common.say(f"  {domain}: {np.sum(~held_out):,} of seen classes, {np.sum(held_out):,} of held-out ones")
 
 
 # ---- Tables in and out -------------------------------------------------------------------------------------------
@@ -217,12 +212,12 @@ def write_split(split: Split, keep: bool) -> None:
 
 def as_flags(row: dict[str, str]) -> list[str]:
     """An empty cell or "-" leaves the default. An option that takes no value is yes or no."""
-    switches = [field.name for field in common.MIXTURE_OPTIONS if field.default is False]
     flags = []
-    for column, value in row.items():
+    for column, cell in row.items():
+        value = cell.strip()
         if value in ("", "-"):
             continue
-        if column not in switches:
+        if getattr(Mixture, column, None) is not False:  # its default
             flags.append(f"{common.flag_of(column)}={value}")
         elif common.yes_or_no(value):
             flags.append(common.flag_of(column))
@@ -233,11 +228,10 @@ def read_mixtures(args: argparse.Namespace, data: Domains) -> Iterator[Mixture]:
     """One mixture a row, in TABLE_COLUMNS. The command line's flags hold wherever a row leaves one open."""
     parser = common.new_parser(None, exit_on_error=False)
     common.add_mixture_args(parser)
-    spellings = {name: [name, name.replace("_", "-"), name.replace("_", " ")] for name in TABLE_COLUMNS}
-    for where, row in common.read_table(args.table, dict(spellings), needed=1):
+    spellings: Json = {name: [name, name.replace("_", "-"), name.replace("_", " ")] for name in TABLE_COLUMNS}
+    for where, row in common.read_table(args.table, spellings, needed=1):
         try:
-            flags = as_flags({column: value.strip() for column, value in row.items()})
-            yield common.parse_mixture(parser.parse_args(flags, copy.copy(args)), data)
+            yield common.parse_mixture(parser.parse_args(as_flags(row), copy.copy(args)), data)
         except (UserError, argparse.ArgumentError, argparse.ArgumentTypeError) as error:
             raise UserError(f"{where}: {error}") from None
 
@@ -304,9 +298,7 @@ def main() -> None:
                 raise UserError("--budget fit only continues a study that has such runs. Use --budget natural")
             if mixture.imagenet_sketch and not sketches:
                 sketches = Manifest(args.work, "imagenet-sketch", args.data_root)
-            own = [config for config in runs if config["mixture"]["name"] == mixture.name]
-            added = sketches if mixture.imagenet_sketch else None
-            splits.append(make_split(mixture, data, added, own, args.keep_copies))
+            splits.append(make_split(mixture, data, sketches, runs, args.keep_copies))
 
     with common.lock(args.work / "splits" / ".lock", wait=True):
         if args.export_tsv:
