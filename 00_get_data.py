@@ -77,9 +77,14 @@ DOWNLOADS = {
 }
 
 
-def download(url: str, target: Path, checksum: str) -> None:
+def download(url: str, folder: Path, mirror: str | None, checksum: str = "") -> Path:
     """Continue any earlier attempt, and give the file its name only once it is whole and checked."""
-    partial = target.with_name(f".{target.name}.download")
+    target = folder / Path(url).name
+    if target.exists():
+        return target
+    if mirror:
+        url = f"{mirror.rstrip('/')}/{target.name}"
+    partial = folder / f".{target.name}.download"
     with open(partial, "ab") as file:
         request = urllib.request.Request(url, headers={"Range": f"bytes={file.tell()}-"})
         try:
@@ -101,7 +106,7 @@ def download(url: str, target: Path, checksum: str) -> None:
         if found != expected:
             partial.unlink()
             raise UserError(f"{url} has {algorithm} {found}, not the published {expected}. Rerun to fetch it again")
-    partial.rename(target)
+    return partial.rename(target)
 
 
 @contextlib.contextmanager
@@ -131,23 +136,16 @@ def unpack(archive: Path, target: Path) -> None:
     archive.unlink()
 
 
-def fetched(url: str, folder: Path, checksum: str, mirror: str | None) -> Path:
-    file = folder / url.rpartition("/")[2]
-    if not file.exists():
-        download(f"{mirror.rstrip('/')}/{file.name}" if mirror else url, file, checksum)
-    return file
-
-
 def fetch(dataset: str, out: Path, mirror: str | None) -> None:
-    with common.lock(out / dataset / ".lock"):
+    folder = out / dataset
+    with common.lock(folder / ".lock"):
         for url, checksum in DOWNLOADS[dataset].items():
-            file = out / dataset / url.rpartition("/")[2]
             # A zip holds a folder of its own name, or else ImageNet-Captions' one file.
-            target = file.with_name(file.name.replace("captions.zip", "captions.json").removesuffix(".zip"))
-            if target.exists():
-                continue
-            if fetched(url, out / dataset, checksum, mirror) != target:
-                unpack(file, target)
+            target = folder / Path(url).name.replace("captions.zip", "captions.json").removesuffix(".zip")
+            if not target.exists():
+                file = download(url, folder, mirror, checksum)
+                if file != target:
+                    unpack(file, target)
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -200,13 +198,13 @@ def build_styles(out: Path, mirror: str | None) -> None:
     sources, pixels = out.with_name("styles-sources"), hashlib.sha256()
     sources.mkdir(parents=True, exist_ok=True)
     icon_set = functools.cache(
-        lambda prefix: json.loads(fetched(f"{ICONS}{prefix}.json", sources, "", mirror).read_bytes())
+        lambda prefix: json.loads(download(f"{ICONS}{prefix}.json", sources, mirror).read_bytes())
     )
     with scratch_beside(out) as scratch, open(Path(__file__).with_name("styles.tsv")) as table:
-        fetched(CIFAR100.url, sources, f"md5:{CIFAR100.tgz_md5}", mirror)
+        download(CIFAR100.url, sources, mirror, f"md5:{CIFAR100.tgz_md5}")
         cifar = CIFAR100(sources, download=True)  # which now only unpacks it
         for row in common.progress(list(csv.DictReader(table, delimiter="\t")), "styles", unit=" classes"):
-            drawings = fetched(f"{DOODLES}{urllib.parse.quote(row['doodle'])}.ndjson.gz", sources, "", mirror)
+            drawings = download(f"{DOODLES}{urllib.parse.quote(row['doodle'])}.ndjson.gz", sources, mirror)
             cells = {"photo": cifar_photos(cifar, row["photo"]), "doodle": list(doodles(drawings))}
             for domain in ("clipart", "icon"):
                 cells[domain] = [
