@@ -250,7 +250,7 @@ def scale_down(root: Path, out: Path) -> None:
 
 # ---- Parquet -----------------------------------------------------------------------------------------------------
 
-PARQUET_COLUMNS = {  # what the hub's datasets and img2dataset call each; the first that a file has counts
+PARQUET_COLUMNS: Json = {  # what the hub's datasets and img2dataset call each; the first that a file has counts
     "image": ("image", "jpg", "img", "png", "webp"),
     "domain": ("domain",),
     "class": ("class_name", "class", "label", "category"),
@@ -267,10 +267,8 @@ def parquet_records(path: Path) -> Iterator[Json]:
     try:
         file = pyarrow.parquet.ParquetFile(path)
         schema = file.schema_arrow
-        present, columns = {name.lower(): name for name in schema.names}, {}
-        for role, spellings in PARQUET_COLUMNS.items():
-            if found := [present[name] for name in spellings if name in present]:
-                columns[role] = found[0]
+        places = common.find_columns(schema.names, PARQUET_COLUMNS, str(path))
+        columns = {role: schema.names[place] for role, place in places.items()}
         if "image" not in columns or not ("caption" in columns or {"domain", "class"} <= columns.keys()):
             raise UserError(
                 f"{path} needs an image column, with a domain and a label or with a caption; it has "
@@ -429,7 +427,7 @@ def silhouette(character: str, rng: np.random.Generator, fill: float, wobble: fl
     left, top = (int((CANVAS - side) * rng.uniform(0.25, 0.75)) for side in shape.size)
     canvas.paste(shape, (left, top))
     where = np.indices((CANVAS, CANVAS)) + wobble * (2 * field(rng, 6, 2) - 1)
-    return np.asarray(ndimage.map_coordinates(np.asarray(canvas) / 255, where, order=1))
+    return ndimage.map_coordinates(np.asarray(canvas) / 255, where, order=1)
 
 
 def draw(character: str, style: str, rng: np.random.Generator) -> bytes:
@@ -440,7 +438,7 @@ def draw(character: str, style: str, rng: np.random.Generator) -> bytes:
     white = np.ones((3, CANVAS, CANVAS))
 
     def paint(under: np.ndarray, colour: np.ndarray | float, where: np.ndarray) -> np.ndarray:
-        return np.asarray(under * (1 - where) + colour * where)
+        return under * (1 - where) + colour * where
 
     if style in ("real", "painting"):
         pixels = paint(0.5 * light + 0.5 * field(rng, 3, 3), dark + 0.35 * (field(rng, 16, 3) - 0.5), mask)
