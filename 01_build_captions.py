@@ -155,6 +155,12 @@ class Item:
     number: int | None = None  # its class's, in a list
     caption: str = ""
 
+    def __post_init__(self) -> None:
+        """Unless a list or a table gives its split, the first of its folders that is named for one does."""
+        for folder in self.path.split("/"):
+            if not self.split and folder not in (self.domain, self.label):
+                self.split = SPLITS.get(folder.lower())
+
 
 def compile_layout(layout: str) -> re.Pattern[str]:
     """It matches the start of an image's path, so a class may have folders of its own."""
@@ -167,22 +173,6 @@ def compile_layout(layout: str) -> re.Pattern[str]:
             "a name, * for any one, or ** for any number"
         )
     return re.compile("".join(forms.get(part, re.escape(part) + "/") for part in parts))
-
-
-def folder_split(path: str, domain: str, label: str) -> str | None:
-    """The split that one of an image's folders is named for."""
-    folders = [folder.lower() for folder in path.split("/") if folder not in (domain, label)]
-    return next(filter(None, map(SPLITS.get, folders)), None)
-
-
-def items_in_folders(paths: list[str], pattern: re.Pattern[str]) -> list[Item]:
-    """The images that fit the layout."""
-    items = []
-    for path in filter(is_image, paths):
-        if place := pattern.match(path):
-            found = path, place["domain"], place["label"]
-            items.append(Item(*found, folder_split(*found)))
-    return items
 
 
 def file_finder(root: Path, paths: list[str]) -> Callable[[str], str]:
@@ -241,11 +231,11 @@ def find_lists(root: Path, paths: list[str], folders_are_split: bool) -> dict[st
     return splits
 
 
-def items_in_lists(args: argparse.Namespace, paths: list[str], lists: dict[str, str]) -> list[Item]:
-    items, faults, find = [], [], file_finder(args.root, paths)
-    pattern = compile_layout(args.layout or LAYOUT)
+def items_in_lists(root: Path, layout: str, paths: list[str], lists: dict[str, str]) -> list[Item]:
+    items, faults, find = [], [], file_finder(root, paths)
+    pattern = compile_layout(layout)
     for name, split in lists.items():
-        lines = [(where, line) for where, line in common.read_lines(args.root / name) if line.strip()]
+        lines = [(where, line) for where, line in common.read_lines(root / name) if line.strip()]
         if not lines:
             faults.append(f"{name} is empty")
         for where, line in lines:
@@ -256,11 +246,11 @@ def items_in_lists(args: argparse.Namespace, paths: list[str], lists: dict[str, 
                 domain = own if name_key(own) == name_key(place["domain"]) else place["domain"]
                 items.append(Item(path, domain, place["label"], split, where, int(entry[2])))
             else:
-                faults.append(f"{where}: expected '{args.layout or LAYOUT}/<file> <label>', found {line[:80]!r}")
+                faults.append(f"{where}: expected '{layout}/<file> <label>', found {line[:80]!r}")
     if faults:
         raise UserError(
             "the split lists do not fit. Mend them, so that their paths start at --root; or pass --layout or --table; "
-            f"or move them out of {args.root}, to split its folders 70/30:{listing(faults, 5)}"
+            f"or move them out of {root}, to split its folders 70/30:{listing(faults, 5)}"
         )
     return items
 
@@ -274,8 +264,7 @@ def items_in_table(args: argparse.Namespace, paths: list[str]) -> list[Item]:
             faults.append(f"{where}: the path, domain or class is missing; found {path!r}, {domain!r} and {label!r}")
         elif "split" in record and not split:
             faults.append(f"{where}: the split is train, val or test, not {record['split']!r}")
-        found = find(path), domain, label
-        items.append(Item(*found, split or folder_split(*found), where, caption=record.get("caption", "")))
+        items.append(Item(find(path), domain, label, split, where, caption=record.get("caption", "")))
     if faults:
         raise UserError(f"the table has faults:{listing(faults)}")
     if not items:
@@ -338,9 +327,10 @@ def find_items(args: argparse.Namespace, notes: list[str]) -> list[Item]:
         return shuffle_and_split(without_spares(items_in_table(args, paths), notes))
 
     layout = args.layout or LAYOUT
-    in_folders = items_in_folders(paths, compile_layout(layout))
+    places = map(compile_layout(layout).match, filter(is_image, paths))
+    in_folders = [Item(place.string, place["domain"], place["label"]) for place in places if place]
     lists = find_lists(root, paths, any(item.split in ("val", "test") for item in in_folders))
-    items = items_in_lists(args, paths, lists) if lists else in_folders
+    items = items_in_lists(root, layout, paths, lists) if lists else in_folders
     classes = {name_key(item.label) for item in items}
 
     def has_class(path: str) -> bool:
