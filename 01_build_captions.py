@@ -850,7 +850,7 @@ def find_sources(args: argparse.Namespace) -> Callable[[argparse.Namespace], Sou
     return read_base_table
 
 
-def source_files(args: argparse.Namespace, paths: list[Path], read: object) -> Iterator[str | Path]:
+def source_files(args: argparse.Namespace, paths: Iterable[Path], read: object) -> Iterator[str | Path]:
     """Every file that may decide the rows: those that the flags name or hold, and those that a table names."""
     for path in paths:
         if not path.is_dir():
@@ -865,10 +865,11 @@ def source_files(args: argparse.Namespace, paths: list[Path], read: object) -> I
 
 def digest_sources(args: argparse.Namespace, read: object) -> str:
     """A digest of this script, the flags that decide the rows, and each source file's place, size and time."""
-    flags = {key: value for key, value in vars(args).items() if key not in ("work", "workers", "decode_share")}
+    incidental = ("work", "data_root", "workers", "decode_share")
+    flags = {key: value for key, value in vars(args).items() if key not in incidental}
     paths = {key: value.absolute() for key, value in flags.items() if isinstance(value, Path)}
-    summary = hashlib.sha256(Path(__file__).read_bytes() + repr(sorted((flags | paths).items())).encode())
-    for path in source_files(args, [paths[key] for key in sorted(paths) if key != "data_root"], read):
+    summary = hashlib.sha256(Path(__file__).read_bytes() + repr(flags | paths).encode())
+    for path in source_files(args, paths.values(), read):
         summary.update(os.fsencode(f"{path} {file_state(path)}\n"))
     return summary.hexdigest()[:16]
 
@@ -989,11 +990,8 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
                 faults.append(f"{common.describe(root, row)}: {fault}")
                 continue
             if row["path"] != last_path:  # a tar is one file of many rows
-                size, modified = file_state(root / row["path"])
-                files += struct.pack("<qqq", count, size, modified)
+                files += struct.pack("<qqq", count, *file_state(root / row["path"]))
                 last_path = row["path"]
-                if not count:
-                    first_file_bytes = size or None  # by which a dataset that has moved is found
             line, fingerprint = json.dumps(row).encode() + b"\n", bytes.fromhex(check.fingerprint)
             domain, train = domains.index(row["domain"]) if domains else -1, row.get("split") != "test"
             index += struct.pack("<qiih?", lines.tell(), len(line), row.get("label", -1), domain, train)
@@ -1010,13 +1008,13 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
         if not count:
             raise UserError(f"found no images for {folder.name}; docs/datasets.md shows the expected layout")
 
-        digest = content.hexdigest()[:16]
+        digest, states = content.hexdigest()[:16], np.frombuffer(files, common.FILE_STATE)
         header = source.info | {
             # Runs know their data by the digest. An earlier release could store one that is not the content's.
             "digest": before["digest"] if before.get("content") == digest else digest,
             "content": digest,
             "root": str(root.relative_to(work) if root.is_relative_to(work) else root),
-            "first_file_bytes": first_file_bytes,
+            "first_file_bytes": int(states["size"][0]) or None,  # by which a dataset that has moved is found
             "rows": count,
             "pixels": pixels,
             "checked": not args.skip_images,
@@ -1030,7 +1028,7 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
             (folder / "manifest.json").unlink()  # it vouches for the other files, so it goes before they change
 
     save_array(folder / "index.npy", np.frombuffer(index, INDEX))
-    save_array(folder / "files.npy", np.frombuffer(files, common.FILE_STATE))
+    save_array(folder / "files.npy", states)
     common.write_json(folder / "dropped.json", {"dropped": faults})
     common.write_json(folder / "manifest.json", header)
     shutil.rmtree(folder / "checked", ignore_errors=True)
