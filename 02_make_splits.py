@@ -111,6 +111,8 @@ def cell_sizes(mixture: Mixture, data: Domains, cells: dict[Cell, np.ndarray]) -
     protected = pool * held_out * (mixture.allow < 1)
     allowed = np.ceil(mixture.allow * (budget / total) * protected).astype(int)
     others, left = pool - protected, budget - allowed.sum()
+    if left < 0:
+        raise UserError(f"{mixture.name}: its held-out cells alone need more than the budget of {budget:,} rows")
     kept = np.ceil(min(1, left / others.sum()) * others).astype(int)
     while kept.sum() > left:  # rounding up left too many, so the cells give up a row in turn
         kept[np.flatnonzero(kept)[: kept.sum() - left]] -= 1

@@ -153,6 +153,14 @@ def test_a_cut_that_empties_a_cell_is_refused(world, tmp_path):
     assert "leaves nothing of these cells" in refused(2, *MIXTURE, "--budget", "natural", "--work", tmp_path / "work")
 
 
+def test_a_budget_too_small_for_the_held_out_cells_is_refused(world, tmp_path):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree", ignore=shutil.ignore_patterns("photo"))
+    write(tree / "photo/moon/0.jpg", picture(0, "moon"))
+    stage(1, *domains_args(tree, tmp_path / "work"))
+    flags = [*MIXTURE, "--allow", 0.5, "--budget", "natural", "--work", tmp_path / "work"]
+    assert "need more than the budget of 1 rows" in refused(2, *flags)
+
+
 def test_flags_hold_wherever_a_table_leaves_them_open(work):
     table = write(work / "t.csv", "domains,test_domain,allow\nall,sketch,\nall,cartoon,1\n")
     stage(2, "--table", table, "--allow", 0.5, "--captions", "aligned", "--work", work)
