@@ -397,6 +397,7 @@ class Key(NamedTuple):
 
 
 Side = dict[Key, Any]  # the planned runs of one recipe and mixture: each a Result, or None while there is none
+Cells = Collection[tuple[str, int, int]]  # each a test domain, a fold and a label
 
 
 class Design(list[Key]):
@@ -544,13 +545,8 @@ class Study:
             return held_out_cka(self, run, domain)
         return run.scores["domains"][domain].get({AREA: "ausuc", SEEN: "seen"}.get(measure, "held_out"))
 
-    def samples(
-        self, side: Side, design: Design, measure: str, whole: bool, without: Collection[tuple[str, int, int]] = ()
-    ) -> list[Sample]:
-        """One for each test domain and fold: hits [seeds, images], or one number a run.
-
-        `without` holds the (domain, fold, label) of cells to leave out.
-        """
+    def samples(self, side: Side, design: Design, measure: str, whole: bool, without: Cells = ()) -> list[Sample]:
+        """One for each test domain and fold: hits [seeds, images], or one number a run."""
         samples = []
         for (domain, fold), keys in itertools.groupby(design, lambda key: key[:2]):
             runs = [side[key] for key in keys]
@@ -599,7 +595,7 @@ class Study:
         if not design or (measure == AREA and not trained_alike(sides, design)):
             return None
 
-        def measured(without: Collection[tuple[str, int, int]]) -> tuple[Estimate | None, np.ndarray]:
+        def measured(without: Cells) -> tuple[Estimate | None, np.ndarray]:
             gains = []
             for own in zip(*(self.samples(side, design, measure, whole, without) for side in sides), strict=True):
                 values, labels = [values for values, _ in own], own[0][1]
@@ -618,9 +614,8 @@ class Study:
         reason = objection(self, sides, design, measure)
         if not reason and verdict(estimate) == "undecided":
             reason = what_would_decide(estimate, replicates, tail)
-        collapsed = measure != CKA and collapses(self, sides, design)  # CKA does not rest on predictions
-        if not reason and collapsed and verdict(measured(collapsed)[0]) != verdict(estimate):
-            reason = rests_on(self, collapsed)
+        if not reason and measure != CKA:  # which does not rest on predictions
+            reason = collapse(self, sides, design, measured)
         return Score(estimate, replicates.tolist(), design, "undecided" if reason else verdict(estimate), reason)
 
     def difference_between(self, a: str, b: str, domains: Sequence[str] = (), measure: str = HELD_OUT) -> Score:
@@ -679,17 +674,18 @@ def collapsed_onto(study: Study, run: Result, domain: str) -> set[int]:
     return labels
 
 
-def collapses(study: Study, sides: Sequence[Side], design: Design) -> set[tuple[str, int, int]]:
-    """(domain, fold, label). A run that calls everything one class scores 100 % on it, having recognised nothing."""
-    found = set()
+def collapse(study: Study, sides: Sequence[Side], design: Design, measured: Callable[[Cells], Any]) -> str:
+    """A run that calls everything one class scores 100 % on it, having recognised nothing.
+
+    So the verdict must also hold without such cells. `measured` gives the evidence without some, and its details.
+    """
+    cells = set()
     for side, key in itertools.product(sides, design):
-        found |= {(key.domain, key.fold, label) for label in collapsed_onto(study, side[key], key.domain)}
-    return found
-
-
-def rests_on(study: Study, collapsed: Collection[tuple[str, int, int]]) -> str:
-    cells = listed((f"{study.classes[label]} in {domain}" for domain, _, label in sorted(collapsed)), 3)
-    return f"runs collapsed onto one class ({cells}), and it does not hold without those images"
+        cells |= {(key.domain, key.fold, label) for label in collapsed_onto(study, side[key], key.domain)}
+    if not cells or verdict(measured(cells)[0]) == verdict(measured(())[0]):
+        return ""
+    names = listed((f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)), 3)
+    return f"runs collapsed onto one class ({names}), and it does not hold without those images"
 
 
 def leak(study: Study, run: Result, domain: str) -> str:
@@ -796,20 +792,21 @@ def with_cka(study: Study, side: Side) -> Side:
     return {key: None if held_out_cka(study, run, key.domain) is None else run for key, run in side.items()}
 
 
-def diversity_sweeps(study: Study) -> dict[str, list[Side]]:
-    """Test domain -> its mixtures from CG low to CG high, in an order that matches them across domains.
+def diversity_sweep(study: Study) -> list[Side]:
+    """The mixtures from CG low to CG high, on the test domains that have them all.
 
     All of them hold the test domain, as having seen it may raise both accuracy and CKA.
     """
-    sweeps = {}
+    sweeps = []
     for domain in study.tests:
         rows = [row for row in study.plan.rows if (row.test_domain, row.setup) == (domain, CG_LOW)]
         added = {tuple(row.options["added"]) for row in rows if row.options.keys() == {"added"}}
         between = [study.setup(CG_LOW, [domain], added=list(own)) for own in sorted(added, key=lambda a: (len(a), a))]
         sides = [study.setup(CG_LOW, [domain]), *between, study.setup(CG_HIGH, [domain])]
-        sweeps[domain] = [with_cka(study, side) for side in sides if side]
-    longest = max(map(len, sweeps.values()), default=0)
-    return {domain: sides for domain, sides in sweeps.items() if len(sides) == longest >= 3}
+        sweeps.append([with_cka(study, side) for side in sides if side])
+    whole = [sides for sides in sweeps if len(sides) == max(map(len, sweeps)) >= 3]
+    # The n-th mixtures of all domains make one side, so that every point is of the same replicates.
+    return [dict(collections.ChainMap(*own)) for own in zip(*whole, strict=True)]
 
 
 class Point(NamedTuple):
@@ -855,16 +852,14 @@ def contrast_finding(study: Study, claim: str, pairs: dict[str, tuple[Side, Side
 
 
 def sharing_finding(study: Study) -> Finding:
-    sweeps = diversity_sweeps(study)
-    # The n-th mixtures of all domains make one side, so that every point is of the same replicates.
-    sides = [dict(collections.ChainMap(*own)) for own in zip(*sweeps.values(), strict=True)]
+    sides = diversity_sweep(study)
     design = study.design(sides, HELD_OUT) if sides else Design()
     if not design:
         return Finding(
             SHARING, "undecided", "it needs the diversity experiment, with CKA on four held-out classes or more"
         )
 
-    def measured(without: Collection[tuple[str, int, int]]) -> tuple[Correlation | None, list[Point]]:
+    def measured(without: Cells) -> tuple[Correlation | None, list[Point]]:
         groups, points = [], []
         for domain in design.each("domain"):
             own, x, y = Design(key for key in design if key.domain == domain), [], []
@@ -884,9 +879,7 @@ def sharing_finding(study: Study) -> Finding:
         reason = f"it needs {FEWEST_MIXTURES} mixtures that hold the test domain, and there are {len(sides)}"
     if not reason and verdict(correlation) == "undecided":
         reason = "chance alone often gives as much: it would need more mixtures"
-    collapsed = collapses(study, sides, design)
-    if not reason and collapsed and verdict(measured(collapsed)[0]) != verdict(correlation):
-        reason = rests_on(study, collapsed)
+    reason = reason or collapse(study, sides, design, measured)
     outcome = "undecided" if reason else verdict(correlation)
     return Finding(SHARING, outcome, reason, correlation=correlation, points=points, design=design)
 
