@@ -419,26 +419,26 @@ class Design(list[Key]):
         return f"{self.replicates} {kind}s" if self.replicates > 1 else "one seed"
 
 
-def balanced(keys: Collection[Key]) -> Design:
+def slices(design: Design, field: str) -> Iterator[Design]:
+    """What all of its domains, or all of its folds, have in common. Then each of them alone."""
+    values = design.each(field)
+    yield Design(key for key in design if all(key._replace(**{field: value}) in design for value in values))
+    for value in values:
+        yield Design(key for key in design if getattr(key, field) == value)
+
+
+def balanced(keys: Design) -> Design:
     """As many of these as can be averaged: each test domain must have the same folds and seeds.
 
     Where a replicate is a seed, so must each fold. A domain or a fold that lags is left out, if it would take the
     others' replicates away.
     """
-    every = Design(sorted(keys))
-    choices = []  # all domains and then each alone; within those, all folds and then each alone
-    for domains in [every.each("domain"), *([domain] for domain in every.each("domain"))]:
-        shared = [key for key in every if all(key._replace(domain=domain) in keys for domain in domains)]
-        design = Design(key for key in shared if key.domain in domains)
-        if design.over_folds:
-            choices.append(design)
-            continue
-        for folds in [design.each("fold"), *([fold] for fold in design.each("fold"))]:
-            shared = [key for key in design if all(key._replace(fold=fold) in keys for fold in folds)]
-            choices.append(Design(key for key in shared if key.fold in folds))
+    choices: list[Design] = []
+    for design in slices(keys, "domain"):
+        choices += [design] if design.over_folds else slices(design, "fold")
     best = max(choices, key=lambda design: min(design.replicates, REPLICATES))
     # Any other domain that has all of those joins.
-    whole = [d for d in every.each("domain") if all(key._replace(domain=d) in keys for key in best)]
+    whole = [d for d in keys.each("domain") if all(key._replace(domain=d) in keys for key in best)]
     return Design(sorted({key._replace(domain=domain) for key in best for domain in whole}))
 
 
@@ -566,12 +566,12 @@ class Study:
             raise ResultsError(f"unknown measure {measure!r}; choose from: {', '.join(MEASURES)}, {CKA}")
         if measure == RECOGNITION and self.held_out[0].sum() < 2:  # a lone class has nothing to be told from
             return Design()
-        keys = []
+        keys = Design()
         for key in sides[0]:
             runs = [side.get(key) for side in sides]
             if all(run and self.value(run, key.domain, measure) is not None for run in runs):
                 keys.append(key)
-        return balanced(set(keys)) if keys else Design()
+        return balanced(keys)
 
     def score(self, side: Side, measure: str = HELD_OUT, whole: bool | None = None) -> Score | None:
         """Scores that stand side by side must be given the same `whole`."""

@@ -1,6 +1,7 @@
 """results.py and 06_report.py, on result files with known contents."""
 
 import csv
+import itertools
 import math
 import shutil
 
@@ -151,6 +152,16 @@ def test_a_setup_that_lacks_folds_is_not_drawn_beside_the_others(bed):
     rows = [(row["test domain"], row["setup"], row["held-out"]) for row in reported(bed, "main")]
     assert rows == [("other", "leave-out", "40.0"), ("sketch", "leave-out", "40.0"), ("sketch", "CG low", "40.0")]
     assert table(bed, "claims")[2]["from"] == "sketch; 3 folds"
+
+
+def test_a_seed_that_one_domain_lacks_in_one_of_two_folds_stays_paired(bed):
+    hold_out(bed, "c0,c1")
+    for fold, mixture in itertools.product(range(2), ("other,real sketch", "real,sketch other")):
+        runs = replicate(bed, mixture, 20, fold=fold)
+    shutil.rmtree(runs[-1])
+    study = results.Study(bed)
+    design = study.score(study.setup("leave-out")).design
+    assert design == [*itertools.product(["other", "sketch"], [0], range(3))]
 
 
 def test_one_held_out_class_has_no_recognition_score(bed):
