@@ -82,6 +82,17 @@ REFERENCES = {  # what 05_analyze.py measures beside each similarity
     "across": "split-half, across domains",
     "floor": "classes mismatched",
 }
+SUMMARIES = {  # an analysis -> its overall metrics, and their names
+    "cka": {"linear": "linear CKA, middle layers", "rbf": "rbf CKA, middle layers"},
+    "circuits": {
+        "nodes": "circuit nodes, middle layers",
+        "edges": "circuit edges",
+        "wl1": "WL kernel, h = 1",
+        "wl2": "WL kernel, h = 2",
+        "wl3": "WL kernel, h = 3",
+    },
+    "sae": {"sharing": "SAE feature sharing"},
+}
 ACCURACY = "held-out balanced top-1 (%)"
 
 # A series is told by its marker and its line as well as by its colour, so that a figure survives greyscale.
@@ -671,33 +682,18 @@ def group_name(study: Study, run: Result, analysis: Json, group: str) -> str:
     return f"{GROUPS[group]} classes" + ("" if count == members.sum() else f" ({count} of {members.sum()})")
 
 
-def summaries(name: str, analysis: Json) -> dict[str, list[str]]:
-    """Each overall measure of an analysis -> the metrics that it averages."""
-    if name == "cka":
-        return {f"{kernel} CKA, middle layers": results.middle_third(analysis, kernel) for kernel in ("linear", "rbf")}
-    if name == "circuits":
-        whole = {"circuit edges": ["edges"]} | {f"WL kernel, h = {rounds}": [f"wl{rounds}"] for rounds in (1, 2, 3)}
-        return {"circuit nodes, middle layers": results.middle_third(analysis, "nodes")} | whole
-    return {"SAE feature sharing": ["sharing"]} if name == "sae" else {}
-
-
 def similarity_rows(study: Study, run: Result) -> Iterator[Json]:
     for name, analysis in run.analyses.items():
-        for (measure, metrics), group in itertools.product(summaries(name, analysis).items(), GROUPS):
+        for (metric, measure), group in itertools.product(SUMMARIES.get(name, {}).items(), GROUPS):
             domain = analysis["test_domain"]
-            scores = {label: similarity(analysis, domain, metrics, group, kind) for kind, label in REFERENCES.items()}
+            scores = {label: similarity(analysis, domain, metric, group, kind) for kind, label in REFERENCES.items()}
             if scores[REFERENCES["score"]] is not None:
                 about = {"run": run.name, "measure": measure, "domain": domain or "all pairs"}
                 yield about | {"classes": group_name(study, run, analysis, group)} | scores
 
 
-def by_layer(
-    analysis: Json,
-    prefix: str,
-    domain: str | None,
-    group: str,
-) -> list[float | None]:
-    return [similarity(analysis, domain, [f"{prefix}/{layer}"], group) for layer in analysis["layers"]]
+def by_layer(analysis: Json, metric: str, domain: str, group: str) -> list[float | None]:
+    return [similarity(analysis, domain, f"{metric}/{layer}", group) for layer in analysis["layers"]]
 
 
 def sharing(study: Study, page: Page, finding: Finding) -> None:

@@ -765,18 +765,19 @@ def objection(study: Study, sides: Sequence[Side], design: Design, measure: str)
 # ---- The claims --------------------------------------------------------------------------------------------------
 
 
-def similarity(analysis: Json, domain: str | None, names: Sequence[str], group: str, kind: str = "score") -> Any:
-    """The mean of these metrics, for `domain` against each other domain, or for all pairs."""
+def similarity(analysis: Json, domain: str | None, metric: str, group: str, kind: str = "score") -> float | None:
+    """The mean for `domain` against each other domain, or for all pairs.
+
+    A metric that each layer has is averaged over the middle third of them, unless it names one: linear/head.
+    """
+    layers = analysis.get("layers", ())
+    third = len(layers) // 3
+    middle = [f"{metric}/{layer}" for layer in layers[third : len(layers) - third]]
     values = []
     for pair in analysis["pairs"]:
-        if pair["group"] == group and (domain is None or domain in pair["domains"]) and pair[kind]:
-            values += [pair[kind][name] for name in names]
+        if pair["group"] == group and (domain is None or domain in pair["domains"]) and (own := pair[kind]):
+            values += [own[name] for name in ([metric] if metric in own else middle)]
     return mean_of(values)
-
-
-def middle_third(analysis: Json, prefix: str) -> list[str]:
-    third = len(analysis["layers"]) // 3
-    return [f"{prefix}/{layer}" for layer in analysis["layers"][third : len(analysis["layers"]) - third]]
 
 
 def held_out_cka(study: Study, run: Result | None, domain: str) -> float | None:
@@ -784,7 +785,7 @@ def held_out_cka(study: Study, run: Result | None, domain: str) -> float | None:
     analysis = run and run.analyses.get("cka")
     if not (run and analysis and np.isin(study.classes, analysis["classes"])[study.held_out[run.fold]].all()):
         return None
-    return similarity(analysis, domain, middle_third(analysis, "linear"), "held_out")
+    return similarity(analysis, domain, "linear", "held_out")
 
 
 def with_cka(study: Study, side: Side) -> Side:
