@@ -102,6 +102,11 @@ COLUMN, PAGE = 3.25, 6.75  # the widths of a two-column paper, in inches
 BRIEF = 25  # characters. A table's longer cells may take several lines
 # Columns that explain to the researcher, or repeat another. With them a table would not fit a paper's page.
 NOT_FOR_PAPER = ("why undecided", "beware", "about", "replicates", "verdict among held-out classes")
+LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "−": "$-$", "\n": " "}
+)
 STYLE: Any = {
     "text.parse_math": False,  # a class called $x$ is text
     "font.size": 8,
@@ -155,35 +160,30 @@ def csv_text(lines: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def as_csv(rows: list[Json]) -> bytes:
+def as_csv(columns: dict[str, list[Any]]) -> bytes:
     """An estimate takes three columns."""
-    columns: dict[str, list[Any]] = {}
-    for key in rows[0]:
-        columns[key] = [row[key].value if isinstance(row[key], Estimate) else row[key] for row in rows]
-        if any(isinstance(row[key], Estimate) for row in rows):
-            columns |= {f"{key}, {end}": [getattr(row[key], end, None) for row in rows] for end in ("low", "high")}
-    lines = [[round(x, 6) if isinstance(x, float) else x for x in line] for line in zip(*columns.values(), strict=True)]
-    return csv_text([columns, *lines]).encode("utf-8-sig", "replace")
+    flat = {}
+    for key, values in columns.items():
+        flat[key] = [getattr(value, "value", value) for value in values]
+        if any(isinstance(value, Estimate) for value in values):
+            for end in ("low", "high"):
+                flat[f"{key}, {end}"] = [getattr(value, end, None) for value in values]
+    lines = [[round(x, 6) if isinstance(x, float) else x for x in line] for line in zip(*flat.values(), strict=True)]
+    return csv_text([flat, *lines]).encode("utf-8-sig", "replace")
 
 
-def as_latex(rows: list[Json], digits: int) -> bytes:
+def as_latex(columns: dict[str, list[Any]], digits: int) -> bytes:
     """It needs the package booktabs."""
-    named = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
-    escapes = {c: rf"\text{name}{{}}" for c, name in named.items()} | {c: f"\\{c}" for c in "&%$#_{}"}
-    table = str.maketrans(escapes | {"[": "{[}", "*": "{*}", "−": "$-$", "\n": " "})
-
-    def line(values: Iterable[Any]) -> str:
-        return " & ".join(shown(value, digits).translate(table) for value in values) + r" \\"
-
-    def column(key: str) -> str:
-        if any(len(shown(row[key], digits)) > BRIEF for row in rows):
-            return "p{10em}"
-        return "l" if isinstance(rows[0][key], str) else "r"
-
-    alignment = ("@{~~}" if len(rows[0]) > 6 else "").join(map(column, rows[0]))  # many columns stand closer
-    body = [line(rows[0]), r"\midrule", *(line(row.values()) for row in rows)]
-    text = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", *body, r"\bottomrule", r"\end{tabular}", ""]
-    return "\n".join(text).encode(errors="replace")
+    texts, alignments = [], []
+    for key, values in columns.items():
+        if key not in NOT_FOR_PAPER:
+            cells = [shown(value, digits) for value in values]
+            texts.append([key, *cells])
+            alignments.append("p{10em}" if max(map(len, cells)) > BRIEF else "l" if isinstance(values[0], str) else "r")
+    alignment = ("@{~~}" if len(texts) > 6 else "").join(alignments)  # many columns stand closer
+    head, *body = (" & ".join(text.translate(LATEX) for text in line) + r" \\" for line in zip(*texts, strict=True))
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([*lines, "\\end{tabular}\n"]).encode(errors="replace")
 
 
 # ---- The forms: figures ------------------------------------------------------------------------------------------
@@ -310,17 +310,16 @@ class Page:
         """A Score stands for its estimate. Only the CSV keeps the columns that have nothing in them."""
         if not rows:
             return
-        rows = [{key: getattr(value, "estimate", value) for key, value in row.items()} for row in rows]
-        columns = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-        markup = ["".join(f"<th>{html.escape(key)}</th>" for key in columns)]
-        for row in rows:
-            texts = [shown(row[key], digits) for key in columns]
-            tags = ["<td>" if len(text) > BRIEF else '<td class="brief">' for text in texts]
-            markup.append("".join(tag + html.escape(text) for tag, text in zip(tags, texts, strict=True)))
-        content = "<div><table><tr>" + "\n<tr>".join(markup) + "</table></div>"
-        for_paper = [{key: row[key] for key in columns if key not in NOT_FOR_PAPER} for row in rows]
-        files = {"csv": as_csv(rows), "tex": as_latex(for_paper, digits)}
-        self.attach(content, caption, f"tables/{common.slug(name)}", files)
+        every = {key: [getattr(row[key], "estimate", row[key]) for row in rows] for key in rows[0]}
+        columns = {key: values for key, values in every.items() if any(map(shown, values))}
+        markup = "".join(f"<th>{html.escape(key)}</th>" for key in columns)
+        for line in zip(*columns.values(), strict=True):
+            markup += "\n<tr>"
+            for value in line:
+                text = shown(value, digits)
+                markup += ("<td>" if len(text) > BRIEF else '<td class="brief">') + html.escape(text)
+        files = {"csv": as_csv(every), "tex": as_latex(columns, digits)}
+        self.attach(f"<div><table><tr>{markup}</table></div>", caption, f"tables/{common.slug(name)}", files)
 
     def cards(self, items: Iterable[tuple[Sequence[int], str]]) -> None:
         """For each item, some of the dataset's images over a text. A report can be made where the dataset is not."""
@@ -391,7 +390,7 @@ def claim_rows(finding: Finding) -> Iterator[Json]:
             if finding.recognition
             else None,
             "one-sided p": min(correlation.p_above, correlation.p_below) if correlation else None,
-            "why undecided": finding.reason or None,
+            "why undecided": finding.reason,
         }
 
 
@@ -418,7 +417,7 @@ def claims(study: Study, page: Page, findings: list[Finding]) -> None:
 def direction(score: results.Score | None) -> Json:
     if not score:
         return {"verdict": None, "why undecided": None}
-    return {"verdict": results.DIRECTIONS.get(score.verdict, "undecided"), "why undecided": score.reason or None}
+    return {"verdict": results.DIRECTIONS.get(score.verdict, "undecided"), "why undecided": score.reason}
 
 
 def recipe_row(study: Study, c: results.Comparison) -> Json:
@@ -435,7 +434,7 @@ def recipe_row(study: Study, c: results.Comparison) -> Json:
         "verdict": c.verdict,
         "test domains": ", ".join(c.design.each("domain")),
         "from": str(c.design),
-        "beware": "; ".join(beware) or None,
+        "beware": "; ".join(beware),
         "pretrained": "yes" if pretrained else None,  # the LaTeX has no room for `beware`
     }
 
@@ -548,7 +547,7 @@ def main_experiment(study: Study, page: Page) -> None:
         scores = {m: study.contrast([on(sides[a], domains)], [on(sides[b], domains)], m) for m in results.MEASURES}
         if headline := scores[HELD_OUT]:
             about = {"contrast": f"{a} − {b}", "test domains": ", ".join(headline.design.each("domain"))}
-            rows.append(about | scores | {"verdict": headline.verdict, "why undecided": headline.reason or None})
+            rows.append(about | scores | {"verdict": headline.verdict, "why undecided": headline.reason})
     with page.section("Every contrast, on each test domain", "summary"):
         page.table("contrasts", rows, "In points, paired by fold, seed and image. Of many intervals, one in 20 misses.")
 
@@ -899,7 +898,7 @@ def each_run(study: Study, page: Page) -> None:
             "rows": run.data.get("rows"),
             "steps": run.config.get("steps"),
             "learned": "yes" if results.has_learned(study, run) else "no",
-            "collapsed onto": ", ".join(onto) or None,
+            "collapsed onto": ", ".join(onto),
             "ImageNet (%)": run.scores["imagenet"] and 100 * run.scores["imagenet"]["balanced_top1"],
             "trained in": run.args.get("precision"),
             "scored in": run.scores["precision"],
