@@ -17,7 +17,6 @@ import html
 import io
 import itertools
 import json
-import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -109,6 +108,8 @@ LATEX = str.maketrans(
 )
 STYLE: Any = {
     "text.parse_math": False,  # a class called $x$ is text
+    "figure.dpi": 200,
+    "savefig.dpi": 200,
     "font.size": 8,
     "axes.titlesize": 8,
     "axes.spines.top": False,
@@ -189,19 +190,17 @@ def as_latex(columns: dict[str, list[Any]], digits: int) -> bytes:
 # ---- The forms: figures ------------------------------------------------------------------------------------------
 
 
-def panels(rows: list[Json], height: float, **options: Any) -> tuple[Figure, dict[str, Any]]:
+def panels(rows: list[Json], height: float, sharex: bool = False) -> tuple[Figure, dict[str, Any]]:
     """One for each value of the rows' `panel`: a column wide if there is one, and else a page wide."""
     titles = unique(row.get("panel", "") for row in rows)
     columns = 2 if len(titles) == 4 else min(len(titles), 3)
-    lines = math.ceil(len(titles) / columns)
-    figure = Figure((COLUMN if columns == 1 else PAGE, lines * height + 0.4), layout="constrained")
-    axes = list(figure.subplots(lines, columns, squeeze=False, **options).flat)
-    for ax in axes[len(titles) :]:
-        ax.remove()
-    for ax, title in zip(axes, titles, strict=False):
+    grid = common.chunks(titles + [None] * (-len(titles) % columns), columns)  # None fills up the last line
+    figure = Figure((COLUMN if columns == 1 else PAGE, len(grid) * height + 0.4), layout="constrained")
+    axes = figure.subplot_mosaic(grid, empty_sentinel=None, sharex=sharex, sharey=True)
+    for title, ax in axes.items():
         ax.set_title(textwrap.fill(title, 34))
         ax.tick_params(labelbottom=True)
-    return figure, dict(zip(titles, axes, strict=False))
+    return figure, axes
 
 
 def series_styles(figure: Figure, rows: list[Json], **shared: Any) -> dict[str, Json]:
@@ -225,7 +224,7 @@ def intervals(rows: list[Json], axis: str, marks: dict[str, float] | None = None
     labels, names = unique(row["label"] for row in rows), unique(row.get("series", "") for row in rows)
     wrapped = [textwrap.fill(label, 28, break_on_hyphens=False) for label in labels]
     each = max(0.13 * len(names), *(0.14 * len(label.splitlines()) for label in wrapped)) + 0.08
-    figure, axes = panels(rows, 0.5 + each * len(labels), sharex=True, sharey=True)
+    figure, axes = panels(rows, 0.5 + each * len(labels), sharex=True)
     styles = series_styles(figure, rows, linestyle="")
     for row in rows:
         ax, series, value = axes[row.get("panel", "")], row.get("series", ""), row["value"]
@@ -243,7 +242,7 @@ def intervals(rows: list[Json], axis: str, marks: dict[str, float] | None = None
 
 def lines(rows: list[Json], across: str, up: str, ticks: Sequence[str] = (), **style: Any) -> Figure:
     """Each row's `y` over its `x`, or over the `ticks`. It has a marker at its `dot`, or else at every point."""
-    figure, axes = panels(rows, 2.3 if ticks else 1.9, sharey=True)
+    figure, axes = panels(rows, 2.3 if ticks else 1.9)
     styles = series_styles(figure, rows, **style)
     for row in rows:
         ax, own = axes[row.get("panel", "")], styles[row.get("series", "")]
@@ -297,11 +296,10 @@ class Page:
 
     def figure(self, name: str, figure: Figure, caption: str) -> None:
         png, pdf = io.BytesIO(), io.BytesIO()
-        figure.set_dpi(200)
         if layout := figure.get_layout_engine():  # left in place, it would have each format drawn twice
             layout.execute(figure)
             figure.set_layout_engine(None)
-        figure.savefig(png, format="png", dpi=200)
+        figure.savefig(png, format="png")
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         image = embedded(png.getvalue(), name, round(140 * figure.get_figwidth()))
         self.attach(image, caption, f"figures/{common.slug(name)}", {"pdf": pdf.getvalue(), "png": png.getvalue()})
@@ -727,7 +725,7 @@ def draw_circuits(example: Json, layers: list[str], most: int = 6) -> Figure:
         place |= {node: (x, y - (len(column) - 1) / 2) for y, node in enumerate(column)}
     # A node is drawn as an edge from itself to itself.
     parts = [{*map(tuple, edges), *((node, node) for node in nodes)} for nodes, edges in graphs.values()]
-    figure, axes = panels([{"panel": f"{example['class']}, {domain}"} for domain in graphs], 2.6, sharey=True)
+    figure, axes = panels([{"panel": f"{example['class']}, {domain}"} for domain in graphs], 2.6)
     for ax, own in zip(axes.values(), parts, strict=True):
         for a, b in sorted(own):
             if a in place and b in place:
