@@ -420,7 +420,7 @@ def direction(score: results.Score | None) -> Json:
 
 def recipe_row(study: Study, c: results.Comparison) -> Json:
     beware = [c.reason] if c.reason else []
-    pretrained = any(row.recipe == c.recipe and row.settings.get("init", "none") != "none" for row in study.plan.rows)
+    pretrained = any(row.settings.get("init", "none") != "none" for row in study.planned(recipe=c.recipe))
     if pretrained:
         beware.append("pretrained weights may have seen the held-out cells")
     return {
@@ -561,8 +561,8 @@ def label_of(study: Study, row: results.Row) -> str:
 
 def other_experiment(study: Study, page: Page, name: str) -> None:
     """Each of its recipes and mixtures, after the plain setup that it varies. A new experiment needs no code here."""
-    variants = {label_of(study, row): row for row in study.plan.rows if row.experiment == name}
-    domains = {row.test_domain for row in study.plan.rows if row.experiment == name}
+    variants = {label_of(study, row): row for row in study.planned(experiment=name)}
+    domains = {row.test_domain for row in study.planned(experiment=name)}
     sides = {}
     for setup in SETUPS:
         for label, own in variants.items():
@@ -869,7 +869,7 @@ def standalone(study: Study, page: Page) -> None:
 def state_of_runs(study: Study, page: Page) -> None:
     rows, lacking = [], dict[str, str]()
     for experiment in unique(row.experiment for row in study.plan.rows):
-        states = {row.run: study.state(row) for row in study.plan.rows if row.experiment == experiment}
+        states = {row.run: study.state(row) for row in study.planned(experiment=experiment)}
         done = list(states.values()).count("")
         rows.append({"experiment": experiment, "state": f"{done} of {len(states)} runs scored"})
         lacking |= {name: state for name, state in states.items() if state not in ("", "not trained")}

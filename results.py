@@ -484,7 +484,7 @@ class Study:
             self.plan = Plan([Row(**row) for row in stored["rows"]], stored["settings"])
         else:
             self.plan = derive_plan(self, stored)
-        self.tests = [d for d in self.domains if any(row.test_domain == d for row in self.plan.rows)]
+        self.tests = [domain for domain in self.domains if self.planned(test_domain=domain)]
 
     def admit(self, run: Result) -> None:
         held_out = np.isin(self.classes, run.data.get("held_out", self.info["held_out"]))
@@ -521,9 +521,13 @@ class Study:
             return "trained on the held-out classes"
         return ""
 
+    def planned(self, **wanted: Any) -> list[Row]:
+        """The plan's rows that have these values."""
+        return [row for row in self.plan.rows if all(getattr(row, name) == wanted[name] for name in wanted)]
+
     def side(self, **wanted: Any) -> Side:
-        """The runs of the rows that have these values."""
-        rows = [row for row in self.plan.rows if all(getattr(row, name) == wanted[name] for name in wanted)]
+        """The runs of those rows."""
+        rows = self.planned(**wanted)
         return {Key(r.test_domain, r.fold, r.seed): None if self.state(r) else self.runs[r.run] for r in rows}
 
     def setup(self, setup: str, domains: Collection[str] = (), **options: Any) -> Side:
@@ -800,7 +804,7 @@ def diversity_sweep(study: Study) -> list[Side]:
     """
     sweeps = []
     for domain in study.tests:
-        rows = [row for row in study.plan.rows if (row.test_domain, row.setup) == (domain, CG_LOW)]
+        rows = study.planned(test_domain=domain, setup=CG_LOW)
         added = {tuple(row.options["added"]) for row in rows if row.options.keys() == {"added"}}
         between = [study.setup(CG_LOW, [domain], added=list(own)) for own in sorted(added, key=lambda a: (len(a), a))]
         sides = [study.setup(CG_LOW, [domain]), *between, study.setup(CG_HIGH, [domain])]
@@ -923,9 +927,8 @@ class Comparison(NamedTuple):
 def compared_recipes(study: Study) -> tuple[list[str], float]:
     """Their names, with the baseline's first, and Bonferroni's tail for them. Equal recipes count once."""
     runs = collections.defaultdict(set)
-    for row in study.plan.rows:
-        if row.experiment == "compare":
-            runs[row.recipe].add(row.run)
+    for row in study.planned(experiment="compare"):
+        runs[row.recipe].add(row.run)
     return list(runs), TAIL / max(1, len(set(map(frozenset, runs.values()))) - 1)
 
 
