@@ -629,39 +629,38 @@ def curves(study: Study, page: Page) -> None:
         page.figure("robustness", lines(epochs, f"{study.natural} balanced top-1 (%)", ACCURACY), caption)
 
 
-def confusions(study: Study, whole: bool) -> list[Json]:
-    """For each held-out cell and setup: what its images were called, over the runs that held it out."""
-    called = collections.defaultdict(list)
+def held_out_calls(study: Study) -> dict[tuple[str, str], Json]:
+    """(test domain, class) -> setup -> each image and what it was called, by each run that held the class out."""
+    whole = results.scored_whole(study.setup(setup) for setup in SETUPS)
+    called: dict[Any, Json] = collections.defaultdict(lambda: collections.defaultdict(list))
     for domain, setup, run in main_runs(study):
-        rows = study.rows(domain, run.fold, HELD_OUT, whole)
-        for label, predicted in zip(study.label[rows], run.predicted(rows), strict=True):
-            called[domain, study.classes[label], setup].append(study.classes[predicted])
-    table = []
-    for (domain, name, setup), names in sorted(called.items(), key=lambda entry: entry[0][:2]):
-        mistakes = collections.Counter(other for other in names if other != name)
-        other, count = mistakes.most_common(1)[0] if mistakes else (None, 0)
-        row = {"test domain": domain, "class": name, "setup": setup, "right": 100 * names.count(name) / len(names)}
-        table.append(row | {"most often taken for": other, "so taken": 100 * count / len(names), "images": len(names)})
-    return table
+        images = study.rows(domain, run.fold, HELD_OUT, whole)
+        for image, predicted in zip(images, run.predicted(images), strict=True):
+            called[domain, study.classes[study.label[image]]][setup].append((image, study.classes[predicted]))
+    return called
 
 
 def failures(study: Study, page: Page) -> None:
-    whole = results.scored_whole(study.setup(setup) for setup in SETUPS)
-    table = confusions(study, whole)
+    called = held_out_calls(study)
+    table: list[Json] = []
+    for (domain, name), setups in sorted(called.items()):
+        for setup, calls in setups.items():
+            mistakes = collections.Counter(other for _, other in calls if other != name)
+            other, count = mistakes.most_common(1)[0] if mistakes else (None, 0)
+            right, so_taken = 100 - 100 * mistakes.total() / len(calls), 100 * count / len(calls)
+            row: Json = {"test domain": domain, "class": name, "setup": setup, "right": right}
+            table.append(row | {"most often taken for": other, "so taken": so_taken, "images": len(calls)})
     for domain in study.tests:
         cards: Json = {}  # by class
         for row in sorted(table, key=lambda row: -row["so taken"] * row["images"]):
-            if row["test domain"] != domain or row["class"] in cards or not row["so taken"] or len(cards) == 6:
-                continue
-            label, images = study.classes.index(row["class"]), study.rows(domain, whole=whole)
-            runs = {setup: run for d, setup, run in main_runs(study) if d == domain and study.held_out[run.fold][label]}
-            images = images[study.label[images] == label]
-            names = np.array(study.classes)[runs[row["setup"]].predicted(images)]
-            image = images[[np.argmax(names == row["most often taken for"])]]  # one that was so taken, if any was
-            share = f"{row['so taken']:.0f} % of {row['images']}"
-            title = f"{row['class']}: {share} are taken for {row['most often taken for']} by {row['setup']}"
-            calls = [f"{setup}: {study.classes[run.predicted(image)[0]]}" for setup, run in runs.items()]
-            cards[row["class"]] = image, "\n".join([title, "", *calls])
+            name, other = row["class"], row["most often taken for"]
+            if row["test domain"] == domain and other and name not in cards and len(cards) < 6:
+                last = {setup: dict(calls) for setup, calls in called[domain, name].items()}  # by each one's last run
+                own = last[row["setup"]]
+                image = max(own, key=lambda image: own[image] == other)  # one that was so taken, if any was
+                title = f"{name}: {row['so taken']:.0f} % of {row['images']} are taken for {other} by {row['setup']}"
+                answers = [f"{setup}: {calls[image]}" for setup, calls in last.items()]
+                cards[name] = [image], "\n".join([title, "", *answers])
         with page.section(f"The commonest confusions in {domain}, and what each setup called this image", "h3"):
             page.cards(cards.values())
     with page.section("Every held-out class", "summary"):
