@@ -448,7 +448,9 @@ def own_contrasts(study: Study) -> list[Json]:
     return rows
 
 
-def say_difference(name: str, row: Json, remark: str | None) -> None:
+def say_difference(name: str, row: Json, remark: str) -> None:
+    if row["measure"] != HELD_OUT:
+        return
     verdict = f"{row['verdict']}; {remark}" if remark else row["verdict"]
     common.say(f"{name}: {shown(row['difference'])} held-out points; {verdict}")
 
@@ -459,35 +461,36 @@ def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
         return
     names, tail = results.compared_recipes(study)
     level = f"{100 - 200 * tail:.4g} %"
-    rows = [{"panel": c.measure, "label": c.setup, "series": c.recipe, "value": c.difference} for c in found]
+    dots = [{"panel": c.measure, "label": c.setup, "series": c.recipe, "value": c.difference} for c in found]
     caption = (
         f"Each recipe less {names[0]}, paired by fold, seed and test image. A row of two setups is the change "
         f"in their contrast. Intervals are at {level}, so that those of all recipes hold together at "
         "95 %. They are not corrected for looking at several setups or measures: choose those beforehand. A recipe "
         "that merely shifts the bias moves the held-out and seen scores, and not the other two."
     )
-    page.figure("recipes", intervals(rows, f"points above {names[0]}", {"zero": 0}), caption)
-    for row in (recipe_row(study, c) for c in found if c.measure == HELD_OUT):
+    page.figure("recipes", intervals(dots, f"points above {names[0]}", {"zero": 0}), caption)
+    rows = [recipe_row(study, c) for c in found]
+    for row in rows:
         say_difference(f"difference of {row['recipe']}, {row['setup']}", row, row["beware"])
 
     dots, contrasts = [], own_contrasts(study)
     for row in contrasts:
         series, value = COMPETING[row["measure"]], row["difference"]
         dots.append({"panel": row["contrast"], "label": row["recipe"], "series": series, "value": value})
-        if row["measure"] == HELD_OUT:
-            say_difference(f"{row['contrast']} under {row['recipe']}", row, row["why undecided"])
+        say_difference(f"{row['contrast']} under {row['recipe']}", row, row["why undecided"])
     if contrasts:
         caption = f"Each contrast with the recipe on both of its sides, with {level} intervals."
         page.figure("recipes-contrasts", intervals(dots, "points of held-out balanced top-1", {"zero": 0}), caption)
     with page.section("As tables", "summary"):
-        page.table("recipes", [recipe_row(study, c) for c in found], "Balanced top-1 (%), and the area in percent.")
+        page.table("recipes", rows, "Balanced top-1 (%), and the area in percent.")
         page.table("recipes-contrasts", contrasts, f"In points, with {level} intervals.")
     with page.section("What domains share, under each recipe", "summary"):
         rows = [recipe_row(study, c) for c in results.comparisons(study, measures=[results.CKA])]
         page.table("recipes-cka", rows, "Linear CKA on the held-out classes, in the middle layers, times 100.")
     with page.section("Each test domain", "summary"):
-        each = [c for domain in study.tests if len(study.tests) > 1 for c in results.comparisons(study, [domain])]
-        page.table("recipes-by-domain", [recipe_row(study, c) for c in each], "Not corrected for the test domains.")
+        if len(study.tests) > 1:
+            rows = [recipe_row(study, c) for domain in study.tests for c in results.comparisons(study, [domain])]
+            page.table("recipes-by-domain", rows, "Not corrected for the test domains.")
 
 
 # ---- The experiments ---------------------------------------------------------------------------------------------
