@@ -202,7 +202,7 @@ def added_domains(s: "Variables", test: str) -> list[list[str]]:
     """The mixtures between CG low and CG high. By default: each other domain alone, then more and more of them."""
     if s[f"ADDED.{test}"]:
         return [s.domains_in(added.replace("+", ",")) for added in s.words(f"ADDED.{test}")]
-    others = [domain for domain in s.outline.domains if domain not in (test, s.outline.natural)]
+    others = [domain for domain in s.other_domains if domain != test]
     chosen = itertools.chain(([domain] for domain in others), (others[:count] for count in range(2, len(others))))
     return [added for added in chosen if added != others]
 

@@ -61,7 +61,7 @@ def logged_speed(runs: Path) -> float | None:
 def show(s: Variables, rows: Sequence[Row]) -> None:
     samples, kept, snapshots = {}, 0, 0  # of the runs that are still to train
     for row in plan.by_run(rows):
-        if not (s.work / "runs" / row.run / "model.pt").exists():
+        if not s.is_trained(row.run):
             epochs, every = row.settings["epochs"], plan.parse(row.flags).snapshot_every
             samples[row.run] = training_rows(s, row) * epochs
             kept += 4 * weight_bytes(row.settings["model"])  # model.pt, and last.pt with AdamW's two moments

@@ -140,8 +140,8 @@ def budget(s: Variables, test: str = "", fold: int = 0) -> str:
 
 
 def mixture_flags(s: Variables, setup: str, options: Json, test: str, fold: int) -> Flags:
-    every = set(s.outline.domains)
-    chosen = results.SETUPS[setup](every, test) | {s.outline.natural, *options.get("added", ())}
+    every = set(s.domains)
+    chosen = results.SETUPS[setup](every, test) | {s.natural, *options.get("added", ())}
     flags = {"domains": ["all" if chosen == every else ",".join(sorted(s.spelled(list(chosen)).split(",")))]}
     if setup != results.NATURAL_ONLY:  # whose one model serves every test domain
         flags["test_domain"] = [s.spelled([test])]
@@ -171,7 +171,7 @@ def expand(s: Variables, experiment: str, grid: study.Grid) -> Iterator[Row]:
     recipe = grid.recipe or results.recipe_name(settings, [settings_of(study_flags(s, settings["objective"]))])
 
     possible = [analysis for analysis in grid.analyses if can_analyze(analysis, settings)]
-    tests = [test for test in grid.tests if test in s.outline.domains]
+    tests = [test for test in grid.tests if test in s.domains]
     for i, (fold, seed) in enumerate(replicates(s, grid, settings["base"])):
         # A claim rests on CKA, so it alone is repeated for each replicate.
         analyses = [analysis for analysis in possible if i == 0 or analysis == "cka"]
@@ -179,7 +179,7 @@ def expand(s: Variables, experiment: str, grid: study.Grid) -> Iterator[Row]:
             words = as_words(flags | mixture_flags(s, setup, options, test, fold)) + ["--seed", str(seed)]
             words += ["--fold", str(fold)] if fold else []
             args = parse(words)
-            mixture = common.parse_mixture(args, s.outline._replace(fold=fold))
+            mixture = common.parse_mixture(args, common.Outline(s.domains, s.natural, fold))
             usual_name = common.run_name(args, mixture)
             args.model = flags["model"][0]  # --init may bring another
             name = common.run_name(args, mixture) + variant
@@ -291,7 +291,7 @@ def store(s: Variables, rows: Sequence[Row], asked: Sequence[str]) -> None:
     rows = [row._replace(experiment="main") if row.experiment == "quick" else row for row in rows]
     anew = {(name, row.test_domain, row.run) for row in rows for name in (row.experiment, "others")}
     for row in earlier_rows(s, about):
-        is_trained = (s.work / "runs" / row.run / "model.pt").exists() and row.experiment != "compare"
+        is_trained = s.is_trained(row.run) and row.experiment != "compare"
         if (row.experiment, row.test_domain, row.run) not in anew and (is_trained or row.experiment not in again):
             kept.append(row)
     not_applicable = [name for name in asked if name not in (*again, "quick")]

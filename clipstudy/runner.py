@@ -58,19 +58,13 @@ def build_manifest(s: Variables, name: str, command: Sequence[str | Path]) -> No
     must(s, Step("01_build_captions.py", flags, f"manifests-{name}", f"reading {name}; details are in {s.work}/logs/"))
 
 
-def read_domains(s: Variables) -> Variables:
-    """Returns the variables anew, as they now go by the manifest."""
+def read_domains(s: Variables) -> None:
+    """From here on, the variables go by the manifest."""
     if not s["DOMAINS_ROOT"]:
         raise UserError("STUDY=custom needs DOMAINS_ROOT=<folder>, NATURAL=<domain> and HELD_OUT=<class>,<class>")
     flags = [f"{common.flag_of(name.lower())}={s[name]}" for name in study.DATASET if s[name]]
     build_manifest(s, "domains", ["domains", f"--root={s['DOMAINS_ROOT']}", *flags])
-    return Variables(s.given | {"STUDY": s.name})
-
-
-def read_other_datasets(s: Variables, rows: Sequence[Row]) -> None:
-    commands = {name: command for row in rows for name, command in plan.sources(s, row).items()}
-    for name, command in commands.items():
-        build_manifest(s, name, command)
+    s.forget_data()
 
 
 # ---- Phase 2: the splits -----------------------------------------------------------------------------------------
@@ -116,7 +110,7 @@ def chain_of(s: Variables, row: Row, data: common.Domains) -> list[Step]:
     if train.read_saved(folder):
         args = plan.parse([*row.flags, *s.here, "--out", str(folder)])
         config, _ = train.check_run(args, data, torch.device("cpu"), probe_once)
-        run = common.Run(folder, config) if (folder / "model.pt").exists() else None
+        run = common.Run(folder, config) if s.is_trained(row.run) else None
     chain = [] if run else [training(s, row)]
 
     flags = [str(folder), *(["--imagenet"] if s["IMAGENET"] else []), *s.flags("EVAL_FLAGS"), *s.here, *s.device]
@@ -153,8 +147,8 @@ def whole_study(s: Variables) -> list[str]:
     return s.words("EXPERIMENTS") + (["compare"] if s["RECIPES"] else [])
 
 
-def prepare(s: Variables, names: Sequence[str], skip_missing: bool = False) -> tuple[Variables, list[Row]]:
-    """Phases 1 and 2, for these experiments. Returns the variables and the rows, as the dataset has decided them."""
+def prepare(s: Variables, names: Sequence[str], skip_missing: bool = False) -> list[Row]:
+    """Phases 1 and 2, for these experiments. Returns their rows, as the dataset has decided them."""
     # A public study's DOMAINS are known beforehand. So it is planned once before its images are read, as a mistake or
     # a missing dataset should not come to light hours later.
     if s["DOMAINS"]:
@@ -162,22 +156,24 @@ def prepare(s: Variables, names: Sequence[str], skip_missing: bool = False) -> t
         get_own_data(s)
         if (missing := plan.describe_missing(s, rows)) and not skip_missing:
             raise UserError(f"nothing was started, as {missing}")
-    s = read_domains(s)
+    read_domains(s)
     rows = plan.rows_of(s, names)
     if skip_missing and (missing := plan.describe_missing(s, rows)):
         common.warn(f"some runs are left out, as {missing}")
         rows = [row for row in rows if not plan.missing_paths(s, row)]
-    read_other_datasets(s, rows)
+    commands = {name: command for row in rows for name, command in plan.sources(s, row).items()}
+    for name, command in commands.items():
+        build_manifest(s, name, command)
     if not make_splits(s, rows):
         sys.exit(1)
-    return s, rows
+    return rows
 
 
 def run_experiments(s: Variables, goals: Sequence[str]) -> None:
     if "compare" in goals and not s["RECIPES"]:
         raise UserError("compare needs RECIPES=<file>: see docs/forking.md")
     names = [name for goal in goals for name in (whole_study(s) if goal == "reproduce" else [goal])]
-    s, rows = prepare(s, list(dict.fromkeys(names)))
+    rows = prepare(s, list(dict.fromkeys(names)))
     for goal in set(goals) - {"reproduce", *(row.experiment for row in rows)}:
         raise UserError(f"{goal} has no runs with these domains and variables: see docs/make.md")
     folds = {fold: common.Domains(s.work, fold=fold) for fold in s.folds}
@@ -192,27 +188,27 @@ def run_experiments(s: Variables, goals: Sequence[str]) -> None:
 def inspect(s: Variables) -> None:
     """The report of the dataset, with the mixtures of `main`. The page is wanted most if they cannot be made."""
     get_own_data(s)
-    s = read_domains(s)
+    read_domains(s)
     possible = make_splits(s, plan.rows_of(s, ["main"]))
     report(s, "--data-only")
     if not possible:
         sys.exit(1)
 
 
-def planned_rows(s: Variables) -> tuple[Variables, list[Row]]:
+def planned_rows(s: Variables) -> list[Row]:
     """A public study is planned without its data. A user's own is known only once it has been read."""
     if not s["DOMAINS"]:
         with contextlib.redirect_stdout(sys.stderr):
             return prepare(s, whole_study(s), skip_missing=True)
-    return s, plan.rows_of(s, whole_study(s))
+    return plan.rows_of(s, whole_study(s))
 
 
 def list_jobs(s: Variables) -> None:
-    s, rows = planned_rows(s)
+    rows = planned_rows(s)
     machine = Machine(s, rows)
     threads = [f"OMP_NUM_THREADS={machine.threads}"] if machine.threads else []
     for row in plan.by_run(rows):
-        if not (s.work / "runs" / row.run / "model.pt").exists():
+        if not s.is_trained(row.run):
             step = training(s, row)
             print(*threads, shlex.join([*machine.python(step), str(SCRIPTS / step.script), *step.flags]))
 
@@ -245,7 +241,7 @@ TARGETS: dict[str, Callable[[Variables], object]] = {
     "data": get_data,
     "inspect": inspect,
     "splits": lambda s: prepare(s, whole_study(s), skip_missing=True),
-    "plan": lambda s: estimate.show(*planned_rows(s)),
+    "plan": lambda s: estimate.show(s, planned_rows(s)),
     "jobs": list_jobs,
     "report": report,
     "accept": accept,

@@ -22,18 +22,18 @@ class Variables:
     """s["MODEL"] is a variable's text. The methods read one as a list, or refuse it by name."""
 
     def __init__(self, given: dict[str, str]) -> None:
-        self.given: dict[str, str] = dict(given)
-        self.name = self.given.pop("STUDY", "demo")
+        self.given: dict[str, str] = given
+        self.name = given.get("STUDY", "demo")
         if self.name not in study.STUDIES:
             raise UserError(f'STUDY is one of {", ".join(study.STUDIES)}, not "{self.name}"')
-        self.table = study.STUDIES[self.name]
+        self.table = study.STUDIES[self.name] | {"STUDY": self.name}
         self.work = Path(self["WORK"] or ".")
         # A slip in a variable would give a whole study with other settings than were meant.
-        for name in self.given:
+        for name in given:
             if name not in self.table and not name.startswith(("ADDED.", "FLAGS.")):
                 raise UserError(f"{name} is not a variable of a study: docs/make.md lists them")
-        for name in (self.table.keys() | {"STUDY"}) & os.environ.keys() - given.keys() - {"VERBOSE"}:
-            if os.environ[name] not in ("", self.name if name == "STUDY" else self[name]):
+        for name in self.table.keys() & os.environ.keys() - given.keys() - {"VERBOSE"}:
+            if os.environ[name] not in ("", self[name]):
                 raise UserError(
                     f"{name} is set in the environment, where it does nothing. To use it, put "
                     f"{name}={shlex.quote(os.environ[name])} after the target. Otherwise unset it"
@@ -77,6 +77,9 @@ class Variables:
     def setups(self, name: str) -> list[str]:
         return list(map(results.setup_named, self.words(name)))
 
+    def is_trained(self, run: str) -> bool:
+        return (self.work / "runs" / run / "model.pt").exists()
+
     @property
     def here(self) -> list[str]:
         """The flags that tell a stage where things are. The public datasets may have moved since they were read."""
@@ -91,7 +94,7 @@ class Variables:
 
     @functools.cached_property
     def data(self) -> common.Domains | None:
-        """Until there is a manifest, the study's table stands in for it."""
+        """Until there is a manifest, the study's table stands in for it. `forget_data` has it read again."""
         folds = self.count("FOLDS")
         if (self.work / "manifests/domains/manifest.json").exists():
             return common.Domains(self.work, fold=folds - 1)  # which refuses a fold that cannot be made
@@ -99,36 +102,43 @@ class Variables:
             raise UserError(f"this dataset's classes allow FOLDS={self['MOST_FOLDS']} at most")
         return None
 
+    def forget_data(self) -> None:
+        vars(self).pop("data", None)
+
     @property
-    def outline(self) -> common.Outline:
-        if self.data:
-            return common.Outline(self.data.domains, self.data.natural)
-        return common.Outline(self.words("DOMAINS"), self["NATURAL"])
+    def domains(self) -> list[str]:
+        return self.data.domains if self.data else self.words("DOMAINS")
+
+    @property
+    def natural(self) -> str:
+        return self.data.natural if self.data else self["NATURAL"]
+
+    @property
+    def other_domains(self) -> list[str]:
+        return [domain for domain in self.domains if domain != self.natural]
 
     @property
     def natural_rows(self) -> int:
-        return len(self.data.rows(self.data.natural, train=True)) if self.data else self.numbers("ROWS", int, 0)[0]
+        return len(self.data.rows(self.natural, train=True)) if self.data else self.numbers("ROWS", int, 0)[0]
 
     def domains_in(self, text: str) -> list[str]:
         """Names are separated by commas, or by spaces where they have none of their own. Not the natural domain."""
-        others = [domain for domain in self.outline.domains if domain != self.outline.natural]
         found = []
         for part in filter(str.strip, text.split(",")):
             try:
-                found.append(common.resolve(part, others, "test domain"))
+                found.append(common.resolve(part, self.other_domains, "test domain"))
             except UserError:
-                found += [common.resolve(word, others, "test domain") for word in part.split()]
+                found += [common.resolve(word, self.other_domains, "test domain") for word in part.split()]
         return list(dict.fromkeys(found))
 
     def spelled(self, domains: Sequence[str]) -> str:
         """As in the names of runs, where they have no comma or space."""
-        slugs = common.domain_slugs(self.outline.domains)
+        slugs = common.domain_slugs(self.domains)
         return ",".join(slugs[domain] for domain in domains)
 
-    @functools.cached_property
+    @property
     def tests(self) -> list[str]:
-        others = [domain for domain in self.outline.domains if domain != self.outline.natural]
-        return self.domains_in(self["TEST_DOMAINS"]) or others
+        return self.domains_in(self["TEST_DOMAINS"]) or self.other_domains
 
     @functools.cached_property
     def recipes(self) -> dict[str, str]:
