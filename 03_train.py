@@ -820,20 +820,11 @@ class Log:
         if self.board:
             self.board.add("train", entry, entry["step"])
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.waited += time.perf_counter() - start
-
     def look(self, step: int, epoch: int, lr: float) -> Json:
         """Stop on a non-finite step, and describe the latest one."""
-        values, count = torch.stack(self.pending), len(self.pending)
-        if common.world_size() > 1:
-            dist.all_reduce(values)
-        numbers = (values / common.world_size()).tolist()
+        by_process, count = common.exchange(torch.stack(self.pending).tolist()), len(self.pending)
         with common.together():
-            for number, (loss, norm) in enumerate(numbers, step - count + 1):
+            for number, (loss, norm) in enumerate(np.mean(by_process, axis=0).tolist(), step - count + 1):
                 # In fp16, the loss scaler skips a step whose gradients overflow.
                 if not math.isfinite(loss) or not (math.isfinite(norm) or self.args.precision == "fp16"):
                     raise UserError(
@@ -861,8 +852,9 @@ class Log:
         self.pending, self.since, self.waited, self.looks = [], time.perf_counter(), 0.0, self.looks + 1
         return entry
 
-    def write(self, folder: Path) -> None:
-        common.write_bytes(folder / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.entries).encode())
+    def write(self) -> None:
+        lines = "".join(json.dumps(entry) + "\n" for entry in self.entries)
+        common.write_bytes(self.args.out / "log.jsonl", lines.encode())
 
 
 def resume(trainer: Trainer, path: Path) -> tuple[int, list[Json]]:
@@ -887,29 +879,15 @@ def on_leader(action: Callable[..., Any], *inputs: Any) -> None:
             action(*inputs)
 
 
-def vote(stop: bool, save: bool) -> tuple[bool, bool]:
-    """Signals and clocks differ between processes, so all stop, or save, if one wants to."""
-    stops, saves = zip(*common.exchange((stop, save)), strict=True)
-    return any(stops), any(saves)
-
-
 def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespace, stop: threading.Event) -> None:
     folder = args.out
     per_epoch = rows // args.batch_size
     steps = per_epoch * args.epochs
     micro_batches = args.batch_size // (common.world_size() * args.micro_batch)  # a step, on this process
     snapshot_steps = range(0, steps, per_epoch * args.snapshot_every) if args.snapshot_every else ()
-    if args.init != "none" and not snapshot_steps:  # its score before training is always wanted
-        snapshot_steps = range(min(1, steps))
-
-    def snapshot_if_due(step: int) -> None:
-        if step in snapshot_steps:
-            on_leader(trainer.save_weights, folder / "epochs" / f"{step // per_epoch}.pt")
 
     with common.together():
         step, entries = resume(trainer, folder / "last.pt") if (folder / "last.pt").exists() else (0, [])
-    if step == 0:
-        snapshot_if_due(step)
     log, saved_at, has_saved = Log(entries, trainer, args), time.monotonic(), False
     loader = common.load(
         samples, sample_order(rows, args, step), args.workers, trainer.objective.device, outlast_sigterm=True
@@ -917,9 +895,15 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
     bar = common.progress(None, folder.name, total=steps, initial=step, unit="step", delay=0, leave=True)
     with bar, contextlib.closing(loader):  # type: ignore[type-var]
         while step < steps:
+            # Snapshot. The score of pretrained weights before training is always wanted.
+            if step in snapshot_steps or (step == 0 and args.init != "none"):
+                on_leader(trainer.save_weights, folder / "epochs" / f"{step // per_epoch}.pt")
+
             # Step.
-            with log.waiting(), common.together():
+            asked_at = time.perf_counter()
+            with common.together():
                 batches = [next(loader) for _ in range(micro_batches)]
+            log.waited += time.perf_counter() - asked_at
             lr = learning_rate(step, steps, args)
             log.pending.append(trainer.step(batches, step, lr))
             step += 1
@@ -927,7 +911,9 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
 
             epoch_ends, unsaved = step % per_epoch == 0, time.monotonic() - saved_at
             worth_saving = epoch_ends and (unsaved >= BRIEF_SECONDS or not has_saved)
-            stopping, due = vote(stop.is_set(), worth_saving or unsaved >= 60 * args.save_minutes)
+            # Signals and clocks differ between processes, so all stop, or save, if one wants to.
+            votes = common.exchange((stop.is_set(), worth_saving or unsaved >= 60 * args.save_minutes))
+            stopping, due = np.any(votes, axis=0)
             saving = stopping or due or step == steps
             logging = step in (1, steps) or step % args.log_every == 0
 
@@ -937,17 +923,16 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
                 bar.set_postfix_str(f"loss {entry['loss']:.3f}, {entry['samples_per_s']:,.0f} samples/s", refresh=False)
                 if logging:
                     log.keep(entry)
-                on_leader(log.write, folder)
+                on_leader(log.write)
 
-            # Save. The snapshot goes first, as a resume from last.pt would not come back for it.
-            snapshot_if_due(step)
+            # Save.
             if saving:
                 on_leader(save_checkpoint, trainer, folder / "last.pt", step, log)
                 saved_at, has_saved = time.monotonic(), True
             if stopping and step < steps:
                 common.say(f"stopped at step {step}, and saved: run the same command to resume")
                 sys.exit(128 + signal.SIGTERM)
-    on_leader(log.write, folder)
+    on_leader(log.write)
     on_leader(trainer.save_weights, folder / "model.pt")
 
 
