@@ -388,20 +388,11 @@ def gather(features: Tensor) -> Tensor:
 class Objective(nn.Module):
     """The global batch's loss from this process's micro-batches. One call a step, so gradients are reduced once."""
 
-    def __init__(self, model: Any, args: argparse.Namespace) -> None:
+    def __init__(self, model: Any, args: argparse.Namespace, device: torch.device) -> None:
         super().__init__()
-        self.model, self.args, self.recompute = model, args, False
+        self.model, self.args, self.device = model, args, device
         self.method = common.find_objective(args.objective, vars(args))
         self.heads = self.method.create_heads(model)
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    def recompute_blocks(self) -> None:
-        for module in self.modules():
-            if type(module).__name__ in BLOCKS:
-                module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
 
     def text_side(self, tokens: Tensor | None) -> Tensor | None:
         with common.autocast(self.device, self.args.precision):
@@ -421,7 +412,7 @@ class Objective(nn.Module):
 
     def call(self, function: Any, *inputs: Any, keep: bool = False) -> Any:
         """Unless activations are kept, the backward pass computes them again."""
-        if keep or not self.recompute:
+        if keep or self.args.recompute == "never":
             return function(*inputs)
         return checkpoint(function, *inputs, use_reentrant=False)
 
@@ -533,20 +524,19 @@ class Trainer:
     def __init__(
         self, args: argparse.Namespace, device: torch.device, outputs: int = 0, length: int | None = None
     ) -> None:
-        """`length` is the captions' usual length, if that is known."""
+        """`length` is the captions' usual length, if that is known. This settles an args.recompute of "auto"."""
         torch.manual_seed(args.seed)
         self.model = starting_model(args, outputs)
-        self.objective = Objective(self.model, args).to(device).train()
+        self.objective = Objective(self.model, args, device).to(device).train()
         if args.lock != "none":
             lock_tower(self.model, args.lock)
-        self.recompute = args.recompute
-        if self.recompute == "auto":
-            share = args.batch_size // common.world_size()
+        if args.recompute == "auto":
             memory = min(common.exchange(memory_available(device)))
-            self.recompute = choose_recompute(self.objective, share, memory, length)
-        self.objective.recompute = self.recompute != "never"
-        if self.recompute == "blocks":
-            self.objective.recompute_blocks()
+            args.recompute = choose_recompute(self.objective, args.batch_size // common.world_size(), memory, length)
+        if args.recompute == "blocks":
+            for module in self.objective.modules():
+                if type(module).__name__ in BLOCKS:
+                    module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
         if args.compile:
             visual = self.model.visual
             visual.compile()
@@ -563,7 +553,9 @@ class Trainer:
     def backward(self, batches: list[Batch], step: int) -> Tensor:
         self.optimizer.zero_grad()
         loss = self.loss(batches, step)
-        with buffers_unchanged(self.objective) if self.objective.recompute else contextlib.nullcontext():
+        with (
+            contextlib.nullcontext() if self.objective.args.recompute == "never" else buffers_unchanged(self.objective)
+        ):
             self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         return loss.detach()
@@ -1033,7 +1025,7 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
         trainer = Trainer(args, device, outputs, usual_length(samples))
         common.say(
-            f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {trainer.recompute}"
+            f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {args.recompute}"
         )
         about = {"implied": implied(), "outputs": outputs, "steps": steps} | provenance(device)
         if args.init != "none":
