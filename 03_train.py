@@ -22,12 +22,13 @@ import os
 import platform
 import random
 import re
+import shlex
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -212,21 +213,17 @@ def tokenize(model_name: str, caption: str) -> Tensor:
     return common.tokenizer(model_name)([caption])[0]
 
 
-def augment(pixels: Tensor, names: list[str], seed: int) -> Tensor:
-    """uint8 [h, w, 3]. torchvision draws from the global generator, which each forward pass seeds again."""
-    torch.default_generator.manual_seed(seed)
-    image = Image.fromarray(pixels.numpy())
-    for name in names:
-        image = AUGMENTATIONS[name](image)
-    return torch.from_numpy(np.array(image))
-
-
 class Samples:
     """(epoch, sample numbers) -> a micro-batch. An image depends only on the seed, the epoch and the sample."""
 
     def __init__(
-        self, sources: dict[Manifest, Any], args: argparse.Namespace, size: tuple[int, int], labels: Json | None = None
+        self,
+        sources: dict[Manifest, Any],
+        args: argparse.Namespace,
+        size: int | Sequence[int],
+        labels: Json | None = None,
     ) -> None:
+        """`size` is a square's side, or (height, width)."""
         self.sources, self.args, self.size, self.labels = list(sources.items()), args, size, labels
         for manifest in sources:
             if not args.image_cache:
@@ -257,8 +254,12 @@ class Samples:
         pixels = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
         if self.args.augment == "none":
             return pixels
-        seed = int(common.digest(["augment", self.args.seed, epoch, number]), 16)
-        return augment(pixels, self.args.augment.split(","), seed)
+        # torchvision draws from the global generator, which each forward pass seeds again.
+        torch.default_generator.manual_seed(int(common.digest(["augment", self.args.seed, epoch, number]), 16))
+        image = Image.fromarray(pixels.numpy())
+        for name in self.args.augment.split(","):
+            image = AUGMENTATIONS[name](image)
+        return torch.from_numpy(np.array(image))
 
     def domain(self, manifest: Manifest, row: int) -> int:
         """The base set counts as the natural domain, and ImageNet-Sketch as sketches."""
@@ -770,11 +771,8 @@ def check_batches(args: argparse.Namespace, rows: int) -> None:
 
 
 def provenance(device: torch.device) -> Json:
-    try:
-        command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty", "--abbrev=40"]
-        commit = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    except OSError:
-        commit = ""
+    folder = shlex.quote(str(Path(__file__).parent))
+    commit = subprocess.getoutput(f"git -C {folder} describe --always --dirty --abbrev=40 2>/dev/null")  # or nothing
     libraries = ("torch", "torchvision", "open_clip_torch", "timm", "numpy", "pillow")
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
     return {
@@ -983,7 +981,7 @@ def open_samples(args: argparse.Namespace, sources: dict[Manifest, Any], data: D
     if "labels" in common.find_objective(args.objective).targets:
         labels, outputs = output_labels(sources, data)
     size = common.model_config(args.model)["vision_cfg"].get("image_size", 224)
-    samples = Samples(sources, args, (size, size) if isinstance(size, int) else tuple(size), labels)
+    samples = Samples(sources, args, size, labels)
     if common.rank() == 0 and not args.image_cache:  # the cache was checked as it was made
         for manifest in sources:
             manifest.require_unchanged()
