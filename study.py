@@ -88,8 +88,20 @@ PAPER: Table = {
     "SAMPLES_PER_S": "",
 }
 
+TINY: Table = {  # the training and the analyses of the two studies that run on a laptop
+    "MODEL": "Conv-tiny",
+    "LR": "3e-3",
+    "WARMUP": "20",
+    "ALLOWS": "0.2",
+    "FLAGS.embeddings": "--projection pca",
+    "FLAGS.cka": "--classes held-out",
+    "FLAGS.sae": "--epochs 100 --sae-batch 256 --lr 1e-3",
+    "FLAGS.circuits": "--images 10 --batch-size 100 --classes held-out",
+}
+
 DEMO: Table = {
     **PAPER,
+    **TINY,
     "WORK": "work/demo",
     "DATA": lambda s: f"{s['WORK']}/data",
     "DOWNLOADS": "demo",
@@ -99,27 +111,19 @@ DEMO: Table = {
     "ROWS": "2640 960",
     "TEST_DOMAINS": "sketch clipart",
     "SEEDS": "0",
-    "MODEL": "Conv-tiny",
     "EPOCHS": "2",
     "BATCH": "64",
-    "LR": "3e-3",
-    "WARMUP": "20",
     "SUPERVISED_LR": "3e-3",
     "FOCUS": lambda s: s.spelled(s.tests[:1]),
     "VARIANT_SETUPS": "cg-high",
     "TOWERS": "ViT-tiny Swin-micro",
     "TOWER_FLAGS": lambda s: "" if {"EPOCHS", "LR"} & s.given.keys() else "--epochs 6 --lr 1.5e-3",  # they learn slowly
     "SUPERVISED_DOMAINS": lambda s: s["FOCUS"],
-    "ALLOWS": "0.2",
     "SKETCH_ADDED_TO": "cg-high",
     "SKETCH_CLASSES": "1",
     "ADDED.sketch": "quickdraw clipart+painting",
     "ADDED.clipart": "quickdraw painting+sketch",
     "STUDY_TRAIN_FLAGS": "--beta2 0.98 --crop 0 --precision fp32",
-    "FLAGS.embeddings": "--projection pca",
-    "FLAGS.cka": "--classes held-out",
-    "FLAGS.sae": "--epochs 100 --sae-batch 256 --lr 1e-3",
-    "FLAGS.circuits": "--images 10 --batch-size 100 --classes held-out",
     "JOBS": "",
 }
 
@@ -158,6 +162,7 @@ CUSTOM: Table = {
 
 SMALL: Table = {  # a real study for a laptop, on `styles` or on a small dataset of one's own
     **CUSTOM,
+    **TINY,
     "WORK": "work/small",
     "DOWNLOADS": "styles",
     "DOMAINS_ROOT": lambda s: f"{s['DATA']}/styles",
@@ -168,17 +173,12 @@ SMALL: Table = {  # a real study for a laptop, on `styles` or on a small dataset
     "ROWS": "4200 0",
     "EXPERIMENTS": "main upper diversity allow features quickdraw",
     "FOLDS": "5",
-    "MODEL": "Conv-tiny",
     # A smaller dataset gets more epochs and then smaller batches, so that a run has about 180 steps.
     "EPOCHS": lambda s: str(min(max(4, round(17_000 / s.natural_rows)), 15)),
     "BATCH": lambda s: str(8 * min(max(1, s.natural_rows // 96), 12)),
-    "LR": "3e-3",
-    "WARMUP": "20",
     "FOCUS": lambda s: s.spelled([s["DOODLES"]]),
     "DOODLES": lambda s: "doodle" if "doodle" in s.tests else s.tests[0],
-    "ALLOWS": "0.2",
     "STUDY_TRAIN_FLAGS": "--beta2 0.98 --crop 0 --precision fp32 --snapshot-every 0",
-    **{name: flags for name, flags in DEMO.items() if name.startswith("FLAGS.")},
 }
 
 STUDIES = {"demo": DEMO, "small": SMALL, "paper": PAPER, "lite": LITE, "custom": CUSTOM}

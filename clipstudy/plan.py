@@ -217,16 +217,14 @@ def sources(s: Variables, row: Row) -> dict[str, list[str | Path]]:
     data, base = Path(s["DATA"]), row.settings["base"]
     captions = data / "imagenet-captions"
     mapping = ["--mapping", captions / "in_to_dn_mapping.json"]
-    found: Json = {}
     if base == "imagenet-captions":
-        found[f"base-{base}"] = ["base", "--name", base, "--source", captions / "imagenet_captions.json", *mapping]
-        found[f"base-{base}"] += ["--images", data / "imagenet/train"]
-        found[f"base-{base}"] += ["--split", captions / "imagenet_captions_train_val_split.json"]
-    elif base != "none":
-        source = Path(s["BASE_SOURCE"]) if base == s["BASE"] and s["BASE_SOURCE"] else data / base
-        found[f"base-{base}"] = ["base", "--name", base, "--source", source]
+        flags = ["--source", captions / "imagenet_captions.json", *mapping, "--images", data / "imagenet/train"]
+        flags += ["--split", captions / "imagenet_captions_train_val_split.json"]
+    else:
+        flags = ["--source", Path(s["BASE_SOURCE"]) if base == s["BASE"] and s["BASE_SOURCE"] else data / base]
         if base in s.words("WEB_BASES"):  # every crawl has some broken images
-            found[f"base-{base}"].append("--drop-unreadable")
+            flags.append("--drop-unreadable")
+    found: Json = {} if base == "none" else {f"base-{base}": ["base", "--name", base, *flags]}
     if row.options.get("imagenet_sketch"):
         found["imagenet-sketch"] = ["imagenet-sketch", "--source", data / "imagenet-sketch", *mapping]
     if s["IMAGENET"]:

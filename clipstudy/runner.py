@@ -79,8 +79,9 @@ def make_splits(s: Variables, rows: Sequence[Row]) -> bool:
             mixtures = {row.mixture: plan.parse(row.flags) for row in rows if row.fold == fold}
             table = Path(folder, f"{fold}.tsv")
             with open(table, "w", encoding="utf-8", newline="") as file:
-                lines = [[getattr(args, column) for column in columns] for args in mixtures.values()]
-                csv.writer(file, delimiter="\t").writerows([columns, ["all"] + [""] * len(columns[1:]), *lines])
+                writer = csv.DictWriter(file, columns, extrasaction="ignore", delimiter="\t")
+                writer.writeheader()
+                writer.writerows([{"domains": "all"}, *map(vars, mixtures.values())])
             flags = ["--table", table, "--fold", fold, *s.flags("SPLIT_FLAGS"), "--work", s.work]
             steps.append(Step("02_make_splits.py", flags, "splits"))
         return Machine(s).run(steps)
