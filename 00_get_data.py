@@ -18,7 +18,7 @@ import hashlib
 import http.client
 import io
 import json
-import multiprocessing
+import math
 import re
 import shutil
 import tarfile
@@ -228,23 +228,27 @@ def build_styles(out: Path, mirror: str | None) -> None:
 SMALL_SIDE = 64
 
 
-def small_copy(root: Path, out: Path, path: str) -> None:
-    """The central square, under the same name."""
-    try:
-        image = common.decode_image((root / path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {root / path}: {error}. Delete its domain's folder, and rerun") from None
-    (out / path).parent.mkdir(parents=True, exist_ok=True)
-    ImageOps.fit(image, (SMALL_SIDE, SMALL_SIDE)).save(out / path, quality=95, subsampling=0)
+def small_copies(root: Path, out: Path, paths: list[str]) -> None:
+    """The central squares, under the same names."""
+    for path in paths:
+        try:
+            image = common.decode_image((root / path).read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read {root / path}: {error}. Delete its domain's folder, and rerun") from None
+        (out / path).parent.mkdir(parents=True, exist_ok=True)
+        ImageOps.fit(image, (SMALL_SIDE, SMALL_SIDE)).save(out / path, quality=95, subsampling=0)
 
 
 def scale_down(root: Path, out: Path) -> None:
-    with scratch_beside(out) as scratch, multiprocessing.Pool(common.cores()) as pool:
-        for source in common.progress(sorted(root.glob("[!.]*.txt")), "scaling down", unit=" lists"):
+    with scratch_beside(out) as scratch:
+        paths = []
+        for source in root.glob("[!.]*.txt"):
             shutil.copy(source, scratch)
             if source.name.endswith(("_train.txt", "_test.txt")):
-                paths = re.findall(r"(.+) \d+", source.read_text())
-                pool.map(functools.partial(small_copy, root, scratch), paths)
+                paths += re.findall(r"(.+) \d+", source.read_text())
+        groups = common.chunks(paths, 256)
+        done = common.load(functools.partial(small_copies, root, scratch), groups, common.cores())
+        list(common.progress(done, "scaling down", total=len(groups)))
         scratch.rename(out)
 
 
@@ -258,6 +262,10 @@ PARQUET_COLUMNS: Json = {  # what the hub's datasets and img2dataset call each; 
     "caption": ("caption", "txt", "text"),
 }
 DROP = "Leave out such rows, or such files with --source"
+
+
+def has_no_class(label: object) -> bool:
+    return bool(common.NO_LABEL.fullmatch(str(label))) or (isinstance(label, float) and math.isnan(label))
 
 
 def parquet_records(path: Path) -> Iterator[Json]:
@@ -287,7 +295,7 @@ def parquet_records(path: Path) -> Iterator[Json]:
                     value = value.get("bytes")
                 elif isinstance(value, list | dict):
                     raise UserError(f"{path}: {column} holds several values a row, where one is needed")
-                elif (role == "class" and value == -1) or (names and value not in range(len(names))):
+                elif (role == "class" and has_no_class(value)) or (names and value not in range(len(names))):
                     raise UserError(f"{record['where']}: its {column} is {value}, which means that it has none. {DROP}")
                 record[role] = names[value] if names else value
             yield record

@@ -31,7 +31,6 @@ import tarfile
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from multiprocessing import Pool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,7 +86,7 @@ URL_ADVICE = "A list of URLs goes through img2dataset first: docs/datasets.md ha
 PARQUET_ADVICE = "Parquet is unpacked first, with `00_get_data.py parquet --source PATH --out DIR`"
 
 MAX_CAPTION_BYTES = 100_000
-CHUNK = 4096  # images checked between saves of progress
+CHUNK = 256  # images that a worker takes at a time
 DECODED_BYTES = 8e9  # the most that is kept decoded, as it takes as much disk
 CACHE_SIDE = 256
 INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("label", "<i4"), ("domain", "<i2"), ("train", "?")])
@@ -175,11 +174,12 @@ def compile_layout(layout: str) -> re.Pattern[str]:
     return re.compile("".join(forms.get(part, re.escape(part) + "/") for part in parts))
 
 
-def file_finder(root: Path, paths: list[str]) -> Callable[[str], str]:
+def file_finder(root: Path, paths: list[str], outside_too: bool) -> Callable[[str], str]:
     """From a path in a list or a table, to that file's under `root`.
 
     It may have been written on another machine: with backslashes, another Unicode form, or more or fewer folders in
-    front. One that fits no file, or several, is left to be reported as missing.
+    front. One that fits no file, or several, is left to be reported as missing. A table may mean a file outside
+    `root`, while a list that names one has been copied along with its images.
     """
 
     def plain(path: str) -> str:
@@ -190,8 +190,9 @@ def file_finder(root: Path, paths: list[str]) -> Callable[[str], str]:
         by_name[os.path.basename(plain(path))].append(path)
 
     def find(written: str) -> str:
-        if os.path.exists(os.path.join(root, written)):
-            return os.path.relpath(os.path.join(root, written), root)
+        relative = os.path.relpath(os.path.join(root, written), root)
+        if os.path.exists(os.path.join(root, written)) and (outside_too or not relative.startswith("../")):
+            return relative
         tail = plain(written)
         fits = [p for p in by_name[os.path.basename(tail)] if plain(p).endswith(tail) or tail.endswith(plain(p))]
         return fits[0] if len(fits) == 1 else written
@@ -232,7 +233,7 @@ def find_lists(root: Path, paths: list[str], folders_are_split: bool) -> dict[st
 
 
 def items_in_lists(root: Path, layout: str, paths: list[str], lists: dict[str, str]) -> list[Item]:
-    items, faults, find = [], [], file_finder(root, paths)
+    items, faults, find = [], [], file_finder(root, paths, outside_too=False)
     pattern = compile_layout(layout)
     for name, split in lists.items():
         lines = [(where, line) for where, line in common.read_lines(root / name) if line.strip()]
@@ -256,11 +257,11 @@ def items_in_lists(root: Path, layout: str, paths: list[str], lists: dict[str, s
 
 
 def items_in_table(args: argparse.Namespace, paths: list[str]) -> list[Item]:
-    items, faults, find = [], [], file_finder(args.root, paths)
+    items, faults, find = [], [], file_finder(args.root, paths, outside_too=True)
     for where, record in common.read_table(args.table, TABLE_COLUMNS, 3):
         path, domain, label = record["path"].strip(), record["domain"].strip(), record["class"].strip()
         split = SPLITS.get(record.get("split", "").strip().lower())
-        if not (path and domain and label) or label == "-1":
+        if not (path and domain and label) or common.NO_LABEL.fullmatch(label):
             faults.append(f"{where}: the path, domain or class is missing; found {path!r}, {domain!r} and {label!r}")
         elif "split" in record and not split:
             faults.append(f"{where}: the split is train, val or test, not {record['split']!r}")
@@ -437,7 +438,8 @@ def read_class_names(path: Path) -> dict[str, str]:
     }
     if not lines:
         raise UserError(f"{path} is empty")
-    delimiter = next((mark for mark in "\t;," if all(mark in line for line in lines.values())), " ")
+    first, *others = lines.values()  # the first may be a title
+    delimiter = next((mark for mark in "\t;," if all(mark in line for line in others or [first])), " ")
     names = {}
     for where, line in lines.items():
         # ImageNet's own lists give synonyms after the name, or a number before it.
@@ -448,6 +450,8 @@ def read_class_names(path: Path) -> dict[str, str]:
         else:
             fields = next(csv.reader(line.splitlines(), delimiter=delimiter, skipinitialspace=True))
         fields = [field.strip(' "') for field in fields if field.strip()]
+        if others and line is first and len(fields) == 1:
+            fields.append("")  # it names nothing, and is reported if a class then lacks a name
         if len(fields) != 2 or "{" in line or names.setdefault(*fields) != fields[1]:
             raise UserError(f"{where}: expected a class and its one name, as in '028.camel,camel'; found {line[:80]!r}")
     return names
@@ -711,7 +715,7 @@ def base_table(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     """
     start = args.images and os.path.abspath(args.images)
     for where, record in common.read_table(args.source, BASE_COLUMNS, 2):
-        name = record["filepath"].strip()
+        name = record["filepath"].strip().replace("\\", "/")
         if not name or "://" in name:
             raise UserError(f"{where}: the filepath is {name!r}. {URL_ADVICE}")
         if not start:
@@ -803,14 +807,8 @@ def read_shards(args: argparse.Namespace) -> Source:
     root, shards = args.source.parent, [args.source.name]
     if args.source.is_dir():
         root, shards = args.source, list(find_shards(args.source))
-
-    def rows() -> Iterator[Json]:
-        with Pool(args.workers) as pool:
-            for group in common.chunks(shards, args.workers):  # or finished shards would pile up in memory
-                for shard in pool.map(functools.partial(index_shard, root), group):
-                    yield from shard
-
-    return Source(root, rows())
+    indexed = common.load(functools.partial(index_shard, root), shards, args.workers)
+    return Source(root, itertools.chain.from_iterable(indexed))
 
 
 # ---- What a manifest is made from --------------------------------------------------------------------------------
@@ -904,23 +902,27 @@ def check_image(root: Path, row: Json) -> Check:
     return Check((common.pixel_hash(image) + look(image).tobytes()).hex(), image.width * image.height)
 
 
-def checked_rows(source: Source, args: argparse.Namespace, saved: Path) -> Iterator[tuple[Json, Check]]:
+def check_chunk(root: Path, saved: Path, numbered: tuple[int, list[Json]]) -> list[tuple[Json, Check]]:
     """Each full chunk is saved under a name that changes with its files, so a job that was stopped goes on."""
+    _, rows = numbered
+    states = [file_state(root / row["path"]) for row in rows]
+    path = saved / f"checks-{common.digest([numbered, states])}.json"
+    if path.exists():
+        checks = [Check(*fields) for fields in common.read_json(path)["checks"]]
+    else:
+        checks = [check_image(root, row) for row in rows]
+        if len(rows) == CHUNK:
+            common.write_json(path, {"checks": checks}, indent=None)
+    return list(zip(rows, checks, strict=True))
+
+
+def checked_rows(source: Source, args: argparse.Namespace, saved: Path) -> Iterator[tuple[Json, Check]]:
     rows = iter(source.rows)
     if args.skip_images:
-        yield from ((row, Check()) for row in rows)
-        return
-    with Pool(args.workers) as pool:
-        while chunk := list(itertools.islice(rows, CHUNK)):
-            states = {path: file_state(source.root / path) for path in {row["path"] for row in chunk}}
-            path = saved / f"checks-{common.digest([chunk, states])}.json"
-            if path.exists():
-                checks = [Check(*fields) for fields in common.read_json(path)["checks"]]
-            else:
-                checks = pool.map(functools.partial(check_image, source.root), chunk, chunksize=32)
-                if len(chunk) == CHUNK:
-                    common.write_json(path, {"checks": checks}, indent=None)
-            yield from zip(chunk, checks, strict=True)
+        return ((row, Check()) for row in rows)
+    chunks = iter(lambda: list(itertools.islice(rows, CHUNK)), [])  # until one is empty
+    checked = common.load(functools.partial(check_chunk, source.root, saved), enumerate(chunks), args.workers)
+    return itertools.chain.from_iterable(checked)
 
 
 # ---- Writing -----------------------------------------------------------------------------------------------------
@@ -1075,6 +1077,10 @@ def cache_entry(manifest: common.Manifest, scaled: bool, row: int) -> tuple[byte
     return file.getvalue(), 0, 0
 
 
+def cache_entries(manifest: common.Manifest, scaled: bool, rows: range) -> list[tuple[bytes, int, int]]:
+    return [cache_entry(manifest, scaled, row) for row in rows]
+
+
 def write_cache(manifest: common.Manifest, scaled: bool, workers: int) -> None:
     path = manifest.cache_file(scaled)
     places_file = path.with_suffix(".npy")
@@ -1082,8 +1088,10 @@ def write_cache(manifest: common.Manifest, scaled: bool, workers: int) -> None:
         if path.exists() and places_file.exists():
             return
         places = np.zeros(len(manifest), common.PLACE)
-        with Pool(workers) as pool, common.atomic(path) as file:
-            entries = pool.imap(functools.partial(cache_entry, manifest, scaled), range(len(manifest)), chunksize=64)
+        groups = common.chunks(range(len(manifest)), 64)
+        loaded = common.load(functools.partial(cache_entries, manifest, scaled), groups, workers)
+        with common.atomic(path) as file:
+            entries = itertools.chain.from_iterable(loaded)
             for row, (data, *size) in enumerate(common.progress(entries, "caching", total=len(manifest))):
                 places[row] = (file.tell(), *size)
                 file.write(data)

@@ -31,6 +31,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import open_clip
@@ -305,7 +306,7 @@ def full_name(init: str) -> str:
     """--init, with `timm/` before a timm image tower and `hf-hub:` before a whole model from the hub."""
     init = os.path.expanduser(init)  # no shell has seen a recipe
     name = init.removeprefix("hf-hub:")
-    is_file = Path(init).exists() or init.endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors"))
+    is_file = Path(init).exists() or init.endswith(common.WEIGHT_SUFFIXES)
     if is_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         return init
     # Many of open_clip's own models are kept under timm/, where timm would take their image towers alone.
@@ -596,6 +597,8 @@ class ProbeSamples(Samples):
         return torch.tensor(label if kind == "labels" else domain)
 
 
+# AdamW asks a GPU about its stream even for weights on the CPU. Make's own process would then hold that GPU.
+@mock.patch("torch.cuda.is_available", lambda: False)
 def miniature(settings: Json) -> list[float]:
     """The whole schedule in a few steps of a tiny tower: each step's loss, and how far each saved matrix moved."""
     args = parse_args(["--base", "none", "--recompute", "never"])
@@ -879,9 +882,8 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
     with common.together():
         step, entries = resume(trainer, folder / "last.pt") if (folder / "last.pt").exists() else (0, [])
     log, saved_at, has_saved = Log(entries, trainer, args), time.monotonic(), False
-    loader = common.load(
-        samples, sample_order(rows, args, step), args.workers, trainer.objective.device, outlast_sigterm=True
-    )
+    keys, gpu = sample_order(rows, args, step), trainer.objective.device.type == "cuda"
+    loader = common.load(samples.__getitem__, keys, args.workers, gpu, outlast_sigterm=True)
     bar = common.progress(None, folder.name, total=steps, initial=step, unit="step", delay=0, leave=True)
     with bar, contextlib.closing(loader):  # type: ignore[type-var]
         while step < steps:

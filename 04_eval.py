@@ -242,13 +242,14 @@ def write_board(run: Run, curve: list[Json]) -> None:
 
 def show(run: Run, result: Json, tested: list[str]) -> None:
     """Make shows only the line that starts with `scored`."""
-    headline, others = [], []
+    headline, others = list[str](), list[str]()
     for domain, scores in result["domains"].items():
         held_out, seen = (f"{100 * scores[g]['balanced_top1']:.1f}" if scores[g] else "-" for g in ("held_out", "seen"))
         text = f"{domain} {held_out} held-out, {seen} seen" + ("" if scores["withheld"] else " (not withheld)")
         (headline if domain in (run.test_domain, *tested) else others).append(text)
     caveat = f". Beware: {PRETRAINED}" if run.init else ""
-    common.say(f"scored {run.folder.name} on the test split: {'; '.join(headline) or 'no withheld domain'}{caveat}")
+    headline = headline or ["it has no image of a withheld domain"]
+    common.say(f"scored {run.folder.name} on the test split: {'; '.join(headline)}{caveat}")
     common.say(f"Balanced top-1 (%), with chance at {100 * result['chance']:.1f}. Besides:{common.listing(others)}")
 
 
@@ -272,6 +273,8 @@ def evaluate(run: Run, record: Json, device: torch.device, args: argparse.Namesp
         return list(zip(found, predict(run, checkpoints, test, device, args), strict=True))
 
     rows = np.concatenate([data.rows(domain, train=False) for domain in tracked])
+    if not len(rows):
+        raise UserError(f"{' and '.join(tracked)} have no test images to score {run.folder} on: see their split")
     for snapshots in common.chunks(unscored_snapshots(run, args, record), GROUP):
         for path, own in zip(snapshots, predictions(snapshots, rows), strict=True):
             common.write_json(path.with_suffix(".json"), curve_point(score(run, data, *own), int(path.stem)) | about)

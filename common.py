@@ -210,7 +210,8 @@ def model_config(name: str) -> Json:
         config: Json | None = open_clip.get_model_config(name)
     except (OSError, RuntimeError) as error:  # of a name on the hub, or a local-dir:
         raise UserError(
-            f"cannot read {name}'s open_clip_config.json ({error}). If it has none, it {TRANSFORMERS}"
+            f"cannot read {name}'s open_clip_config.json ({error}). If the name is right and that file is missing, "
+            f"it {TRANSFORMERS}"
         ) from error
     if config is None:
         raise UserError(
@@ -849,6 +850,10 @@ def run(main: Callable[[], None]) -> None:
                 dist.destroy_process_group()
         except (UserError, OSError) as error:
             sys.exit(f"error: {error}")
+        except RuntimeError as error:
+            if str(error).startswith("DataLoader worker"):
+                sys.exit(f"error: {error} If memory or /dev/shm ran out, lower --workers")
+            raise
         except KeyboardInterrupt:
             sys.exit("interrupted: run the same command to continue")
     except BaseException as error:
@@ -1058,13 +1063,15 @@ def lock(path: Path, wait: bool = False) -> Iterator[None]:
 
 # ---- Tables --------------------------------------------------------------------------------------------------------
 
+NO_LABEL = re.compile(r"-1(\.0+)?")  # how datasets mark an image that has no class
 Lines = Iterator[tuple[str, str]]  # where each is, for messages, and its text
 
 
 def read_lines(path: Path) -> Lines:
     with open(path, "rb") as file:
-        # If its lines end in a lone CR, as Excel for Mac may save them, the whole file comes as the first.
-        for number, line in enumerate(itertools.chain(file.readline().splitlines(keepends=True), file), 1):
+        # Excel for Mac may end each line in a lone CR. In any other file, one is part of a caption.
+        lone_cr = b"\r" in file.peek().partition(b"\n")[0].strip()
+        for number, line in enumerate(file.read().splitlines(keepends=True) if lone_cr else file, 1):
             where = f"{path}, line {number}"
             try:
                 yield where, line.decode("utf-8-sig")
@@ -1114,14 +1121,16 @@ def read_table(path: Path, columns: dict[str, Sequence[str]], needed: int) -> It
             if not line.strip():
                 continue
             try:
-                record = json.loads(line)
-                values = ["" if value is None else str(value) for value in record.values()]
+                record = json.loads(line, parse_constant=lambda _: None)  # NaN is no value either
+                values = list(record.values())
             except (ValueError, AttributeError):
                 raise UserError(f"{where}: not a JSON object") from None
             places = find_columns(record, columns, where)
             if not places.keys() >= set(required):
                 raise UserError(f"{where}: each line must have {' and '.join(required)}")
-            yield where, {column: values[place] for column, place in places.items()}
+            if any(isinstance(values[place], list | dict) for place in places.values()):
+                raise UserError(f"{where}: it has several values for one of {', '.join(places)}, where one is needed")
+            yield where, {column: "" if values[i] is None else str(values[i]) for column, i in places.items()}
         return
 
     # Lines are taken one by one, so that the rows follow on from the header.
@@ -1236,6 +1245,7 @@ def no_cuda(cause: str) -> UserError:
 def choose_device(asked: str | None) -> torch.device:
     """A job that was meant for a GPU must not spend its days on a CPU."""
     if asked == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or AdamW would take hold of a GPU, to ask about its stream
         return torch.device("cpu")
     if not torch.cuda.is_available():
         if found := nvidia_gpus():
@@ -1464,7 +1474,7 @@ class Manifest:
         except (OSError, ValueError) as error:
             raise UserError(
                 f"cannot read {describe(self.root, sample)}: {error}. "
-                "Restore it, or rerun 01_build_captions.py with --drop-unreadable"
+                "Restore it, or give 01_build_captions.py --drop-unreadable and another --work"
             ) from error
 
     @functools.cached_property
@@ -1717,14 +1727,14 @@ class EvalImages:
 
 @dataclasses.dataclass
 class FaultsAsValues(torch.utils.data.Dataset[Any]):
-    """Raised in a worker, a UserError would reach the user wrapped in a traceback."""
+    """Raised in a worker, a fault that the user can mend would reach them wrapped in a traceback."""
 
-    dataset: Any
+    function: Callable[[Any], Any]
 
     def __getitem__(self, key: Any) -> Any:
         try:
-            return self.dataset[key]
-        except UserError as error:
+            return self.function(key)
+        except (UserError, OSError) as error:
             return UserError(str(error))
 
 
@@ -1733,17 +1743,21 @@ def ignore_sigterm(worker: int) -> None:
 
 
 def load(
-    dataset: Any, keys: Iterable[Any], workers: int | None, device: torch.device, outlast_sigterm: bool = False
+    function: Callable[[Any], Any],
+    keys: Iterable[Any],
+    workers: int | None,
+    gpu: bool = False,
+    outlast_sigterm: bool = False,
 ) -> Iterator[Any]:
-    """dataset[key] for each key, in order, made ahead by worker processes.
+    """function(key) for each key, in order, made a little ahead by worker processes.
 
+    torch's loader notices a worker that is killed, for which multiprocessing's Pool would wait for ever.
     Whoever asks for workers that `outlast_sigterm` must close this iterator, or Python waits for them at exit.
     """
-    gpu = device.type == "cuda"
     if workers is None:
         workers = min(12, cores()) if gpu else 0
     loader = torch.utils.data.DataLoader(
-        FaultsAsValues(dataset),
+        FaultsAsValues(function),
         batch_size=None,
         sampler=keys,
         num_workers=workers,
@@ -1767,7 +1781,7 @@ def load_images(
     manifest: Manifest, batches: Sequence[np.ndarray], preprocess: Json, workers: int | None, device: torch.device
 ) -> Iterator[Tensor]:
     """Each batch of rows, as a tower takes it for inference."""
-    loaded = load(EvalImages(manifest, preprocess), batches, workers, device)
+    loaded = load(EvalImages(manifest, preprocess).__getitem__, batches, workers, device.type == "cuda")
     for batch in progress(loaded, manifest.name, total=len(batches)):
         yield to_device(batch, device, preprocess)
 
@@ -1778,7 +1792,7 @@ def chunks(items: Any, size: int) -> list[Any]:
 
 # ---- Runs --------------------------------------------------------------------------------------------------------
 
-
+WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 TRANSFORMERS = (
     "is in the format of transformers, and not of open_clip. Give the same model's open_clip tag, such as "
     "--model ViT-B-32-quickgelu with openai, or a repository or folder that has open_clip_config.json"
@@ -1927,7 +1941,10 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
         return model
     try:
         return create_model(name, pretrained=pretrained or None, require_pretrained=True)
-    except RuntimeError as error:
+    except (RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        for path in Path(name.removeprefix("local-dir:")).glob("*"):
+            if path.suffix in WEIGHT_SUFFIXES:
+                load_tensors(path)  # which names what is wrong with it
         raise UserError(f"cannot load {name}: {error}") from error
 
 
@@ -2001,7 +2018,7 @@ def file_hash(path: str, state: tuple[int, int]) -> str:
 
 def outside_run(args: argparse.Namespace, data: Domains) -> Run:
     if not args.pretrained and ":" not in args.model:
-        raise UserError("--model needs --pretrained FILE or TAG")
+        raise UserError("--model needs --pretrained FILE or TAG, unless it is hf-hub:ORG/NAME or local-dir:PATH")
     pretrained = os.path.abspath(args.pretrained) if Path(args.pretrained).is_file() else args.pretrained
     name = args.model if ":" in args.model else args.model.replace("/", "-")
     config: Json = {

@@ -69,7 +69,7 @@ def epoch_memory(work: Path) -> list[float]:
         common.Manifest(work, "base-big"),
         argparse.Namespace(batch_size=2048, micro_batch=2048, epochs=1, seed=0),
     )
-    batches = common.load(RowsOnly(manifest), train.sample_order(len(manifest), args, 0), 2, torch.device("cpu"))
+    batches = common.load(RowsOnly(manifest).__getitem__, train.sample_order(len(manifest), args, 0), 2)
     return [held_gb(os.getpid()) for i, _ in enumerate(batches, 1) if i % (len(manifest) // 2048 // 5) == 0]
 
 

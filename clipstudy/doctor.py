@@ -17,7 +17,7 @@ from clipstudy import estimate
 from clipstudy.variables import Variables
 
 PHOTOS = 64
-TIMED_STEPS = 12
+TIMED_STEPS = 96  # on a GPU, whose loaders have up to 24 batches ready as it starts
 
 
 def photo(rng: np.random.Generator) -> Image.Image:
@@ -51,7 +51,7 @@ def check(s: Variables, run_experiments: Callable[[Variables, Sequence[str]], No
     shared |= {"STUDY": "custom", "DOMAINS_ROOT": f"{folder}/tree", "NATURAL": "photo", "HELD_OUT": "ant", "SEEDS": "0"}
     shared |= {"SETUPS": "cg-high", "EPOCHS": "1", "WARMUP": "1", "BUILD_FLAGS": "--decode-share 0", "JOBS": "1"}
 
-    print("Each objective, with loader processes: trained, scored, analysed and reported", flush=True)
+    print("The stages, with loader processes, on noise: its scores, warnings and verdicts mean nothing", flush=True)
     tiny = {"WORK": f"{folder}/tiny", "MODEL": "RN-tiny", "BATCH": str(4 * processes), "TRAIN_FLAGS": "--workers 2"}
     run_experiments(Variables(shared | tiny | {"EVAL_FLAGS": "--workers 2"}), ["main", "objectives"])
 
@@ -66,4 +66,4 @@ def check(s: Variables, run_experiments: Callable[[Variables, Sequence[str]], No
     common.write_json(s.work / "doctor.json", measured)
     shutil.rmtree(folder)
     print(f"\nAll stages work here. {config['versions']}, {config['hardware']}, {config['args']['precision']}")
-    print(f"{s['MODEL']} trains at {rate:,.1f} samples/s for each process, loading included.")
+    print(f"{s['MODEL']} trains at {rate:,.1f} samples/s for each process, loading 500 x 375 JPEGs.")

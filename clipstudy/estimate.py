@@ -51,10 +51,13 @@ def speed(s: Variables) -> tuple[float | None, str]:
 
 
 def logged_speed(runs: Path) -> float | None:
+    """From each log's later half, as loaders begin with a head start. Their batches come in bursts, so time counts."""
     speeds = []
     for log in runs.glob("*/log.jsonl"):
         processes = common.read_json(log.with_name("config.json"))["hardware"]["processes"]
-        speeds += [json.loads(line)["samples_per_s"] / processes for line in log.read_text().splitlines()[1:]]
+        rates = [json.loads(line)["samples_per_s"] for line in log.read_text().splitlines()]
+        if len(rates) > 1:
+            speeds.append(statistics.harmonic_mean(rates[len(rates) // 2 :]) / processes)
     return statistics.median(speeds) if speeds else None
 
 

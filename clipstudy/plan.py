@@ -147,7 +147,7 @@ def mixture_flags(s: Variables, setup: str, options: Json, test: str, fold: int)
         flags["test_domain"] = [s.spelled([test])]
         if budget(s, test, fold) != "paper":
             flags["budget"] = [budget(s, test, fold)]
-    for name in options.keys() - {"added"}:
+    for name in sorted(options.keys() - {"added"}):
         flags[name] = [] if options[name] is True else [str(options[name])]
     return flags
 

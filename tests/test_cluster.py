@@ -13,6 +13,7 @@ from helpers import (
     SCRIPTS,
     STAGES,
     TRAIN,
+    domains_args,
     forked,
     on_ranks,
     picture,
@@ -102,6 +103,33 @@ def test_a_lost_process_ends_the_other_and_leaves_a_whole_checkpoint(fault, vict
     codes = on_ranks(2, stage, 3, *TRAIN, "--work", work)
     assert codes[1 - victim] == 1 and codes[victim] == (-signal.SIGKILL if fault == "killed" else 1)
     assert torch.load(work / "runs" / RUN / "last.pt")["step"] == 6
+
+
+def test_stage_01_ends_when_a_worker_is_killed(world, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(STAGES[1], "look", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    with forked(stage, 1, *domains_args(world / "tree", tmp_path)) as process:
+        process.join(120)
+        assert process.exitcode == 1
+    assert "lower --workers" in capfd.readouterr().err
+
+
+@pytest.mark.real_probe
+def test_the_probe_leaves_a_gpu_alone(usual_behaviour, monkeypatch):
+    def busy(*_):
+        raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
+
+    monkeypatch.setattr(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_stream", busy)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", busy)
+    args = train.parse_args(list(map(str, TRAIN)))
+    train.resolve_settings(args, None, torch.device("cpu"))
+    assert train.probe(vars(args)) == usual_behaviour
+
+
+def test_a_stage_that_is_meant_for_the_cpu_sees_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert common.choose_device("cpu").type == "cpu" and os.environ["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def test_a_tar_is_opened_once_and_few_stay_open(tmp_path, monkeypatch):

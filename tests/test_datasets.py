@@ -167,6 +167,7 @@ def test_missing_and_tiny_cells_are_named_before_training(tmp_path, capsys):
     [
         ("n.csv", "\ufefffolder,name\r\n028.camel,camel\r\n,\r\n"),
         ("n.csv", '028.camel; "camel"'),
+        ("n.csv", "Class names\n028.camel,camel\n"),
         ("n.csv", "folder,name\r028.camel,camel\r"),
         ("n.csv", "sep=;\n028.camel;camel"),
         ("n.txt", "028.camel\tcamel\n"),
@@ -357,6 +358,14 @@ def test_list_lines_from_another_machine(prefix, tmp_path):
     assert paths_by_split(built(tmp_path, "dog")) == list(paths.values())
 
 
+def test_lists_that_name_the_original_read_the_copy(tmp_path):
+    paths = write_lists(
+        tmp_path, "{domain}_{split}.txt", HALVES, f"{tmp_path}/old/{{domain}}/{{folder}}/{{i}}.jpg {{label}}"
+    )
+    shutil.copytree(tmp_path / "data", tmp_path / "old")
+    assert paths_by_split(built(tmp_path, "dog")) == list(paths.values())
+
+
 def test_an_empty_list_or_table_is_refused_by_name(tmp_path):
     tree(tmp_path, "photo/cat", "sketch/cat")
     table = write(tmp_path / "table.csv", "path,domain,class\n")
@@ -436,8 +445,9 @@ def test_a_table_as_people_save_it(text, tmp_path):
         (as_table().replace(",NA,", ",,"), "line 4: the path, domain or class is missing"),
         (as_table().replace("domain", "site"), "must name path and domain and class"),
         ("path,domain,class\na.jpg,photo,hot,dog\n", "4 fields where the header has 3"),
+        ("path,domain,class\na.jpg,photo,-1.0\n", "line 2: the path, domain or class is missing"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_faulty_table_is_named_with_its_cause(text, message, tmp_path):
     tree(tmp_path, "photo/café")
@@ -451,7 +461,13 @@ def test_hugging_faces_metadata_jsonl_is_read_as_a_csv_is(tmp_path):
     lines = [json.dumps({key: value or None for key, value in zip(keys, row, strict=True)}) for row in RECORDS]
     table = write(tmp_path / "data/metadata.jsonl", "\n".join(lines) + "\n\n")
     assert built(tmp_path, "NA", "--table", table).info["digest"] == digest
-    for line, cause in (("[1]", "not a JSON object"), ('{"file_name": "a"}', "each line must have path and domain")):
+    faults = {
+        "[1]": "not a JSON object",
+        '{"file_name": "a"}': "each line must have path and domain",
+        json.dumps(json.loads(lines[1]) | {"label": float("nan")}): "the path, domain or class is missing",
+        json.dumps(json.loads(lines[1]) | {"label": ["NA", "café"]}): "it has several values",
+    }
+    for line, cause in faults.items():
         write(table, f"{lines[0]}\n{line}")
         assert f"line 2: {cause}" in refused(1, *command(tmp_path, "NA", "--table", table))
 
@@ -539,6 +555,8 @@ def test_parquets_own_splits_and_label_order_are_kept(world, tmp_path):
     ("fault", "cause"),
     [
         ({"label": -1}, "its label is -1"),
+        ({"label": -1.0}, "its label is -1"),
+        ({"label": float("nan")}, "its label is nan"),
         ({"label": None}, "its (label is None|class is null)"),
         ({"image": None}, "its image is null"),
         ({"image": {"bytes": None, "path": "a.jpg"}}, "its image is null, or is not in the file"),
@@ -547,6 +565,8 @@ def test_parquets_own_splits_and_label_order_are_kept(world, tmp_path):
 )
 def test_a_parquet_row_that_lacks_something_is_named_with_its_cause(fault, cause, names, tmp_path):
     row = {"image": {"bytes": IMAGE, "path": "a.jpg"}, "domain": "photo", "label": 0}
+    if names and isinstance(fault.get("label"), float):  # the hub gives names only to whole numbers
+        names = None
     about = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
     table = pyarrow.Table.from_pylist([row, row | fault]).replace_schema_metadata(about)
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")

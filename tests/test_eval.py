@@ -1,10 +1,11 @@
+import json
 import os
 
 import numpy as np
 import open_clip
 import pytest
 import torch
-from helpers import STAGES, TRAIN, domains_args, forked, picture, read, refused, stage, table, weights, write
+from helpers import MIXTURE, STAGES, TRAIN, domains_args, forked, picture, read, refused, stage, table, weights, write
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn import metrics
@@ -161,6 +162,24 @@ def test_outside_checkpoints_load(form, work, run):
     ours, theirs = (np.load(folder / "predictions.npz")["top5"] for folder in (run, work / "o"))
     assert (ours == theirs).all()
     assert not any(scores["withheld"] for scores in read(work / "o" / "eval.json")["domains"].values())
+
+
+@pytest.mark.parametrize("name", ["open_clip_model.safetensors", "open_clip_pytorch_model.bin"])
+def test_a_clone_without_git_lfs_is_named(name, work):
+    write(work / "hub/open_clip_config.json", json.dumps({"model_cfg": common.MODEL_CONFIGS["RN-tiny"]}))
+    write(work / "hub" / name, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    for number, flags in ((4, ["--model"]), (3, [*TRAIN, "--init"])):
+        assert f"{name} is a Git LFS pointer" in refused(number, *flags, f"local-dir:{work}/hub", "--work", work)
+
+
+def test_domains_without_test_images_are_named(world, tmp_path):
+    paths = [path.relative_to(world / "tree") for path in world.glob("tree/*/*/*")]
+    lines = [f"{p},{p.parts[0]},{p.parts[1]},{'test' if p.parts[0] == 'cartoon' else 'train'}\n" for p in paths]
+    table = write(tmp_path / "t.csv", "path,domain,class,split\n" + "".join(lines))
+    stage(1, *domains_args(world / "tree", tmp_path), "--table", table)
+    stage(2, *MIXTURE, "--work", tmp_path)
+    stage(3, *TRAIN, "--base", "none", "--epochs", 1, "--work", tmp_path, "--out", tmp_path / "r")
+    assert "photo and sketch have no test images" in refused(4, tmp_path / "r", "--work", tmp_path)
 
 
 def test_outside_checkpoints_load_strictly_and_run_no_code(work, run):

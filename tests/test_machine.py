@@ -12,7 +12,7 @@ from helpers import ROOT, assert_identical, read, stage, weights, write
 
 import common
 import results
-from clipstudy import machine, plan
+from clipstudy import estimate, machine, plan
 from clipstudy.variables import Variables
 
 MAKE = ["make", "-s", "-f", ROOT / "Makefile"]
@@ -62,6 +62,13 @@ def test_the_doctor_runs_the_stages_and_its_rate_reaches_the_plan(make):
     assert not outcome.failure and set(outcome.stages) == {1, 2, 3, 4, 5, 6} and outcome.stages.count(3) == 5
     assert f"{read(Path('work/doctor.json'))['samples_per_s']:,.0f} samples/s" in make("plan", "WORK=work").output
     assert "no NVIDIA GPU is visible" in make("doctor", "WORK=work", "DEVICE=cuda").output
+
+
+def test_a_logged_rate_is_samples_over_time_once_the_loaders_head_start_is_spent(tmp_path):
+    common.write_json(tmp_path / "run/config.json", {"hardware": {"processes": 2}})
+    seconds = [9] + [0.1] * 23 + [0.1, 0.1, 0.1, 3.7] * 18  # a step of 100 samples takes one on average
+    write(tmp_path / "run/log.jsonl", "".join(f'{{"samples_per_s": {100 / own}}}\n' for own in seconds))
+    assert estimate.logged_speed(tmp_path) == pytest.approx(50)
 
 
 def machine_for(variables, monkeypatch):

@@ -320,7 +320,7 @@ def test_an_edit_of_the_stage_itself_rebuilds(small, tmp_path, monkeypatch, open
 # ---- Base sets
 
 
-@pytest.mark.parametrize("form", ["tsv", "csv", "tar", "files"])
+@pytest.mark.parametrize("form", ["tsv", "csv", "mac.csv", "tar", "files"])
 def test_captions_arrive_intact(form, tmp_path, capsys):
     members = {f"{i:03}.jpg": picture(i) for i in range(len(CAPTIONS))}
     members |= {f"{i:03}.txt": caption.encode() for i, caption in enumerate(CAPTIONS)} | {"000.json": b"{}"}
@@ -332,10 +332,12 @@ def test_captions_arrive_intact(form, tmp_path, capsys):
     else:
         for name, data in members.items():
             write(source / "00000" / name, data)
-    if form in ("tsv", "csv"):
+    if form.endswith("sv"):
         text = io.StringIO()
         rows = [("filepath", "title"), *((f"00000/{i:03}.jpg", caption) for i, caption in enumerate(CAPTIONS))]
         csv.writer(text, delimiter="\t" if form == "tsv" else ",").writerows(rows)
+        if form == "mac.csv":
+            text = io.StringIO(text.getvalue().replace("\r\n", "\r"), newline="")
         source = write(source / f"train.{form}", text.getvalue())
     assert [row["caption"] for row in base(source, tmp_path)] == CAPTIONS
     assert "1 empty captions" in capsys.readouterr().out
@@ -349,7 +351,7 @@ def test_captions_arrive_intact(form, tmp_path, capsys):
         'filepath\ttitle\nim/a b.jpg\t"one\nim/c.JPG\ttwo"\n',
         '\ufeffFilePath\t Title \r\n\r\n./im/a b.jpg\t"one\r\n\t\r\nim/c.JPG\ttwo"',
         'id,title,filepath,\n1,"""one",im/a b.jpg,\n2,two",ROOT/im/c.JPG,\n',
-        'sep=;\r\nfilepath;title\r\nim/a b.jpg;"one\r\nim/c.JPG;two"\r\n',
+        'sep=;\r\nfilepath;title\r\nim\\a b.jpg;"one\r\nim/c.JPG;two"\r\n',
         'My "images", 2024\t\n\t\n\tfilepath\ttitle\n0\tim/a b.jpg\t"one\n\tfilepath\ttitle\n1\tim/c.JPG\ttwo"\n',
     ],
 )
