@@ -905,7 +905,7 @@ def check_image(root: Path, row: Json) -> Check:
 def check_chunk(root: Path, saved: Path, numbered: tuple[int, list[Json]]) -> list[tuple[Json, Check]]:
     """Each full chunk is saved under a name that changes with its files, so a job that was stopped goes on."""
     _, rows = numbered
-    states = [file_state(root / row["path"]) for row in rows]
+    states = {path: file_state(root / path) for path in {row["path"] for row in rows}}  # a tar has many rows
     path = saved / f"checks-{common.digest([numbered, states])}.json"
     if path.exists():
         checks = [Check(*fields) for fields in common.read_json(path)["checks"]]

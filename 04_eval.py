@@ -256,8 +256,10 @@ def show(run: Run, result: Json, tested: list[str]) -> None:
 # ---- The command -------------------------------------------------------------------------------------------------
 
 
-def evaluate(run: Run, record: Json, device: torch.device, args: argparse.Namespace) -> None:
-    data, about = Domains(args.work, args.data_root, run.fold), {"precision": args.precision, "made_from": record}
+def evaluate(
+    run: Run, record: Json, data: Domains, imagenet: Manifest | None, device: torch.device, args: argparse.Namespace
+) -> None:
+    about = {"precision": args.precision, "made_from": record}
     tracked = [d for d in data.domains if run.test_domain in (None, d) or d == data.natural]
     tested = [domain for domain in tracked if run.config["withheld"][domain]]
 
@@ -265,9 +267,8 @@ def evaluate(run: Run, record: Json, device: torch.device, args: argparse.Namesp
         """Each checkpoint's, for these rows of the dataset and for ImageNet."""
         parts = [(i, rows[data.domain[rows] == i]) for i in range(len(data.domains))]
         found = predict(run, checkpoints, TestSet(data, data.classes, parts, data.held_out), device, args)
-        if not record["imagenet"]:
+        if not (imagenet and record["imagenet"]):
             return [(own, None) for own in found]
-        imagenet = Manifest(args.work, "imagenet-val", args.data_root)
         parts = [(data.domains.index(data.natural), np.arange(len(imagenet)))]
         test = TestSet(imagenet, common.imagenet_classes(), parts)
         return list(zip(found, predict(run, checkpoints, test, device, args), strict=True))
@@ -309,16 +310,17 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     device = common.launch(distributed=False, asked=args.device)
-    data = Domains(args.work, args.data_root)
-    data.require_unchanged()
-    if args.imagenet:
-        Manifest(args.work, "imagenet-val", args.data_root).require_unchanged()
+    in_fold = functools.cache(lambda fold: Domains(args.work, args.data_root, fold))
+    data = in_fold(0)
+    imagenet = Manifest(args.work, "imagenet-val", args.data_root) if args.imagenet else None
+    for manifest in filter(None, (data, imagenet)):
+        manifest.require_unchanged()
     # A record has the precision that was asked for, so that scores stay current on another machine.
     records = [(run, made_from(run, args)) for run in common.open_runs(args.runs, args, data)]
     args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
     for run, record in records:
         with common.lock(run.folder / ".eval.lock"):
-            evaluate(run, record, device, args)
+            evaluate(run, record, in_fold(run.fold), imagenet, device, args)
 
 
 if __name__ == "__main__":

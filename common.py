@@ -1074,9 +1074,10 @@ def read_lines(path: Path) -> Lines:
         for number, line in enumerate(file.read().splitlines(keepends=True) if lone_cr else file, 1):
             where = f"{path}, line {number}"
             try:
-                yield where, line.decode("utf-8-sig")
+                text = line.decode().removeprefix("\ufeff")  # ten times as fast as the codec utf-8-sig
             except UnicodeDecodeError:
                 raise UserError(f"{where}: not UTF-8; save it as UTF-8") from None
+            yield where, text
 
 
 def find_columns(header: Iterable[str], columns: dict[str, Sequence[str]], where: str) -> dict[str, int]:

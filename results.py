@@ -619,7 +619,7 @@ class Study:
         if not reason and verdict(estimate) == "undecided":
             reason = what_would_decide(estimate, replicates, tail)
         if not reason and measure != CKA:  # which does not rest on predictions
-            reason = collapse(self, sides, design, measured)
+            reason = collapse(self, sides, design, verdict(estimate), measured)
         return Score(estimate, replicates.tolist(), design, "undecided" if reason else verdict(estimate), reason)
 
     def difference_between(self, a: str, b: str, domains: Sequence[str] = (), measure: str = HELD_OUT) -> Score:
@@ -678,15 +678,17 @@ def collapsed_onto(study: Study, run: Result, domain: str) -> set[int]:
     return labels
 
 
-def collapse(study: Study, sides: Sequence[Side], design: Design, measured: Callable[[Cells], Any]) -> str:
+def collapse(
+    study: Study, sides: Sequence[Side], design: Design, outcome: str, measured: Callable[[Cells], Any]
+) -> str:
     """A run that calls everything one class scores 100 % on it, having recognised nothing.
 
-    So the verdict must also hold without such cells. `measured` gives the evidence without some, and its details.
+    So the `outcome` must also hold without such cells. `measured` gives the evidence without some, and its details.
     """
     cells = set()
     for side, key in itertools.product(sides, design):
         cells |= {(key.domain, key.fold, label) for label in collapsed_onto(study, side[key], key.domain)}
-    if not cells or verdict(measured(cells)[0]) == verdict(measured(())[0]):
+    if not cells or verdict(measured(cells)[0]) == outcome:
         return ""
     names = listed((f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)), 3)
     return f"runs collapsed onto one class ({names}), and it does not hold without those images"
@@ -884,7 +886,7 @@ def sharing_finding(study: Study) -> Finding:
         reason = f"it needs {FEWEST_MIXTURES} mixtures that hold the test domain, and there are {len(sides)}"
     if not reason and verdict(correlation) == "undecided":
         reason = "chance alone often gives as much: it would need more mixtures"
-    reason = reason or collapse(study, sides, design, measured)
+    reason = reason or collapse(study, sides, design, verdict(correlation), measured)
     outcome = "undecided" if reason else verdict(correlation)
     return Finding(SHARING, outcome, reason, correlation=correlation, points=points, design=design)
 
