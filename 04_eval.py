@@ -250,7 +250,8 @@ def show(run: Run, result: Json, tested: list[str]) -> None:
     caveat = f". Beware: {PRETRAINED}" if run.init else ""
     headline = headline or ["it has no image of a withheld domain"]
     common.say(f"scored {run.folder.name} on the test split: {'; '.join(headline)}{caveat}")
-    common.say(f"Balanced top-1 (%), with chance at {100 * result['chance']:.1f}. Besides:{common.listing(others)}")
+    besides = common.listing(others, limit=len(others))
+    common.say(f"Balanced top-1 (%), with chance at {100 * result['chance']:.1f}. Besides:{besides}")
 
 
 # ---- The command -------------------------------------------------------------------------------------------------

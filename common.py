@@ -1435,8 +1435,9 @@ class Manifest:
                 if tails and folder is built:
                     warn(f"{self.name} is not under {self.data_root}; reading it from {built}")
                 return folder.absolute()
+        where = f"{built} or under {self.data_root}" if self.data_root else built
         raise UserError(
-            f"{self.name}'s first file, {first}, is not in {built} or under --data-root, or has changed. "
+            f"{self.name}'s first file, {first}, is not in {where}, or has changed. "
             "If the dataset moved, pass --data-root; if it changed, rerun 01_build_captions.py"
         )
 
@@ -1485,16 +1486,19 @@ class Manifest:
     def is_as_checked(self, row: int, image: Image.Image) -> bool:
         return bool(pixel_hash(image) == self.fingerprints["exact"][row].tobytes())
 
-    def suspect_rows(self) -> Sequence[int]:
+    def suspect_rows(self) -> list[int]:
         """A row of each file that may have changed since stage 01, the likeliest first."""
         recorded = self.folder / "files.npy"
-        if not recorded.exists():  # only the pixels can tell
-            return range(len(self))
+        if recorded.exists():
+            files = evenly(mapped(recorded), FILES_COMPARED).tolist()
+        else:  # a manifest without that record: only the pixels can tell
+            files = [(row, None, None) for row in evenly(range(len(self)), FILES_COMPARED)]
         suspects = []
-        for row, size, modified in evenly(mapped(recorded), FILES_COMPARED).tolist():
+        for row, size, modified in files:
             size_now, modified_now = file_state(os.path.join(self.root, self[row]["path"]))
             if (size_now, modified_now) != (size, modified):
-                suspects.append((size_now == size, -modified_now, row))
+                same_size = size_now > 0 and size in (None, size_now)
+                suspects.append((same_size, -modified_now, row))
         return [row for _, _, row in sorted(suspects)]
 
     def checked_image(self, row: int) -> Image.Image:

@@ -143,6 +143,17 @@ def test_changed_images_are_noticed_and_copied_ones_are_not(world, tmp_path):
     assert "sketch/moon/7.jpg" in refused(4, RUN, "--work", work)
 
 
+@pytest.mark.parametrize("change", [lambda path: write(path, picture(1)), os.remove], ids=["overwritten", "removed"])
+def test_a_manifest_without_its_files_record_checks_the_likeliest_images_first(change, world, tmp_path, monkeypatch):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree")
+    stage(1, *domains_args(tree, tmp_path))
+    (tmp_path / "manifests/domains/files.npy").unlink()
+    monkeypatch.setattr(common, "IMAGES_COMPARED", 2)
+    change(tree / "sketch/moon/7.jpg")
+    with pytest.raises(common.UserError, match="sketch/moon/7.jpg"):
+        common.Domains(tmp_path).require_unchanged()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
