@@ -38,7 +38,18 @@ from timm.data import ImageNetInfo
 from torchvision.datasets import CIFAR100
 
 import common
-from common import Json, UserError
+from clipstudy import (
+    cli,
+    files,
+    hardware,
+    imaging,
+    loading,
+    manifests,
+    tables,
+)
+from clipstudy.cli import UserError
+from clipstudy.files import Json
+from clipstudy.sequences import chunks
 
 # ---- Downloads ---------------------------------------------------------------------------------------------------
 
@@ -91,7 +102,7 @@ def download(url: str, folder: Path, mirror: str | None, checksum: str = "") -> 
             with urllib.request.urlopen(request, timeout=60) as response:
                 if response.status != 206:  # the server starts from the beginning
                     file.truncate(0)
-                with common.progress(None, target.name, total=response.length, unit="B", unit_scale=True) as bar:
+                with cli.progress(None, target.name, total=response.length, unit="B", unit_scale=True) as bar:
                     while block := response.read(1 << 20):
                         bar.update(file.write(block))
                 if response.length:  # what is still to come
@@ -115,7 +126,7 @@ def scratch_beside(target: Path) -> Iterator[Path]:
     if target.exists() and any(target.iterdir()):
         raise UserError(f"{target} is not empty, and nothing is overwritten: choose another --out")
     scratch = target.with_name(f".{target.name}.writing")
-    with common.lock(target.with_name(f".{target.name}.lock")):
+    with files.lock(target.with_name(f".{target.name}.lock")):
         shutil.rmtree(scratch, ignore_errors=True)  # what a kill left
         try:
             scratch.mkdir()
@@ -125,7 +136,7 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
 
 def unpack(archive: Path, target: Path) -> None:
-    common.say(f"unpacking {archive}")
+    cli.say(f"unpacking {archive}")
     with scratch_beside(target) as scratch:
         try:
             with zipfile.ZipFile(archive) as zipped:
@@ -138,7 +149,7 @@ def unpack(archive: Path, target: Path) -> None:
 
 def fetch(dataset: str, out: Path, mirror: str | None) -> None:
     folder = out / dataset
-    with common.lock(folder / ".lock"):
+    with files.lock(folder / ".lock"):
         for url, checksum in DOWNLOADS[dataset].items():
             # A zip holds a folder of its own name, or else ImageNet-Captions' one file.
             target = folder / Path(url).name.replace("captions.zip", "captions.json").removesuffix(".zip")
@@ -190,7 +201,7 @@ def doodles(path: Path) -> Iterator[Image.Image]:
 def icon(icon_set: Json, name: str) -> Image.Image:
     own = {"left": 0, "top": 0, "width": 16, "height": 16} | icon_set | icon_set["icons"][name]
     svg = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="{left} {top} {width} {height}">{body}</svg>'.format(**own)
-    return on_a_page(common.decode_image(resvg_py.svg_to_bytes(svg_string=svg, height=192)))
+    return on_a_page(imaging.decode_image(resvg_py.svg_to_bytes(svg_string=svg, height=192)))
 
 
 def build_styles(out: Path, mirror: str | None) -> None:
@@ -203,7 +214,7 @@ def build_styles(out: Path, mirror: str | None) -> None:
     with scratch_beside(out) as scratch, open(Path(__file__).with_name("styles.tsv")) as table:
         download(CIFAR100.url, sources, mirror, f"md5:{CIFAR100.tgz_md5}")
         cifar = CIFAR100(sources, download=True)  # which now only unpacks it
-        for row in common.progress(list(csv.DictReader(table, delimiter="\t")), "styles", unit=" classes"):
+        for row in cli.progress(list(csv.DictReader(table, delimiter="\t")), "styles", unit=" classes"):
             drawings = download(f"{DOODLES}{urllib.parse.quote(row['doodle'])}.ndjson.gz", sources, mirror)
             cells = {"photo": cifar_photos(cifar, row["photo"]), "doodle": list(doodles(drawings))}
             for domain in ("clipart", "icon"):
@@ -218,7 +229,7 @@ def build_styles(out: Path, mirror: str | None) -> None:
         notice = STYLES_NOTICE
         if pixels.hexdigest()[:16] != STYLES_DIGEST:
             notice += " These pixels differ from the recorded ones, as another Pillow or resvg-py can make them."
-            common.warn(f"{out} has the digest {pixels.hexdigest()[:16]}, and not the recorded {STYLES_DIGEST}")
+            cli.warn(f"{out} has the digest {pixels.hexdigest()[:16]}, and not the recorded {STYLES_DIGEST}")
         (scratch / "NOTICE.txt").write_text(notice)
         scratch.rename(out)
 
@@ -232,7 +243,7 @@ def small_copies(root: Path, out: Path, paths: list[str]) -> None:
     """The central squares, under the same names."""
     for path in paths:
         try:
-            image = common.decode_image((root / path).read_bytes())
+            image = imaging.decode_image((root / path).read_bytes())
         except (OSError, ValueError) as error:
             raise UserError(f"cannot read {root / path}: {error}. Delete its domain's folder, and rerun") from None
         (out / path).parent.mkdir(parents=True, exist_ok=True)
@@ -246,9 +257,9 @@ def scale_down(root: Path, out: Path) -> None:
             shutil.copy(source, scratch)
             if source.name.endswith(("_train.txt", "_test.txt")):
                 paths += re.findall(r"(.+) \d+", source.read_text())
-        groups = common.chunks(paths, 256)
-        done = common.load(functools.partial(small_copies, root, scratch), groups, common.cores())
-        list(common.progress(done, "scaling down", total=len(groups)))
+        groups = chunks(paths, 256)
+        done = loading.load(functools.partial(small_copies, root, scratch), groups, hardware.cores())
+        list(cli.progress(done, "scaling down", total=len(groups)))
         scratch.rename(out)
 
 
@@ -265,7 +276,7 @@ DROP = "Leave out such rows, or such files with --source"
 
 
 def has_no_class(label: object) -> bool:
-    return bool(common.NO_LABEL.fullmatch(str(label))) or (isinstance(label, float) and math.isnan(label))
+    return bool(tables.NO_LABEL.fullmatch(str(label))) or (isinstance(label, float) and math.isnan(label))
 
 
 def parquet_records(path: Path) -> Iterator[Json]:
@@ -275,7 +286,7 @@ def parquet_records(path: Path) -> Iterator[Json]:
     try:
         file = pyarrow.parquet.ParquetFile(path)
         schema = file.schema_arrow
-        places = common.find_columns(schema.names, PARQUET_COLUMNS, str(path))
+        places = tables.find_columns(schema.names, PARQUET_COLUMNS, str(path))
         columns = {role: schema.names[place] for role, place in places.items()}
         if "image" not in columns or not ("caption" in columns or {"domain", "class"} <= columns.keys()):
             raise UserError(
@@ -305,7 +316,7 @@ def parquet_records(path: Path) -> Iterator[Json]:
 
 def split_of(text: object) -> str | None:
     """train, val or test, by the last such word."""
-    splits = [common.SPLITS[word] for word in re.findall("[a-z]+", str(text).lower()) if word in common.SPLITS]
+    splits = [manifests.SPLITS[word] for word in re.findall("[a-z]+", str(text).lower()) if word in manifests.SPLITS]
     return splits[-1] if splits else None
 
 
@@ -327,7 +338,7 @@ def add_member(tar: tarfile.TarFile, name: str, data: bytes) -> None:
 def unpack_pairs(files: dict[Path, str], out: Path) -> None:
     """Image-text pairs, as a tar for each file. Its name is kept, so that stage 01 knows the validation shards."""
     left_out = 0
-    for path, name in common.progress(files.items(), "unpacking", unit=" files"):
+    for path, name in cli.progress(files.items(), "unpacking", unit=" files"):
         with tarfile.open(out / f"{name}.tar", "w") as tar:
             for i, record in enumerate(parquet_records(path)):
                 # img2dataset keeps a row for a dead link.
@@ -336,7 +347,7 @@ def unpack_pairs(files: dict[Path, str], out: Path) -> None:
                     add_member(tar, f"{i:09}.txt", str(record["caption"] or "").encode())
                 else:
                     left_out += 1
-    common.say(f"left out {left_out:,} rows that hold no image's bytes, or are for validation or test")
+    cli.say(f"left out {left_out:,} rows that hold no image's bytes, or are for validation or test")
 
 
 def as_folder(name: object) -> str:
@@ -348,7 +359,7 @@ def unpack_domains(files: dict[Path, str], out: Path) -> None:
     """As <domain>/<class>/<image>, with lists like DomainNet's if there is more than one split."""
     images: list[tuple[str, str | None, str, str]] = []
     order = {}
-    for path, file_name in common.progress(files.items(), "unpacking", unit=" files"):
+    for path, file_name in cli.progress(files.items(), "unpacking", unit=" files"):
         for record in parquet_records(path):
             for role in ("image", "domain", "class"):
                 if record[role] in (None, "") or (role == "image" and not isinstance(record[role], bytes)):
@@ -380,7 +391,7 @@ def unpack_domains(files: dict[Path, str], out: Path) -> None:
 
 
 def unpack_parquet(source: Path, out: Path) -> None:
-    common.require_package("pyarrow")
+    cli.require_package("pyarrow")
     files = {source: source.stem}  # each with a name that tells it from the others
     if not source.is_file():
         paths = sorted(source.rglob("[!.]*.parquet"))
@@ -535,14 +546,14 @@ def conceptual_files(rng: np.random.Generator) -> Files:
 
 def draw_demo(out: Path) -> None:
     with scratch_beside(out) as scratch:
-        for seed, files in enumerate((domainnet_files, imagenet_files, conceptual_files)):
-            for name, data in common.progress(files(np.random.default_rng(seed)), "drawing", unit=" files"):
+        for seed, dataset_files in enumerate((domainnet_files, imagenet_files, conceptual_files)):
+            for name, data in cli.progress(dataset_files(np.random.default_rng(seed)), "drawing", unit=" files"):
                 write_file(scratch / name, data)
         scratch.rename(out)
 
 
 def parse_args() -> argparse.Namespace:
-    parser = common.new_parser(__doc__)
+    parser = cli.new_parser(__doc__)
     parser.add_argument("datasets", nargs="+", choices=[*DOWNLOADS, "styles", "domainnet64", "parquet", "demo"])
     parser.add_argument(
         "--out", type=Path, required=True, help="it gets a folder for each dataset, or parquet's contents"
@@ -571,7 +582,7 @@ def main() -> None:
         elif dataset == "domainnet64" and not (out / dataset).exists():
             fetch("domainnet", out, args.mirror)
             scale_down(out / "domainnet", out / dataset)
-        common.say(f"{dataset} is complete, in {args.out}")
+        cli.say(f"{dataset} is complete, in {args.out}")
 
 
 if __name__ == "__main__":

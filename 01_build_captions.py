@@ -40,7 +40,20 @@ from scipy.fft import dctn
 from timm.data import ImageNetInfo
 
 import common
-from common import SPLITS, Json, UserError, file_state, listing
+from clipstudy import (
+    cli,
+    files,
+    hardware,
+    imaging,
+    loading,
+    manifests,
+    naming,
+    tables,
+)
+from clipstudy.cli import COUNT, UserError, listing
+from clipstudy.files import Json, file_state
+from clipstudy.manifests import SPLITS, Manifest
+from clipstudy.sequences import chunks, evenly
 
 TEMPLATES = (
     "{article}{term} of a {name}",
@@ -92,7 +105,7 @@ CACHE_SIDE = 256
 INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("label", "<i4"), ("domain", "<i2"), ("train", "?")])
 MANIFEST_FILES = {"rows.jsonl", "index.npy", "fingerprints.bin", "files.npy", "notes.json", "dropped.json"}
 
-name_key = functools.cache(common.name_key)  # it is asked of every image's folders
+name_key = functools.cache(naming.name_key)  # it is asked of every image's folders
 
 
 class Source(NamedTuple):
@@ -236,7 +249,7 @@ def items_in_lists(root: Path, layout: str, paths: list[str], lists: dict[str, s
     items, faults, find = [], [], file_finder(root, paths, outside_too=False)
     pattern = compile_layout(layout)
     for name, split in lists.items():
-        lines = [(where, line) for where, line in common.read_lines(root / name) if line.strip()]
+        lines = [(where, line) for where, line in tables.read_lines(root / name) if line.strip()]
         if not lines:
             faults.append(f"{name} is empty")
         for where, line in lines:
@@ -258,10 +271,10 @@ def items_in_lists(root: Path, layout: str, paths: list[str], lists: dict[str, s
 
 def items_in_table(args: argparse.Namespace, paths: list[str]) -> list[Item]:
     items, faults, find = [], [], file_finder(args.root, paths, outside_too=True)
-    for where, record in common.read_table(args.table, TABLE_COLUMNS, 3):
+    for where, record in tables.read_table(args.table, TABLE_COLUMNS, 3):
         path, domain, label = record["path"].strip(), record["domain"].strip(), record["class"].strip()
         split = SPLITS.get(record.get("split", "").strip().lower())
-        if not (path and domain and label) or common.NO_LABEL.fullmatch(label):
+        if not (path and domain and label) or tables.NO_LABEL.fullmatch(label):
             faults.append(f"{where}: the path, domain or class is missing; found {path!r}, {domain!r} and {label!r}")
         elif "split" in record and not split:
             faults.append(f"{where}: the split is train, val or test, not {record['split']!r}")
@@ -338,7 +351,7 @@ def find_items(args: argparse.Namespace, notes: list[str]) -> list[Item]:
         return any(name_key(folder) in classes for folder in path.split("/")[1:-1])
 
     if lists:
-        common.say(f"the split is from {some(list(lists))}")
+        cli.say(f"the split is from {some(list(lists))}")
         listed = {name_key(item.domain) for item in items}
         unlisted = {item.domain for item in in_folders if name_key(item.domain) not in listed and has_class(item.path)}
         if unlisted and not args.unlisted:
@@ -358,7 +371,7 @@ def find_items(args: argparse.Namespace, notes: list[str]) -> list[Item]:
             f"the layout {layout} does not fit {some(missed)}. '{{domain}}/**/{{class}}' takes each image's own "
             "folder as its class: pass a --layout (LAYOUT= with Make) that fits"
         )
-    common.say(f"{root} has no split lists: what its folders do not split is split 70/30, by a hash of the names")
+    cli.say(f"{root} has no split lists: what its folders do not split is split 70/30, by a hash of the names")
     if ignored:
         notes.append(f"ignored {len(ignored):,} files that are not images in {layout}/: {some(ignored)}")
     return shuffle_and_split(without_spares(items, notes))
@@ -434,7 +447,7 @@ def read_class_names(path: Path) -> dict[str, str]:
             raise UserError(f"{path} must map each class, as the dataset spells it, to its name")
         return names
     lines = {
-        where: line.strip() for where, line in common.read_lines(path) if line.strip(" \t,;\r\n") not in ("", "sep=")
+        where: line.strip() for where, line in tables.read_lines(path) if line.strip(" \t,;\r\n") not in ("", "sep=")
     }
     if not lines:
         raise UserError(f"{path} is empty")
@@ -460,7 +473,7 @@ def read_class_names(path: Path) -> dict[str, str]:
 def class_namer(given: dict[str, str]) -> Callable[[str], str]:
     """From a class as the dataset spells it, to its name."""
     by_key = {name_key(label): name for label, name in given.items()}
-    imagenet = dict(zip(imagenet_labels(), common.imagenet_classes(), strict=True))
+    imagenet = dict(zip(imagenet_labels(), manifests.imagenet_classes(), strict=True))
 
     def name_of(label: str) -> str:
         name = given.get(label) or by_key.get(name_key(label)) or imagenet.get(label, label)
@@ -513,7 +526,7 @@ def name_domains(items: list[Item], notes: list[str]) -> dict[str, str]:
     first: dict[str, str] = {}
     names = {}
     for spelling in sorted({item.domain for item in items}):
-        names[spelling] = first.setdefault(common.domain_key(spelling), spelling)
+        names[spelling] = first.setdefault(naming.domain_key(spelling), spelling)
         if names[spelling] != spelling:
             notes.append(f"{names[spelling]!a} and {spelling!a} are taken as one domain")
     return names
@@ -530,7 +543,7 @@ def domain_terms(domains: list[str], given: list[str]) -> dict[str, tuple[str, .
         words = tuple(word.strip() for word in text.split(",") if word.strip())
         if not words:
             raise UserError(f"--terms takes DOMAIN=WORD,WORD, not {entry!r}")
-        terms[common.resolve(domain, domains, "domain")] = words
+        terms[naming.resolve(domain, domains, "domain")] = words
     return terms
 
 
@@ -567,12 +580,12 @@ def read_domains(args: argparse.Namespace) -> Source:
             f"{args.root} lacks DomainNet's lists (real_train.txt ...), which define its test set: put them there, as "
             "00_get_data.py does. To split the folders 70/30 instead, name the classes with --held-out"
         )
-    natural = common.resolve(args.natural or common.NATURAL, domains, "domain")
+    natural = naming.resolve(args.natural or common.NATURAL, domains, "domain")
     # A class may be asked for by its name, or as the dataset spells it.
     by_key = {name_key(label): name for label, name in class_of.items()} | {name_key(name): name for name in classes}
     asked = args.held_out.strip(", ").split(",") if args.held_out else common.HELD_OUT
     chosen = {
-        class_of.get(name.strip()) or by_key.get(name_key(name)) or common.resolve(name, classes, "class")
+        class_of.get(name.strip()) or by_key.get(name_key(name)) or naming.resolve(name, classes, "class")
         for name in asked
     }
     if len(chosen) == len(classes):
@@ -609,9 +622,9 @@ def describe_domains(data: common.Domains) -> list[str]:
     """Show what was understood. Returns notes on the cells that are too small to mean what the study takes them to."""
     small, lacking = [], []
     for i, (domain, cells) in enumerate(zip(data.domains, data.counts, strict=True)):
-        captions = [data[row]["caption"] for row in common.evenly(np.flatnonzero(data.domain == i), 3)]
+        captions = [data[row]["caption"] for row in evenly(np.flatnonzero(data.domain == i), 3)]
         test, train = cells.sum(0)
-        common.say(f"{domain}: {train:,} training and {test:,} test images, captioned as {captions}")
+        cli.say(f"{domain}: {train:,} training and {test:,} test images, captioned as {captions}")
         for name, held_out, (test, train) in zip(data.classes, data.held_out, cells, strict=True):
             if held_out and (not train or (test < FEW_TEST_IMAGES and domain != data.natural)):
                 small.append(f"{name} in {domain} ({train} training, {test} test)")
@@ -688,7 +701,7 @@ def read_imagenet_val(args: argparse.Namespace) -> Source:
             "Sort them all, or pass LOC_val_solution.csv as --solution"
         )
     rows = []
-    for where, record in common.read_table(args.solution, {"ImageId": ["imageid"], "boxes": ["predictionstring"]}, 2):
+    for where, record in tables.read_table(args.solution, {"ImageId": ["imageid"], "boxes": ["predictionstring"]}, 2):
         name, wnid = record["ImageId"].strip(), record["boxes"].strip().partition(" ")[0]
         rows.append({"path": files.pop(name, f"{name}.JPEG"), "label": imagenet_label(wnid, where)})
     if files:
@@ -698,7 +711,7 @@ def read_imagenet_val(args: argparse.Namespace) -> Source:
 
 def read_imagenet_sketch(args: argparse.Namespace) -> Source:
     """Captions are drawn for every image, but only classes that the dataset lacks are kept."""
-    mapping, names, rng = read_mapping(args.mapping), common.imagenet_classes(), random.Random(CAPTION_SEED)
+    mapping, names, rng = read_mapping(args.mapping), manifests.imagenet_classes(), random.Random(CAPTION_SEED)
     rows = wnid_rows(args.source)
     for row in rows:
         row["caption"] = rng.choice(SKETCH_TEMPLATES).format(names[row["label"]]) + ("." if rng.random() < 0.5 else "")
@@ -714,7 +727,7 @@ def base_table(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     Relative paths start at --images, or at the table's folder, or at the current one.
     """
     start = args.images and os.path.abspath(args.images)
-    for where, record in common.read_table(args.source, BASE_COLUMNS, 2):
+    for where, record in tables.read_table(args.source, BASE_COLUMNS, 2):
         name = record["filepath"].strip().replace("\\", "/")
         if not name or "://" in name:
             raise UserError(f"{where}: the filepath is {name!r}. {URL_ADVICE}")
@@ -741,9 +754,10 @@ def pair_up(names: Iterable[str], locate: Callable[[str], Json], opened: Callabl
         if suffix.lower() in (".txt", *IMAGE_SUFFIXES):
             samples[key][suffix.lower()] = name
     rows = []
-    for key, files in samples.items():
-        image, text = next((files[suffix] for suffix in IMAGE_SUFFIXES if suffix in files), ""), files.get(".txt")
-        row = locate(image or files[".txt"])
+    for key, members in samples.items():
+        image = next((members[suffix] for suffix in IMAGE_SUFFIXES if suffix in members), "")
+        text = members.get(".txt")
+        row = locate(image or members[".txt"])
         if image and text:
             try:
                 with opened(text) as file:
@@ -807,7 +821,7 @@ def read_shards(args: argparse.Namespace) -> Source:
     root, shards = args.source.parent, [args.source.name]
     if args.source.is_dir():
         root, shards = args.source, list(find_shards(args.source))
-    indexed = common.load(functools.partial(index_shard, root), shards, args.workers)
+    indexed = loading.load(functools.partial(index_shard, root), shards, args.workers)
     return Source(root, itertools.chain.from_iterable(indexed))
 
 
@@ -858,7 +872,7 @@ def source_files(args: argparse.Namespace, paths: Iterable[Path], read: object) 
     if read is read_base_table:
         yield from (path for path, _ in base_table(args))
     elif read is read_domains and args.table:  # it may name images outside --root
-        yield from (args.root / record["path"].strip() for _, record in common.read_table(args.table, TABLE_COLUMNS, 3))
+        yield from (args.root / record["path"].strip() for _, record in tables.read_table(args.table, TABLE_COLUMNS, 3))
 
 
 def digest_sources(args: argparse.Namespace, read: object) -> str:
@@ -889,30 +903,30 @@ def look(image: Image.Image) -> np.ndarray:
 class Check(NamedTuple):
     """What opening an image showed."""
 
-    fingerprint: str = ""  # a common.FINGERPRINT, in hex
+    fingerprint: str = ""  # a manifests.FINGERPRINT, in hex
     pixels: int = 0
     fault: str = ""
 
 
 def check_image(root: Path, row: Json) -> Check:
     try:
-        image = common.decode_image(common.read_sample(root, row))
+        image = imaging.decode_image(imaging.read_sample(root, row))
     except (OSError, ValueError) as error:
         return Check(fault=f"{getattr(error, 'strerror', None) or error}")
-    return Check((common.pixel_hash(image) + look(image).tobytes()).hex(), image.width * image.height)
+    return Check((imaging.pixel_hash(image) + look(image).tobytes()).hex(), image.width * image.height)
 
 
 def check_chunk(root: Path, saved: Path, numbered: tuple[int, list[Json]]) -> list[tuple[Json, Check]]:
     """Each full chunk is saved under a name that changes with its files, so a job that was stopped goes on."""
     _, rows = numbered
     states = {path: file_state(root / path) for path in {row["path"] for row in rows}}  # a tar has many rows
-    path = saved / f"checks-{common.digest([numbered, states])}.json"
+    path = saved / f"checks-{files.digest([numbered, states])}.json"
     if path.exists():
-        checks = [Check(*fields) for fields in common.read_json(path)["checks"]]
+        checks = [Check(*fields) for fields in files.read_json(path)["checks"]]
     else:
         checks = [check_image(root, row) for row in rows]
         if len(rows) == CHUNK:
-            common.write_json(path, {"checks": checks}, indent=None)
+            files.write_json(path, {"checks": checks}, indent=None)
     return list(zip(rows, checks, strict=True))
 
 
@@ -921,7 +935,7 @@ def checked_rows(source: Source, args: argparse.Namespace, saved: Path) -> Itera
     if args.skip_images:
         return ((row, Check()) for row in rows)
     chunks = iter(lambda: list(itertools.islice(rows, CHUNK)), [])  # until one is empty
-    checked = common.load(functools.partial(check_chunk, source.root, saved), enumerate(chunks), args.workers)
+    checked = loading.load(functools.partial(check_chunk, source.root, saved), enumerate(chunks), args.workers)
     return itertools.chain.from_iterable(checked)
 
 
@@ -932,7 +946,7 @@ def images_of(rows_file: str | Path, prints_file: str | Path) -> Iterator[tuple[
     """Each image of a manifest, and the hash of its pixels."""
     with open(rows_file, "rb") as lines, open(prints_file, "rb") as prints:
         for line in lines:
-            yield common.describe(Path(), json.loads(line)), prints.read(common.FINGERPRINT.itemsize)[:8]
+            yield imaging.describe(Path(), json.loads(line)), prints.read(manifests.FINGERPRINT.itemsize)[:8]
 
 
 def differences(before: Json, now: Json, old: Iterator[Any], new: Iterator[Any]) -> list[str]:
@@ -977,22 +991,25 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
     root, work = Path(os.path.abspath(source.root)), Path(os.path.abspath(args.work))
     domains = source.info.get("domains", [])
     content = hashlib.sha256(json.dumps(source.info | {"notice": None}, sort_keys=True).encode())
-    index, files = bytearray(), bytearray()  # of INDEX and common.FILE_STATE, as Python's objects would not fit
+    index, file_states = (
+        bytearray(),
+        bytearray(),
+    )  # of INDEX and manifests.FILE_STATE, as Python's objects would not fit
     faults, last_path = [], None
     count = empty_captions = pixels = 0
 
-    with common.atomic(folder / "rows.jsonl") as lines, common.atomic(folder / "fingerprints.bin") as prints:
-        for row, check in common.progress(checked_rows(source, args, folder / "checked"), folder.name, unit=" images"):
+    with files.atomic(folder / "rows.jsonl") as lines, files.atomic(folder / "fingerprints.bin") as prints:
+        for row, check in cli.progress(checked_rows(source, args, folder / "checked"), folder.name, unit=" images"):
             if "caption" in row:
                 text = row["caption"].encode(errors="replace")  # JSON can hold half a character
                 row["caption"] = text.decode()
                 if len(text) > MAX_CAPTION_BYTES:
                     row["fault"] = f"its caption is over the limit of {MAX_CAPTION_BYTES:,} bytes"
             if fault := row.get("fault", check.fault):
-                faults.append(f"{common.describe(root, row)}: {fault}")
+                faults.append(f"{imaging.describe(root, row)}: {fault}")
                 continue
             if row["path"] != last_path:  # a tar is one file of many rows
-                files += struct.pack("<qqq", count, *file_state(root / row["path"]))
+                file_states += struct.pack("<qqq", count, *file_state(root / row["path"]))
                 last_path = row["path"]
             line, fingerprint = json.dumps(row).encode() + b"\n", bytes.fromhex(check.fingerprint)
             domain, train = domains.index(row["domain"]) if domains else -1, row.get("split") != "test"
@@ -1010,7 +1027,7 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
         if not count:
             raise UserError(f"found no images for {folder.name}; docs/datasets.md shows the expected layout")
 
-        digest, states = content.hexdigest()[:16], np.frombuffer(files, common.FILE_STATE)
+        digest, states = content.hexdigest()[:16], np.frombuffer(file_states, manifests.FILE_STATE)
         header = source.info | {
             # Runs know their data by the digest. An earlier release could store one that is not the content's.
             "digest": before["digest"] if before.get("content") == digest else digest,
@@ -1031,15 +1048,15 @@ def write_manifest(folder: Path, before: Json, source: Source, args: argparse.Na
 
     save_array(folder / "index.npy", np.frombuffer(index, INDEX))
     save_array(folder / "files.npy", states)
-    common.write_json(folder / "dropped.json", {"dropped": faults})
-    common.write_json(folder / "manifest.json", header)
+    files.write_json(folder / "dropped.json", {"dropped": faults})
+    files.write_json(folder / "manifest.json", header)
     shutil.rmtree(folder / "checked", ignore_errors=True)
-    common.say(f"{folder}: {count:,} rows, {empty_captions:,} empty captions kept, {len(faults):,} dropped")
+    cli.say(f"{folder}: {count:,} rows, {empty_captions:,} empty captions kept, {len(faults):,} dropped")
     return header
 
 
 def save_array(path: Path, array: np.ndarray) -> None:
-    with common.atomic(path) as file:
+    with files.atomic(path) as file:
         np.save(file, array)
 
 
@@ -1047,60 +1064,60 @@ def update_manifest(name: str, args: argparse.Namespace) -> None:
     folder = args.work / "manifests" / name
     header_file, read = folder / "manifest.json", find_sources(args)
     made_from = digest_sources(args, read)  # before they are read, so that a change meanwhile shows next time
-    with common.lock(folder / ".lock", wait=True):
-        before = common.read_json(header_file) if header_file.exists() else {}
+    with files.lock(folder / ".lock", wait=True):
+        before = files.read_json(header_file) if header_file.exists() else {}
         if before.get("made_from") == made_from and set(os.listdir(folder)) >= MANIFEST_FILES:
-            common.say(f"{folder} is up to date")
+            cli.say(f"{folder} is up to date")
             return
         source = read(args)
         header = write_manifest(folder, before, source, args)
         notes = source.notes + (describe_domains(common.Domains(args.work)) if name == "domains" else [])
         for note in notes:
-            common.warn(note)
-        common.write_json(folder / "notes.json", {"notes": notes})  # `make inspect` shows them again
-        common.write_json(header_file, header | {"made_from": made_from})  # last, so it says that all is there
+            cli.warn(note)
+        files.write_json(folder / "notes.json", {"notes": notes})  # `make inspect` shows them again
+        files.write_json(header_file, header | {"made_from": made_from})  # last, so it says that all is there
 
 
 # ---- The image cache ---------------------------------------------------------------------------------------------
 
 
-def cache_entry(manifest: common.Manifest, scaled: bool, row: int) -> tuple[bytes, int, int]:
+def cache_entry(manifest: Manifest, scaled: bool, row: int) -> tuple[bytes, int, int]:
     """An image's exact pixels, height and width. If `scaled`: a file whose short side is CACHE_SIDE at most, 0, 0."""
     image = manifest.checked_image(row)  # training trusts the cache
     if not scaled:
         return image.tobytes(), image.height, image.width
     scale = CACHE_SIDE / min(image.size)
     if scale >= 1:
-        return common.read_sample(manifest.root, manifest[row]), 0, 0
+        return imaging.read_sample(manifest.root, manifest[row]), 0, 0
     file, size = io.BytesIO(), (round(image.width * scale), round(image.height * scale))
     image.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
     return file.getvalue(), 0, 0
 
 
-def cache_entries(manifest: common.Manifest, scaled: bool, rows: range) -> list[tuple[bytes, int, int]]:
+def cache_entries(manifest: Manifest, scaled: bool, rows: range) -> list[tuple[bytes, int, int]]:
     return [cache_entry(manifest, scaled, row) for row in rows]
 
 
-def write_cache(manifest: common.Manifest, scaled: bool, workers: int) -> None:
+def write_cache(manifest: Manifest, scaled: bool, workers: int) -> None:
     path = manifest.cache_file(scaled)
     places_file = path.with_suffix(".npy")
-    with common.lock(manifest.folder / ".lock", wait=True):
+    with files.lock(manifest.folder / ".lock", wait=True):
         if path.exists() and places_file.exists():
             return
-        places = np.zeros(len(manifest), common.PLACE)
-        groups = common.chunks(range(len(manifest)), 64)
-        loaded = common.load(functools.partial(cache_entries, manifest, scaled), groups, workers)
-        with common.atomic(path) as file:
+        places = np.zeros(len(manifest), manifests.PLACE)
+        groups = chunks(range(len(manifest)), 64)
+        loaded = loading.load(functools.partial(cache_entries, manifest, scaled), groups, workers)
+        with files.atomic(path) as file:
             entries = itertools.chain.from_iterable(loaded)
-            for row, (data, *size) in enumerate(common.progress(entries, "caching", total=len(manifest))):
+            for row, (data, *size) in enumerate(cli.progress(entries, "caching", total=len(manifest))):
                 places[row] = (file.tell(), *size)
                 file.write(data)
             save_array(places_file, places)
 
 
-def update_decoded(manifest: common.Manifest, args: argparse.Namespace) -> None:
+def update_decoded(manifest: Manifest, args: argparse.Namespace) -> None:
     """A small dataset is decoded once, for all of a study's runs. Pixels that no manifest has any more are deleted."""
-    fits = 0 < 3 * manifest.info["pixels"] <= min(args.decode_share * common.host_memory(), DECODED_BYTES)
+    fits = 0 < 3 * manifest.info["pixels"] <= min(args.decode_share * hardware.host_memory(), DECODED_BYTES)
     for path in args.work.glob(f"cache/{manifest.name}-{'?' * 16}/decoded-*"):
         if not fits or path.with_suffix(".bin") != manifest.cache_file(False):
             path.unlink()
@@ -1109,13 +1126,13 @@ def update_decoded(manifest: common.Manifest, args: argparse.Namespace) -> None:
 
 
 def parse_args() -> argparse.Namespace:
-    parser = common.new_parser(__doc__)
+    parser = cli.new_parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=about, allow_abbrev=False)
-        common.add_work_args(added)
-        added.add_argument("--workers", type=common.COUNT, default=common.cores())
+        cli.add_work_args(added)
+        added.add_argument("--workers", type=COUNT, default=hardware.cores())
         return added
 
     domains = command("domains", "DomainNet, or any images with a domain and a class")
@@ -1147,7 +1164,7 @@ def parse_args() -> argparse.Namespace:
         reader.add_argument("--drop-unreadable", action="store_true", help="drop, and count, broken samples")
         reader.add_argument(
             "--decode-share",
-            type=common.number(float, 0, 1),
+            type=cli.number(float, 0, 1),
             default=0.1,
             help="keep the decoded images in WORK/cache if they fit this share of memory, and 8 GB (default: 0.1)",
         )
@@ -1161,17 +1178,17 @@ def main() -> None:
     args = parse_args()
     if args.command == "cache":
         for name in args.manifests:
-            manifest = common.Manifest(args.work, name, args.data_root)
+            manifest = Manifest(args.work, name, args.data_root)
             write_cache(manifest, True, args.workers)
-            common.say(f"{name} is cached in {manifest.cache_file(True)}")
+            cli.say(f"{name} is cached in {manifest.cache_file(True)}")
         return
     name = args.command
     if name == "base":
-        if args.name != common.slug(args.name) or args.name in ("", "none"):
+        if args.name != naming.slug(args.name) or args.name in ("", "none"):
             raise UserError("--name takes letters, digits, - and _, and cannot be 'none'")
-        name = common.BASE_PREFIX + args.name
+        name = manifests.BASE_PREFIX + args.name
     update_manifest(name, args)
-    update_decoded(common.Manifest(args.work, name), args)
+    update_decoded(Manifest(args.work, name), args)
 
 
 if __name__ == "__main__":

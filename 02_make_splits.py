@@ -26,7 +26,19 @@ from typing import NamedTuple
 import numpy as np
 
 import common
-from common import Domains, Json, Manifest, Mixture, UserError
+from clipstudy import (
+    cli,
+    copy_search,
+    current,
+    files,
+    imaging,
+    manifests,
+    tables,
+)
+from clipstudy.cli import WHOLE, UserError, listing
+from clipstudy.files import Json
+from clipstudy.manifests import Manifest
+from common import Domains, Mixture
 
 SKETCH_SEED = 42
 TABLE_COLUMNS = ("domains", *(field.name for field in common.MIXTURE_OPTIONS))
@@ -40,13 +52,13 @@ Rows = dict[Manifest, np.ndarray]
 @functools.cache
 def copies_in(manifest: Manifest, data: Domains) -> Json:
     """All its training rows that copy a held-out image of this fold. A large base set is searched once."""
-    path, made_from = common.copies_file(manifest, data)
-    if common.is_current(path, made_from):
-        return common.read_json(path)
-    closest, copied = common.find_copies(manifest, np.flatnonzero(manifest.index["train"]), data)
+    path, made_from = copy_search.copies_file(manifest, data)
+    if current.is_current(path, made_from):
+        return files.read_json(path)
+    closest, copied = copy_search.find_copies(manifest, np.flatnonzero(manifest.index["train"]), data)
     matches = []
     for row, original in closest.items():
-        matches.append({"train": common.describe(Path(), manifest[row]), "test": data[original]["path"]})
+        matches.append({"train": imaging.describe(Path(), manifest[row]), "test": data[original]["path"]})
     checked = manifest.info["checked"] and data.info["checked"]
     return {"made_from": made_from, "checked": checked, "rows": list(closest), "copied": copied, "matches": matches}
 
@@ -57,15 +69,15 @@ def training_rows(manifest: Manifest, data: Domains, drop_copies: bool) -> np.nd
 
 
 def write_copies(manifest: Manifest, data: Domains, dropped: bool) -> None:
-    path, found = common.copies_file(manifest, data)[0], copies_in(manifest, data)
-    common.write_json(path, found)
+    path, found = copy_search.copies_file(manifest, data)[0], copies_in(manifest, data)
+    files.write_json(path, found)
     if not found["checked"]:
-        common.warn(f"{manifest.name} cannot be searched for copies (--skip-images), so its runs get no verdict")
+        cli.warn(f"{manifest.name} cannot be searched for copies (--skip-images), so its runs get no verdict")
     elif found["rows"]:
         places = collections.Counter(manifest[row].get("domain", manifest.name) for row in found["rows"])
         where = ", ".join(f"{count:,} in {place}" for place, count in places.items())
         fate = "are left out of new runs" if dropped else "are kept, as --keep-copies asks"
-        common.note(f"{len(found['rows']):,} copies of held-out images {fate}: {where}. See {path}")
+        cli.note(f"{len(found['rows']):,} copies of held-out images {fate}: {where}. See {path}")
 
 
 # ---- Mixtures ----------------------------------------------------------------------------------------------------
@@ -122,7 +134,7 @@ def cell_sizes(mixture: Mixture, data: Domains, cells: dict[Cell, np.ndarray]) -
         names = [f"{data.classes[label]} in {domain}" for domain, label in itertools.compress(cells, emptied)]
         raise UserError(
             f"{mixture.name}: a cut to the {budget:,} rows of {data.natural} leaves nothing of these cells. Add images "
-            f"to them or to {data.natural}, or remove their classes:{common.listing(names)}"
+            f"to them or to {data.natural}, or remove their classes:{listing(names)}"
         )
     return dict(zip(cells, kept + allowed, strict=True))
 
@@ -172,7 +184,7 @@ def make_split(mixture: Mixture, data: Domains, sketches: Manifest | None, runs:
     trained_on = {config["data"]["mixture"] for config in runs if config["mixture"]["name"] == mixture.name}
     for drop in (False,) if keep or not mixture.withholds(data.domains) else (True, False):
         rows = choose_rows(mixture, data, sketches, drop)
-        if trained_on <= {common.digest(rows[data].tolist())}:
+        if trained_on <= {files.digest(rows[data].tolist())}:
             return Split(mixture, data, rows, drop)
     raise UserError(
         f"{mixture.name} has runs that were trained on other rows than it would have now. Restore the code or the "
@@ -186,9 +198,9 @@ def write_split(split: Split, keep: bool) -> None:
     copied = set()
     for manifest, own in rows.items():
         copies = own[np.isin(own, copies_in(manifest, data)["rows"])]
-        copied.update(common.find_copies(manifest, copies, data)[1])
+        copied.update(copy_search.find_copies(manifest, copies, data)[1])
     audit = {
-        "mixture": common.digest(rows[data].tolist()),
+        "mixture": files.digest(rows[data].tolist()),
         "checked": all(manifest.info["checked"] for manifest in rows),
         "copied": sorted(copied),
     }
@@ -199,14 +211,14 @@ def write_split(split: Split, keep: bool) -> None:
     }
     if drops_copies or keep:  # otherwise it has its runs' rows, and stage 03 starts no new run on their copies
         content["copies"] = "dropped" if drops_copies else "kept"
-    common.write_json(data.work / "splits" / f"{mixture.name}.audit.json", audit, indent=None)
-    common.write_json(data.work / "splits" / f"{mixture.name}.json", content, indent=None)
+    files.write_json(data.work / "splits" / f"{mixture.name}.audit.json", audit, indent=None)
+    files.write_json(data.work / "splits" / f"{mixture.name}.json", content, indent=None)
 
-    common.say(f"{mixture.name}: {sum(map(len, rows.values())):,} rows")
+    cli.say(f"{mixture.name}: {sum(map(len, rows.values())):,} rows")
     for i, domain in enumerate(data.domains):
         labels = data.label[rows[data]][data.domain[rows[data]] == i]
         held_out = data.held_out[labels]
-        common.say(f"  {domain}: {np.sum(~held_out):,} of seen classes, {np.sum(held_out):,} of held-out ones")
+        cli.say(f"  {domain}: {np.sum(~held_out):,} of seen classes, {np.sum(held_out):,} of held-out ones")
 
 
 # ---- Tables in and out -------------------------------------------------------------------------------------------
@@ -220,18 +232,18 @@ def as_flags(row: dict[str, str]) -> list[str]:
         if value in ("", "-"):
             continue
         if getattr(Mixture, column, None) is not False:  # its default
-            flags.append(f"{common.flag_of(column)}={value}")
-        elif common.yes_or_no(value):
-            flags.append(common.flag_of(column))
+            flags.append(f"{cli.flag_of(column)}={value}")
+        elif cli.yes_or_no(value):
+            flags.append(cli.flag_of(column))
     return flags
 
 
 def read_mixtures(args: argparse.Namespace, data: Domains) -> Iterator[Mixture]:
     """One mixture a row, in TABLE_COLUMNS. The command line's flags hold wherever a row leaves one open."""
-    parser = common.new_parser(None, exit_on_error=False)
+    parser = cli.new_parser(None, exit_on_error=False)
     common.add_mixture_args(parser)
     spellings: Json = {name: [name, name.replace("_", "-"), name.replace("_", " ")] for name in TABLE_COLUMNS}
-    for where, row in common.read_table(args.table, spellings, needed=1):
+    for where, row in tables.read_table(args.table, spellings, needed=1):
         try:
             yield common.parse_mixture(parser.parse_args(as_flags(row), copy.copy(args)), data)
         except (UserError, argparse.ArgumentError, argparse.ArgumentTypeError) as error:
@@ -242,7 +254,7 @@ def export_tsv(path: Path, sources: Rows, captions: str) -> None:
     for manifest in sources:
         if "member" in manifest[0]:
             raise UserError(f"{manifest.name} lies in tars, which a TSV cannot name: export without --base")
-    with common.atomic(path) as file:
+    with files.atomic(path) as file:
         text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
         writer = csv.writer(text, delimiter="\t")
         writer.writerow(["filepath", "title"])
@@ -250,7 +262,7 @@ def export_tsv(path: Path, sources: Rows, captions: str) -> None:
             unread = not (manifest.info["checked"] or manifest.data_root)  # its images need not be here
             root = (manifest.work / manifest.info["root"]).absolute() if unread else manifest.root
             for sample in map(manifest.__getitem__, rows):
-                writer.writerow([root / sample["path"], common.caption(sample, captions)])
+                writer.writerow([root / sample["path"], manifests.caption(sample, captions)])
         text.detach()
 
 
@@ -258,10 +270,10 @@ def export_tsv(path: Path, sources: Rows, captions: str) -> None:
 
 
 def parse_args() -> argparse.Namespace:
-    parser = common.new_parser(__doc__)
-    common.add_work_args(parser)
+    parser = cli.new_parser(__doc__)
+    cli.add_work_args(parser)
     common.add_mixture_args(parser)
-    parser.add_argument("--fold", type=common.WHOLE, nargs="+", default=[0], help="for each of these folds")
+    parser.add_argument("--fold", type=WHOLE, nargs="+", default=[0], help="for each of these folds")
     parser.add_argument("--table", type=Path, help=f"many mixtures, one a row, in columns {', '.join(TABLE_COLUMNS)}")
     parser.add_argument(
         "--keep-copies", action="store_true", help="train on copies of withheld images, as the authors did"
@@ -287,9 +299,9 @@ def main() -> None:
     if args.export_tsv and (args.table or len(args.fold) > 1):
         raise UserError("--export-tsv takes one mixture and one --fold")
     folds = [Domains(args.work, args.data_root, fold) for fold in args.fold]
-    present = sorted(args.work.glob(f"manifests/{common.BASE_PREFIX}*/manifest.json"))
-    bases = common.open_bases(args) or [Manifest(args.work, path.parent.name, args.data_root) for path in present]
-    runs = [common.read_json(path) for path in args.work.glob("runs/*/config.json")]
+    present = sorted(args.work.glob(f"manifests/{manifests.BASE_PREFIX}*/manifest.json"))
+    bases = manifests.open_bases(args) or [Manifest(args.work, path.parent.name, args.data_root) for path in present]
+    runs = [files.read_json(path) for path in args.work.glob("runs/*/config.json")]
     runs = [config for config in runs if config["data"]["domains"] == folds[0].info["digest"] and config["mixture"]]
 
     # Every fault comes before any write.
@@ -302,7 +314,7 @@ def main() -> None:
                 sketches = Manifest(args.work, "imagenet-sketch", args.data_root)
             splits.append(make_split(mixture, data, sketches, runs, args.keep_copies))
 
-    with common.lock(args.work / "splits" / ".lock", wait=True):
+    with files.lock(args.work / "splits" / ".lock", wait=True):
         if args.export_tsv:
             mixture, data, rows, drop = splits[0]
             base_rows = {base: training_rows(base, data, drop) for base in bases if args.base != "none"}

@@ -13,6 +13,7 @@ and at the end model.pt, in WORK/runs/NAME. The models and the objectives are in
 
 import argparse
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib.metadata
@@ -45,7 +46,24 @@ from torch.utils.checkpoint import checkpoint
 from torchvision import transforms
 
 import common
-from common import COUNT, POSITIVE, WHOLE, Domains, Json, Manifest, Mixture, UserError
+from clipstudy import (
+    cli,
+    copy_search,
+    current,
+    files,
+    hardware,
+    loading,
+    manifests,
+    outside,
+    parallel,
+    weight_files,
+)
+from clipstudy.board import Board
+from clipstudy.cli import COUNT, POSITIVE, WHOLE, UserError, listing
+from clipstudy.files import Json
+from clipstudy.manifests import Manifest
+from clipstudy.sequences import chunks, evenly
+from common import Domains, Mixture
 
 
 class Setting(NamedTuple):
@@ -86,20 +104,20 @@ SETTINGS = {
     "lr": Setting(1e-3, {"type": POSITIVE}),
     "warmup": Setting(500, {"type": WHOLE, "help": "in steps"}),
     "weight_decay": Setting(0.2, {"type": POSITIVE}),
-    "beta2": Setting(0.999, {"type": common.number(float, 0, 0.999999)}),
+    "beta2": Setting(0.999, {"type": cli.number(float, 0, 0.999999)}),
     "eps": Setting(1e-8, {"type": POSITIVE}),
     "micro_batch": Setting(128, {"type": COUNT, "help": "what BatchNorm sees; at most a process's share"}),
-    "crop": Setting(0.9, {"type": common.number(float, 0, 1), "help": "a crop's least area; 0: no crop"}),
+    "crop": Setting(0.9, {"type": cli.number(float, 0, 1), "help": "a crop's least area; 0: no crop"}),
     "augment": Setting("none", {"type": augmentations, "help": f"some of {','.join(AUGMENTATIONS)}"}),
     "negatives": Setting("all", {"choices": ["all", "same-domain"], "help": "the pairs that the loss contrasts"}),
     "image_cache": Setting(False, {"action": "store_true", "help": "read 01's cache of scaled-down images"}),
-    "precision": Setting(None, {"choices": common.PRECISIONS, "help": "default: the best that the hardware has"}),
-    "seed": Setting(0, {"type": common.number(int, 0, 2**32)}),
+    "precision": Setting(None, {"choices": hardware.PRECISIONS, "help": "default: the best that the hardware has"}),
+    "seed": Setting(0, {"type": cli.number(int, 0, 2**32)}),
 }
 # An objective's own hyperparameters are settings too. For any other objective they stay None.
 for method in common.OBJECTIVES.values():
     for name, value in method.defaults.items():
-        SETTINGS.setdefault(name, Setting(None, {"type": common.yes_or_no if isinstance(value, bool) else type(value)}))
+        SETTINGS.setdefault(name, Setting(None, {"type": cli.yes_or_no if isinstance(value, bool) else type(value)}))
 # The optimiser's defaults give way to those of the base set, then of the tower, then of the objective.
 WEB_BASES, WEB_DEFAULTS = ("cc3m", "cc12m"), {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
 TOWER_DEFAULTS: dict[str, Json] = {"ViT": {"beta2": 0.98, "eps": 1e-6}, "Conv-tiny": {"optimizer": "muon"}}
@@ -138,19 +156,19 @@ def mixture_rows(args: argparse.Namespace, data: Domains, mixture: Mixture, spli
         forbidden |= (data.domain[rows] == data.domains.index(mixture.test_domain)) & data.held_out[data.label[rows]]
     if forbidden.any():
         paths = [data[row]["path"] for row in rows[forbidden]]
-        raise UserError(f"the split {mixture.name} holds withheld images; {remedy}:{common.listing(paths)}")
+        raise UserError(f"the split {mixture.name} holds withheld images; {remedy}:{listing(paths)}")
     return sources
 
 
 def without_copies(base: Manifest, data: Domains) -> Any:
     """A base set's rows, less those that stage 02 found to be copies of held-out images."""
-    path, made_from = common.copies_file(base, data)
-    if not common.is_current(path, made_from):
+    path, made_from = copy_search.copies_file(base, data)
+    if not current.is_current(path, made_from):
         raise UserError(
             f"{base.name} has not been searched for copies of the held-out images: "
-            f"run 02_make_splits.py --base {base.name.removeprefix(common.BASE_PREFIX)} --fold {data.fold}"
+            f"run 02_make_splits.py --base {base.name.removeprefix(manifests.BASE_PREFIX)} --fold {data.fold}"
         )
-    copies = common.read_json(path)["rows"]
+    copies = files.read_json(path)["rows"]
     return np.delete(np.arange(len(base)), copies) if copies else range(len(base))
 
 
@@ -158,14 +176,14 @@ def open_data(
     args: argparse.Namespace, data: Domains, mixture: Mixture, saved: Json | None
 ) -> tuple[dict[Manifest, Any], bool]:
     """The rows to train on, by manifest: the base set's, then the mixture's. Also whether the base set loses copies."""
-    bases = common.open_bases(args)
+    bases = manifests.open_bases(args)
     path = args.work / "splits" / f"{mixture.name}.json"
-    split = common.read_json(path, "run 02_make_splits.py with the same mixture flags")
+    split = files.read_json(path, "run 02_make_splits.py with the same mixture flags")
     sources = mixture_rows(args, data, mixture, split)
     drop = mixture.withholds(data.domains) and split.get("copies") != "kept"
     if saved:  # a run keeps the rows that it began with
         drop = saved.get("drops_copies", False)
-    elif drop and "copies" not in split and any(common.find_copies(*own, data)[0] for own in sources.items()):
+    elif drop and "copies" not in split and any(copy_search.find_copies(*own, data)[0] for own in sources.items()):
         raise UserError(
             f"{path} holds copies of withheld images: run 02_make_splits.py again. If runs have these rows, use "
             "another --work, or give stage 02 --keep-copies (SPLIT_FLAGS=--keep-copies) to train more on them"
@@ -182,7 +200,7 @@ def output_labels(sources: dict[Manifest, Any], data: Domains) -> tuple[dict[str
                 f"this objective needs labels and their mapping to the dataset's classes, which {manifest.name} "
                 "lacks. Use --base none, or ImageNet-Captions built with --mapping"
             )
-    first = len(common.imagenet_classes()) if others else 0
+    first = len(manifests.imagenet_classes()) if others else 0
     own = {name.lower(): first + label for label, name in enumerate(data.classes)}
     labels = {data.name: list(own.values())}
     for manifest in others:  # a base class that maps to one of the dataset's takes that one's output
@@ -256,7 +274,7 @@ class Samples:
         if self.args.augment == "none":
             return pixels
         # torchvision draws from the global generator, which each forward pass seeds again.
-        torch.default_generator.manual_seed(int(common.digest(["augment", self.args.seed, epoch, number]), 16))
+        torch.default_generator.manual_seed(int(files.digest(["augment", self.args.seed, epoch, number]), 16))
         image = Image.fromarray(pixels.numpy())
         for name in self.args.augment.split(","):
             image = AUGMENTATIONS[name](image)
@@ -273,7 +291,7 @@ class Samples:
     def target(self, kind: str, number: int) -> Tensor:
         manifest, row = self.locate(number)
         if kind == "tokens":
-            return tokenize(self.args.model, common.caption(manifest[row], self.args.captions))
+            return tokenize(self.args.model, manifests.caption(manifest[row], self.args.captions))
         if kind == "domains":
             return torch.tensor(self.domain(manifest, row))
         assert self.labels is not None
@@ -292,7 +310,7 @@ def sample_order(rows: int, args: argparse.Namespace, first_step: int) -> Iterat
     per_epoch = rows // args.batch_size
     for epoch in range(first_step // per_epoch, args.epochs):
         order = np.random.default_rng([args.seed, epoch]).permutation(rows)[: per_epoch * args.batch_size]
-        mine = order.reshape(per_epoch, common.world_size(), -1, args.micro_batch)[:, common.rank()]
+        mine = order.reshape(per_epoch, parallel.world_size(), -1, args.micro_batch)[:, parallel.rank()]
         done = max(0, first_step - epoch * per_epoch)
         for batch in mine[done:]:  # [micro-batches, samples]
             for numbers in batch.tolist():
@@ -306,7 +324,7 @@ def full_name(init: str) -> str:
     """--init, with `timm/` before a timm image tower and `hf-hub:` before a whole model from the hub."""
     init = os.path.expanduser(init)  # no shell has seen a recipe
     name = init.removeprefix("hf-hub:")
-    is_file = Path(init).exists() or init.endswith(common.WEIGHT_SUFFIXES)
+    is_file = Path(init).exists() or init.endswith(weight_files.WEIGHT_SUFFIXES)
     if is_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         return init
     # Many of open_clip's own models are kept under timm/, where timm would take their image towers alone.
@@ -321,7 +339,7 @@ def timm_tower(init: str) -> str | None:
 
 def architecture_of(args: argparse.Namespace) -> Json:
     """open_clip's configuration. A timm tower gets no new projection: the text tower learns to meet its features."""
-    architecture, tower = common.model_config(args.model), timm_tower(args.init)
+    architecture, tower = outside.model_config(args.model), timm_tower(args.init)
     if not tower:
         return architecture
     if not timm.is_model_pretrained(tower):
@@ -339,7 +357,7 @@ def starting_model(args: argparse.Namespace, outputs: int) -> Any:
     if args.init == "none":
         return common.create_model(args.model, method, outputs)
     if tower := timm_tower(args.init):
-        common.note(f"{args.init} is an image tower, so the text tower starts at random")
+        cli.note(f"{args.init} is an image tower, so the text tower starts at random")
         shape = architecture_of(args)
         vision = shape["vision_cfg"] | {"timm_model_pretrained": True}
         model = common.create_model(args.model, method, outputs, embed_dim=shape["embed_dim"], vision_cfg=vision)
@@ -347,7 +365,7 @@ def starting_model(args: argparse.Namespace, outputs: int) -> Any:
             model.visual.preprocess_cfg[key] = timm.get_pretrained_cfg_value(tower, key)
         return model
     model = common.create_model(args.model, method, outputs, load_weights=False)
-    source = common.load_outside(args.model, "" if args.init == args.model else args.init)
+    source = outside.load_outside(args.model, "" if args.init == args.model else args.init)
     model.load_state_dict(source.state_dict(), strict=False)  # load_outside has matched the towers
     model.visual.preprocess_cfg = source.visual.preprocess_cfg
     if getattr(model, "logit_bias", None) is not None:  # a hub's model may have one that this loss does not use
@@ -376,14 +394,14 @@ def check_start(args: argparse.Namespace) -> None:
 
 def gather(features: Tensor) -> Tensor:
     """The global batch's features. Every process computes the whole loss, and backpropagates into its own rows."""
-    world = common.world_size()
+    world = parallel.world_size()
     if world == 1:
         return features
     parts = [torch.empty_like(features) for _ in range(world)]
     dist.all_gather(parts, features.detach())
     if features.requires_grad:
         features.register_hook(lambda grad: grad * world)  # DistributedDataParallel averages, and these must add
-    parts[common.rank()] = features
+    parts[parallel.rank()] = features
     return torch.cat(parts)
 
 
@@ -397,7 +415,7 @@ class Objective(nn.Module):
         self.heads = self.method.create_heads(model)
 
     def text_side(self, tokens: Tensor | None) -> Tensor | None:
-        with common.autocast(self.device, self.args.precision):
+        with hardware.autocast(self.device, self.args.precision):
             return None if tokens is None else common.encode_text(self.model, tokens)
 
     def image_side(self, batch: Batch, texts: Tensor | None, seed: int) -> tuple[Tensor, Tensor]:
@@ -405,10 +423,10 @@ class Objective(nn.Module):
         device = self.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(seed)  # random layers repeat on any process, and when recomputed
-        images = common.to_device(batch.images, device, self.model.visual.preprocess_cfg)
+        images = loading.to_device(batch.images, device, self.model.visual.preprocess_cfg)
         labels, domains = (x if x is None else x.to(device, non_blocking=True) for x in (batch.labels, batch.domains))
         micro_batch = common.MicroBatch(images, batch.tokens, texts, labels, domains)
-        with common.autocast(device, self.args.precision):
+        with hardware.autocast(device, self.args.precision):
             unit, loss = self.method.encode(self.model, self.heads, micro_batch)
         return unit, torch.zeros((), device=device) if loss is None else loss
 
@@ -430,7 +448,7 @@ class Objective(nn.Module):
     def forward(self, batches: list[Batch], step: int) -> Tensor:
         images, texts, losses = [], [], []
         for i, batch in enumerate(batches):
-            seed = int(common.digest([self.args.seed, step, common.rank() * len(batches) + i]), 16)
+            seed = int(files.digest([self.args.seed, step, parallel.rank() * len(batches) + i]), 16)
             text = self.call(self.text_side, batch.tokens)
             # The last micro-batch is the first to be backpropagated, so keeping it costs no extra memory.
             image, loss = self.call(self.image_side, batch, text, seed, keep=i == len(batches) - 1)
@@ -461,7 +479,7 @@ def usual_length(samples: Samples) -> int | None:
     """In tokens, of all but the longest twentieth of the captions. That leaves room for a batch's padding."""
     if "tokens" not in target_kinds(samples.args):
         return None
-    numbers = common.evenly(range(sum(len(rows) for _, rows in samples.sources)), 200)
+    numbers = evenly(range(sum(len(rows) for _, rows in samples.sources)), 200)
     return math.ceil(np.quantile([int(samples.target("tokens", number).argmax()) + 1 for number in numbers], 0.95))
 
 
@@ -498,7 +516,7 @@ def activation_bytes(objective: Objective, length: int | None = None) -> tuple[f
 def memory_available(device: torch.device) -> float:
     if device.type == "cuda":
         return float(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
-    return 0.8 * common.host_memory() / common.sharers()
+    return 0.8 * hardware.host_memory() / hardware.sharers()
 
 
 def choose_recompute(objective: Objective, share: int, memory: float, length: int | None = None) -> str:
@@ -533,8 +551,8 @@ class Trainer:
         if args.lock != "none":
             lock_tower(self.model, args.lock)
         if args.recompute == "auto":
-            memory = min(common.exchange(memory_available(device)))
-            args.recompute = choose_recompute(self.objective, args.batch_size // common.world_size(), memory, length)
+            memory = min(parallel.exchange(memory_available(device)))
+            args.recompute = choose_recompute(self.objective, args.batch_size // parallel.world_size(), memory, length)
         if args.recompute == "blocks":
             for module in self.objective.modules():
                 if type(module).__name__ in BLOCKS:
@@ -545,7 +563,7 @@ class Trainer:
             if hasattr(visual, "forward_intermediates"):  # the tower's other way in, which BLIP takes
                 visual.forward_intermediates = torch.compile(visual.forward_intermediates)
         self.loss: nn.Module = self.objective
-        if common.world_size() > 1:
+        if parallel.world_size() > 1:
             # Given device_ids, it would move the inputs to the GPU, and the tokens must stay on the host.
             self.loss = nn.parallel.DistributedDataParallel(self.objective)
         self.optimizer = self.objective.method.create_optimizer(self.objective, args)
@@ -578,7 +596,9 @@ class Trainer:
         return self.model.logit_scale.exp().item() if hasattr(self.model, "logit_scale") else None
 
     def save_weights(self, path: Path) -> None:
-        common.save_tensors(path, {name: value.cpu().contiguous() for name, value in self.model.state_dict().items()})
+        weight_files.save_tensors(
+            path, {name: value.cpu().contiguous() for name, value in self.model.state_dict().items()}
+        )
 
 
 # ---- What the code does ------------------------------------------------------------------------------------------
@@ -610,14 +630,14 @@ def miniature(settings: Json) -> list[float]:
     samples, trainer = ProbeSamples({}, args, (32, 32)), Trainer(args, torch.device("cpu"), outputs=4)
     matrices = [(matrix, matrix.clone()) for matrix in trainer.objective.state_dict().values() if matrix.ndim > 1]
     numbers = []
-    for step, keys in enumerate(common.chunks(list(sample_order(args.batch_size, args, 0)), 2)):
+    for step, keys in enumerate(chunks(list(sample_order(args.batch_size, args, 0)), 2)):
         loss, _ = trainer.step([samples[key] for key in keys], step, learning_rate(step, PROBE_STEPS, args))
         numbers.append(loss.item())
     numbers += [(now.float() - before.float()).norm().item() for now, before in matrices]
 
     # A real run also meets a large batch, and a logit scale that grows until it is held back.
     if "tokens" in target_kinds(args):
-        large = trainer.objective.shared_loss(common.probe_batch(common.model_config(tower)["embed_dim"]))
+        large = trainer.objective.shared_loss(common.probe_batch(outside.model_config(tower)["embed_dim"]))
         trainer.model.logit_scale.data.fill_(math.log(150))
         trainer.step([samples[key] for key in keys], PROBE_STEPS, 0.0)
         numbers += [0.0 if large is None else large.item(), trainer.model.logit_scale.exp().item()]
@@ -627,7 +647,7 @@ def miniature(settings: Json) -> list[float]:
 
 def probe(settings: Json) -> list[float]:
     """Numbers that change if the code would train otherwise under these settings, and not if only its text changes."""
-    alone = common.ALONE.set(True)
+    alone = parallel.ALONE.set(True)
     try:
         numbers = miniature(settings)
         if settings["negatives"] != "all" and numbers == miniature(settings | {"negatives": "all"}):
@@ -637,11 +657,11 @@ def probe(settings: Json) -> list[float]:
         # A loss may need its own tower or batch. Then the text stands in, and any edit counts as a change.
         return [2.0 * digit for digit in code_version().encode()]
     finally:
-        common.ALONE.reset(alone)
+        parallel.ALONE.reset(alone)
 
 
 def code_version() -> str:
-    return common.digest({name: text.hex() for name, text in CODE.items()})
+    return files.digest({name: text.hex() for name, text in CODE.items()})
 
 
 # ---- The run's settings ------------------------------------------------------------------------------------------
@@ -669,14 +689,12 @@ def resolve_settings(args: argparse.Namespace, saved: Json | None, device: torch
             defaults |= own
     defaults |= common.find_objective(args.objective).defaults
 
-    share = (args.batch_size or defaults["batch_size"]) // common.world_size()
+    share = (args.batch_size or defaults["batch_size"]) // parallel.world_size()
     defaults["micro_batch"] = max(1, min(share, defaults["micro_batch"]))
     defaults["precision"] = best_precision(device)
     for name, value in defaults.items():
         if value is None and name != "base" and getattr(args, name) is not None:
-            raise UserError(
-                f"{common.flag_of(name)} belongs to another objective, and does nothing to {args.objective}"
-            )
+            raise UserError(f"{cli.flag_of(name)} belongs to another objective, and does nothing to {args.objective}")
 
     if saved:  # a resumed run keeps what depends on the hardware, and its behaviour where it predates a setting
         defaults |= {name: value for name, value in implied()["args"].items() if name not in saved["args"]}
@@ -693,11 +711,11 @@ def describe_run(args: argparse.Namespace, mixture: Mixture, sources: dict[Manif
     if "vision_cfg" not in architecture or "multimodal_cfg" in architecture or "hf_model_name" in text or not text:
         raise UserError(f"{args.model} is not a plain image-text model that can be trained here")
     digests = {manifest.name: manifest.info["digest"] for manifest in sources}
-    digests["mixture"] = common.digest(rows.tolist())
+    digests["mixture"] = files.digest(rows.tolist())
     taught = set(data.domain[rows[data.held_out[data.label[rows]]]].tolist())
-    about = {"digest": common.digest(digests), "rows": sum(map(len, sources.values()))}
+    about = {"digest": files.digest(digests), "rows": sum(map(len, sources.values()))}
     if args.init != "none":
-        about["init"] = common.fingerprint_weights(args.init)
+        about["init"] = weight_files.fingerprint_weights(args.init)
     return {
         "args": {key: getattr(args, key) for key in SETTINGS},
         "mixture": dataclasses.asdict(mixture),
@@ -717,14 +735,14 @@ def refuse_changes(saved: Json, config: Json, folder: Path) -> None:
             if part == "data" and key == "init" and old == saved["args"].get("init"):
                 continue  # it recorded only their name, and is taken as it is
             if old != new:
-                name = common.flag_of(key) if part == "args" else f"{part} ({key})"
+                name = cli.flag_of(key) if part == "args" else f"{part} ({key})"
                 changes.append(f"{name}: was {old}, now {new}")
     if changes:
         raise UserError(
             f"{folder} holds a run with other settings, data or starting weights. Restore them, move that folder "
-            f"away, or train elsewhere (--out, or WORK= with Make):{common.listing(changes)}"
+            f"away, or train elsewhere (--out, or WORK= with Make):{listing(changes)}"
         )
-    if "behaviour" in saved and not common.same_behaviour(saved["behaviour"], config["behaviour"]):
+    if "behaviour" in saved and not current.same_behaviour(saved["behaviour"], config["behaviour"]):
         raise UserError(
             f"the code no longer trains as it did for {folder}, whose code/ has a copy. Restore the code, give the "
             "new method a name of its own, or train elsewhere (--out, or WORK= with Make). If the change does not "
@@ -736,7 +754,7 @@ def read_saved(folder: Path) -> Json | None:
     """The config of the run that is in `folder`, unless that has nothing to lose."""
     if not any((folder / name).exists() for name in ("last.pt", "model.pt", "eval.json", "analysis")):
         return None
-    saved = common.read_json(folder / "config.json", "choose another --out")
+    saved = files.read_json(folder / "config.json", "choose another --out")
     if "pretrained" in saved or not any(folder.glob("*.pt")):
         raise UserError(f"{folder} holds results but no weights trained here: delete it, or choose another --out")
     return saved
@@ -761,7 +779,7 @@ def check_run(
 
 
 def check_batches(args: argparse.Namespace, rows: int) -> None:
-    world = common.world_size()
+    world = parallel.world_size()
     if args.batch_size > rows:
         raise UserError(f"--batch-size {args.batch_size} is larger than the {rows:,} training rows: lower it")
     if args.batch_size % (world * args.micro_batch):
@@ -781,16 +799,16 @@ def provenance(device: torch.device) -> Json:
     return {
         "commit": commit or None,
         "versions": {"python": platform.python_version()} | {n: importlib.metadata.version(n) for n in libraries},
-        "hardware": {"device": processor, "processes": common.world_size(), "threads": torch.get_num_threads()},
+        "hardware": {"device": processor, "processes": parallel.world_size(), "threads": torch.get_num_threads()},
     }
 
 
 def write_config(folder: Path, config: Json) -> None:
     """With a copy of the code, to compare with or go back to, whether or not it is in git."""
     for name, text in CODE.items():
-        common.write_bytes(folder / "code" / code_version() / name, text)
+        files.write_bytes(folder / "code" / code_version() / name, text)
     versions = [*config.get("code", [None]), code_version()]  # None: it was begun by code that left no copy
-    common.write_json(folder / "config.json", config | {"code": list(dict.fromkeys(versions))})
+    files.write_json(folder / "config.json", config | {"code": list(dict.fromkeys(versions))})
 
 
 # ---- The loop ----------------------------------------------------------------------------------------------------
@@ -800,11 +818,11 @@ class Log:
     """Collects each step's numbers on the device, and looks at them only now and then."""
 
     def __init__(self, entries: list[Json], trainer: Trainer, args: argparse.Namespace) -> None:
-        self.trainer, self.args, self.warn_once = trainer, args, functools.cache(common.warn)
+        self.trainer, self.args, self.warn_once = trainer, args, functools.cache(cli.warn)
         self.entries, self.pending = list[Json](), list[Tensor]()
         self.since, self.waited, self.looks = time.perf_counter(), 0.0, 0
         # 04_eval.py adds the scores of a run that has this folder.
-        self.board = common.Board(args.out / "tensorboard") if args.tensorboard and common.rank() == 0 else None
+        self.board = Board(args.out / "tensorboard") if args.tensorboard and parallel.rank() == 0 else None
         for entry in entries:
             self.keep(entry)
 
@@ -815,8 +833,8 @@ class Log:
 
     def look(self, step: int, epoch: int, lr: float) -> Json:
         """Stop on a non-finite step, and describe the latest one."""
-        by_process, count = common.exchange(torch.stack(self.pending).tolist()), len(self.pending)
-        with common.together():
+        by_process, count = parallel.exchange(torch.stack(self.pending).tolist()), len(self.pending)
+        with parallel.together():
             for number, (loss, norm) in enumerate(np.mean(by_process, axis=0).tolist(), step - count + 1):
                 # In fp16, the loss scaler skips a step whose gradients overflow.
                 if not math.isfinite(loss) or not (math.isfinite(norm) or self.args.precision == "fp16"):
@@ -847,28 +865,28 @@ class Log:
 
     def write(self) -> None:
         lines = "".join(json.dumps(entry) + "\n" for entry in self.entries)
-        common.write_bytes(self.args.out / "log.jsonl", lines.encode())
+        files.write_bytes(self.args.out / "log.jsonl", lines.encode())
 
 
 def resume(trainer: Trainer, path: Path) -> tuple[int, list[Json]]:
-    state = common.load_tensors(path)
-    if state.get("format") != common.FORMAT:
-        raise UserError(f"{path} is not a format {common.FORMAT} checkpoint")
+    state = weight_files.load_tensors(path)
+    if state.get("format") != files.FORMAT:
+        raise UserError(f"{path} is not a format {files.FORMAT} checkpoint")
     for name, part in trainer.parts.items():
         part.load_state_dict(state[name])
-    common.say(f"resuming from step {state['step']}")
+    cli.say(f"resuming from step {state['step']}")
     return state["step"], state["log"]
 
 
 def save_checkpoint(trainer: Trainer, path: Path, step: int, log: Log) -> None:
     state = {name: part.state_dict() for name, part in trainer.parts.items()}
-    common.save_tensors(path, state | {"format": common.FORMAT, "step": step, "log": log.entries})
+    weight_files.save_tensors(path, state | {"format": files.FORMAT, "step": step, "log": log.entries})
 
 
 def on_leader(action: Callable[..., Any], *inputs: Any) -> None:
     """The first process writes the files. If it cannot, all stop."""
-    with common.together():
-        if common.rank() == 0:
+    with parallel.together():
+        if parallel.rank() == 0:
             action(*inputs)
 
 
@@ -876,15 +894,15 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
     folder = args.out
     per_epoch = rows // args.batch_size
     steps = per_epoch * args.epochs
-    micro_batches = args.batch_size // (common.world_size() * args.micro_batch)  # a step, on this process
+    micro_batches = args.batch_size // (parallel.world_size() * args.micro_batch)  # a step, on this process
     snapshot_steps = range(0, steps, per_epoch * args.snapshot_every) if args.snapshot_every else ()
 
-    with common.together():
+    with parallel.together():
         step, entries = resume(trainer, folder / "last.pt") if (folder / "last.pt").exists() else (0, [])
     log, saved_at, has_saved = Log(entries, trainer, args), time.monotonic(), False
     keys, gpu = sample_order(rows, args, step), trainer.objective.device.type == "cuda"
-    loader = common.load(samples.__getitem__, keys, args.workers, gpu, outlast_sigterm=True)
-    bar = common.progress(None, folder.name, total=steps, initial=step, unit="step", delay=0, leave=True)
+    loader = loading.load(samples.__getitem__, keys, args.workers, gpu, outlast_sigterm=True)
+    bar = cli.progress(None, folder.name, total=steps, initial=step, unit="step", delay=0, leave=True)
     with bar, contextlib.closing(loader):  # type: ignore[type-var]
         while step < steps:
             # Snapshot. The score of pretrained weights before training is always wanted.
@@ -893,7 +911,7 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
 
             # Step.
             asked_at = time.perf_counter()
-            with common.together():
+            with parallel.together():
                 batches = [next(loader) for _ in range(micro_batches)]
             log.waited += time.perf_counter() - asked_at
             lr = learning_rate(step, steps, args)
@@ -904,7 +922,7 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
             epoch_ends, unsaved = step % per_epoch == 0, time.monotonic() - saved_at
             worth_saving = epoch_ends and (unsaved >= BRIEF_SECONDS or not has_saved)
             # Signals and clocks differ between processes, so all stop, or save, if one wants to.
-            votes = common.exchange((stop.is_set(), worth_saving or unsaved >= 60 * args.save_minutes))
+            votes = parallel.exchange((stop.is_set(), worth_saving or unsaved >= 60 * args.save_minutes))
             stopping, due = np.any(votes, axis=0)
             saving = stopping or due or step == steps
             logging = step in (1, steps) or step % args.log_every == 0
@@ -922,7 +940,7 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
                 on_leader(save_checkpoint, trainer, folder / "last.pt", step, log)
                 saved_at, has_saved = time.monotonic(), True
             if stopping and step < steps:
-                common.say(f"stopped at step {step}, and saved: run the same command to resume")
+                cli.say(f"stopped at step {step}, and saved: run the same command to resume")
                 sys.exit(128 + signal.SIGTERM)
     on_leader(log.write)
     on_leader(trainer.save_weights, folder / "model.pt")
@@ -932,8 +950,8 @@ def train(trainer: Trainer, samples: Samples, rows: int, args: argparse.Namespac
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = common.new_parser(__doc__)
-    common.add_work_args(parser)
+    parser = cli.new_parser(__doc__)
+    cli.add_work_args(parser)
     parser.add_argument("--out", type=Path, metavar="RUN", help="the run's folder (default: under WORK/runs)")
     common.add_mixture_args(parser)
     parser.add_argument("--fold", type=WHOLE, default=0, help="which classes are held out (default: the named ones)")
@@ -947,10 +965,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         # A default that depends on other flags, or on the run that is resumed, is left to resolve_settings.
         depends = cases or setting.older is not None
         flag: Json = setting.flag | {"help": "; ".join(filter(None, about))}
-        group.add_argument(common.flag_of(name), default=None if depends else setting.default, **flag)
+        group.add_argument(cli.flag_of(name), default=None if depends else setting.default, **flag)
 
     group = parser.add_argument_group("settings that may change on resuming")
-    common.add_device_arg(group)
+    hardware.add_device_arg(group)
     group.add_argument("--workers", type=WHOLE, help="loaders per process (default: up to 12 on a GPU, else 0)")
     group.add_argument(
         "--recompute",
@@ -977,14 +995,55 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
+# ---- What Make asks of this stage: see runner/stages.py ------------------------------------------------------------
+
+
+def planned_settings(args: argparse.Namespace) -> Json:
+    """The settings that this command would train with. Those that are left to the hardware are None."""
+    left_open = {name: None for name in ("precision", "micro_batch") if getattr(args, name) is None}
+    resolved = copy.copy(args)
+    resolve_settings(resolved, None, torch.device("cpu"))
+    return {name: getattr(resolved, name) for name in SETTINGS} | left_open
+
+
+def is_done(args: argparse.Namespace) -> bool:
+    """Whether the run in args.out is fully trained. Raises an error if it was begun in another way than `args` say."""
+    if not read_saved(args.out):
+        return False
+    check_run(copy.copy(args), Domains(args.work, args.data_root, args.fold), torch.device("cpu"), probe_once)
+    return bool((args.out / "model.pt").exists())
+
+
+def accept(folder: Path) -> bool:
+    """Record that today's code counts as the code that trained this run. Returns whether the two differed."""
+    config = files.read_json(folder / "config.json")
+    if "behaviour" not in config or config["args"]["objective"] not in common.OBJECTIVES:
+        return False
+    behaviour = probe_once(implied()["args"] | config["args"])
+    if current.same_behaviour(config["behaviour"], behaviour):
+        return False
+    write_config(folder, config | {"behaviour": behaviour})
+    return True
+
+
+PROBED: dict[str, list[float]] = {}  # by recipe
+
+
+def probe_once(settings: Json) -> list[float]:
+    recipe = json.dumps(settings | {"seed": 0})
+    if recipe not in PROBED:
+        PROBED[recipe] = probe(settings)
+    return PROBED[recipe]
+
+
 def open_samples(args: argparse.Namespace, sources: dict[Manifest, Any], data: Domains) -> tuple[Samples, int]:
     """The training set, and its number of labels if the objective has any."""
     labels, outputs = None, 0
     if "labels" in common.find_objective(args.objective).targets:
         labels, outputs = output_labels(sources, data)
-    size = common.model_config(args.model)["vision_cfg"].get("image_size", 224)
+    size = outside.model_config(args.model)["vision_cfg"].get("image_size", 224)
     samples = Samples(sources, args, size, labels)
-    if common.rank() == 0 and not args.image_cache:  # the cache was checked as it was made
+    if parallel.rank() == 0 and not args.image_cache:  # the cache was checked as it was made
         for manifest in sources:
             manifest.require_unchanged()
     return samples, outputs
@@ -993,45 +1052,45 @@ def open_samples(args: argparse.Namespace, sources: dict[Manifest, Any], data: D
 def main() -> None:
     args = parse_args()
     device = common.launch(asked=args.device)
-    with common.together():
+    with parallel.together():
         data = Domains(args.work, args.data_root, args.fold)
         folder = args.out = args.out or args.work / "runs" / common.run_name(args, common.parse_mixture(args, data))
 
     with contextlib.ExitStack() as held:
         # The lock lies beside the run, so that a refused command leaves no folder.
-        on_leader(held.enter_context, common.lock(folder.resolve().with_name(f".{folder.resolve().name}.lock")))
-        with common.together():
+        on_leader(held.enter_context, files.lock(folder.resolve().with_name(f".{folder.resolve().name}.lock")))
+        with parallel.together():
             config, sources = check_run(args, data, device, probe)
         if (folder / "model.pt").exists():
             if args.accept_code:
                 on_leader(write_config, folder, config)
-            common.say(f"{folder} is already trained")
+            cli.say(f"{folder} is already trained")
             return
 
         # Every fault that can be known comes before anything is written.
         rows = config["data"]["rows"]
-        with common.together():
+        with parallel.together():
             check_batches(args, rows)
             if args.tensorboard:
-                common.require_package("tensorboard")
+                cli.require_package("tensorboard")
             samples, outputs = open_samples(args, sources, data)
-        args.precision = config["args"]["precision"] = common.exchange(args.precision)[0]  # nodes may differ
+        args.precision = config["args"]["precision"] = parallel.exchange(args.precision)[0]  # nodes may differ
         steps = rows // args.batch_size * args.epochs
         if args.warmup >= steps > 0:
-            common.warn(f"the warm-up ({args.warmup} steps) is longer than the run ({steps}): lower --warmup")
+            cli.warn(f"the warm-up ({args.warmup} steps) is longer than the run ({steps}): lower --warmup")
 
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         torch.backends.cudnn.benchmark = True
         trainer = Trainer(args, device, outputs, usual_length(samples))
-        common.say(
+        cli.say(
             f"{folder}: {rows:,} rows, {steps:,} steps, {device.type}, {args.precision}, recompute {args.recompute}"
         )
         about = {"implied": implied(), "outputs": outputs, "steps": steps} | provenance(device)
         if args.init != "none":
             about["preprocess"] = trainer.model.visual.preprocess_cfg
         on_leader(write_config, folder, about | config)  # a resumed run keeps the record of its start
-        common.limit_waits(STUCK_MINUTES)
+        parallel.limit_waits(STUCK_MINUTES)
         try:
             train(trainer, samples, rows, args, stop)
         except torch.OutOfMemoryError as error:

@@ -22,7 +22,23 @@ from PIL import Image
 from torch import Tensor
 
 import common
-from common import Domains, Json, Manifest, Run, UserError
+from clipstudy import (
+    cli,
+    current,
+    files,
+    hardware,
+    inference,
+    loading,
+    manifests,
+    outside,
+)
+from clipstudy.board import Board
+from clipstudy.cli import UserError, listing
+from clipstudy.files import Json
+from clipstudy.manifests import Manifest
+from clipstudy.run_folder import Run
+from clipstudy.sequences import chunks
+from common import Domains
 
 PROBE_TOLERANCE = 1e-5  # of a score
 GROUP = 16  # snapshots that are held on the device together, and share each decoded image
@@ -55,23 +71,23 @@ def predict(
     run: Run, checkpoints: Sequence[Path | None], test: TestSet, device: torch.device, args: argparse.Namespace
 ) -> list[Json]:
     """Each checkpoint's arrays, as in predictions.npz. None stands for the final weights."""
-    objective, towers = run.objective, []
+    objective, towers = common.objective_of(run), []
     for weights in checkpoints:
-        model = run.load(device, weights)
-        with common.autocast(device, args.precision):
+        model = common.load_model(run, device, weights)
+        with hardware.autocast(device, args.precision):
             classify = objective.classifier(model, run.model_name, test.classes)
         towers.append((common.for_inference(model.visual), classify))  # the text tower is not kept
 
     preprocess, held_out = model.visual.preprocess_cfg, torch.as_tensor(test.held_out, device=device)
-    size = args.batch_size or common.inference_batch(device, preprocess)
-    batches = [(domain, rows) for domain, part in test.parts for rows in common.chunks(part, size)]
+    size = args.batch_size or loading.inference_batch(device, preprocess)
+    batches = [(domain, rows) for domain, part in test.parts for rows in chunks(part, size)]
     domains, rows = zip(*batches, strict=True)
-    loaded = common.load_images(test.manifest, rows, preprocess, args.workers, device)
+    loaded = loading.load_images(test.manifest, rows, preprocess, args.workers, device)
     # Results stay on the device until the end, so that it is never waited for.
     chosen: list[list[dict[str, Tensor]]] = [[] for _ in towers]
     for domain, images in zip(domains, loaded, strict=True):
         for (visual, classify), own in zip(towers, chosen, strict=True):
-            with common.autocast(device, args.precision):
+            with hardware.autocast(device, args.precision):
                 logits = objective.scores(visual, classify, images, domain)
             own.append(choose(logits, held_out) | {"finite": logits.isfinite().all(1)})
 
@@ -144,7 +160,7 @@ def score(run: Run, data: Domains, found: Json, on_imagenet: Json | None) -> Jso
             scores["caveat"] = PRETRAINED
         result["domains"][domain] = {"withheld": run.config["withheld"][domain]} | scores
     if on_imagenet:
-        names = [f"{label} {name}" for label, name in enumerate(common.imagenet_classes())]
+        names = [f"{label} {name}" for label, name in enumerate(manifests.imagenet_classes())]
         result["imagenet"] = metrics(on_imagenet["label"], on_imagenet["top5"], names)
     return result
 
@@ -170,10 +186,10 @@ def probe(name: str) -> list[float]:
     classes, held_out = list(common.HELD_OUT[:4]), np.arange(4) < 2
     model = common.create_model("RN-tiny", objective, len(classes)).eval()
     if "domains" in objective.targets:  # its scores may rest on a record that its loss keeps
-        objective.loss(model, common.probe_batch(common.model_config("RN-tiny")["embed_dim"]))
+        objective.loss(model, common.probe_batch(outside.model_config("RN-tiny")["embed_dim"]))
     preprocess, visual = model.visual.preprocess_cfg, common.for_inference(model.visual)
-    pixels = [common.eval_transform(preprocess)(Image.fromarray(common.probe_pixels(i))) for i in range(4)]
-    images = common.to_device(torch.from_numpy(np.stack(pixels)), torch.device("cpu"), preprocess)
+    pixels = [loading.eval_transform(preprocess)(Image.fromarray(common.probe_pixels(i))) for i in range(4)]
+    images = loading.to_device(torch.from_numpy(np.stack(pixels)), torch.device("cpu"), preprocess)
     numbers = objective.scores(visual, objective.classifier(model, "RN-tiny", classes), images, 1).flatten().tolist()
 
     logits = torch.from_numpy(np.random.default_rng(0).normal(size=(30, 4)))
@@ -186,7 +202,7 @@ def probe(name: str) -> list[float]:
 def made_from(run: Run, args: argparse.Namespace) -> Json:
     """CLIP's way of scoring is always probed, so that runs of any two objectives have something to be compared by."""
     record: Json = {"weights": run.weights_digest(), "precision": args.precision, "imagenet": None}
-    if args.imagenet and "tokens" in run.objective.targets:  # it needs a text tower
+    if args.imagenet and "tokens" in common.objective_of(run).targets:  # it needs a text tower
         record["imagenet"] = Manifest(args.work, "imagenet-val").info["digest"]
     record["behaviour of clip"] = probe("clip")
     if "pretrained" not in run.config:
@@ -199,14 +215,15 @@ def unscored_snapshots(run: Run, args: argparse.Namespace, record: Json) -> list
     paths = sorted(run.folder.glob("epochs/*.pt"))
     if args.final_only:  # the score before training is always wanted
         paths = [path for path in paths if run.init and path.stem == "0"]
-    return [path for path in paths if not common.is_current(path.with_suffix(".json"), record)]
+    return [path for path in paths if not current.is_current(path.with_suffix(".json"), record)]
 
 
-def is_scored(run: Run, args: argparse.Namespace) -> bool:
-    """Would this command change nothing? Make asks."""
+def is_done(args: argparse.Namespace) -> bool:
+    """Whether this command would change nothing for its one run. Make asks: see runner/stages.py."""
+    run = Run.open(Path(args.runs[0]))
     record = made_from(run, args)
     whole = (run.folder / "predictions.npz").exists() and not unscored_snapshots(run, args, record)
-    return whole and common.is_current(run.folder / "eval.json", record)
+    return whole and current.is_current(run.folder / "eval.json", record)
 
 
 # ---- Files -------------------------------------------------------------------------------------------------------
@@ -217,16 +234,16 @@ def write_predictions(run: Run, data: Domains, found: Json, on_imagenet: Json | 
     arrays = select(found, ~train) | {f"rest_{key}": values for key, values in select(found, train).items()}
     if on_imagenet:
         arrays["imagenet_top5"] = on_imagenet["top5"]
-    with common.atomic(run.folder / "predictions.npz") as file:
-        np.savez_compressed(file, format=common.FORMAT, **arrays)
+    with files.atomic(run.folder / "predictions.npz") as file:
+        np.savez_compressed(file, format=files.FORMAT, **arrays)
 
 
 def read_curve(run: Run, record: Json) -> list[Json]:
     """A pruned snapshot cannot be scored again, and its point must not pass for one of today's way of scoring."""
     curve = []
     for path in sorted(run.folder.glob("epochs/*.json"), key=lambda path: int(path.stem)):
-        point = common.read_json(path)
-        if common.same_behaviour(point.pop("made_from", record)["behaviour of clip"], record["behaviour of clip"]):
+        point = files.read_json(path)
+        if current.same_behaviour(point.pop("made_from", record)["behaviour of clip"], record["behaviour of clip"]):
             curve.append(point)
     return curve
 
@@ -234,7 +251,7 @@ def read_curve(run: Run, record: Json) -> list[Json]:
 def write_board(run: Run, curve: list[Json]) -> None:
     """Each snapshot's balanced top-1, at its step."""
     per_epoch = run.config["steps"] // max(1, run.config["args"]["epochs"])
-    board = common.Board(run.folder / "tensorboard" / "scores")
+    board = Board(run.folder / "tensorboard" / "scores")
     for point in curve:
         for domain, groups in (point["domains"] | {"imagenet": {"all": point["imagenet"]}}).items():
             board.add(domain, groups, point["epoch"] * per_epoch)
@@ -249,9 +266,9 @@ def show(run: Run, result: Json, tested: list[str]) -> None:
         (headline if domain in (run.test_domain, *tested) else others).append(text)
     caveat = f". Beware: {PRETRAINED}" if run.init else ""
     headline = headline or ["it has no image of a withheld domain"]
-    common.say(f"scored {run.folder.name} on the test split: {'; '.join(headline)}{caveat}")
-    besides = common.listing(others, limit=len(others))
-    common.say(f"Balanced top-1 (%), with chance at {100 * result['chance']:.1f}. Besides:{besides}")
+    cli.say(f"scored {run.folder.name} on the test split: {'; '.join(headline)}{caveat}")
+    besides = listing(others, limit=len(others))
+    cli.say(f"Balanced top-1 (%), with chance at {100 * result['chance']:.1f}. Besides:{besides}")
 
 
 # ---- The command -------------------------------------------------------------------------------------------------
@@ -271,15 +288,15 @@ def evaluate(
         if not (imagenet and record["imagenet"]):
             return [(own, None) for own in found]
         parts = [(data.domains.index(data.natural), np.arange(len(imagenet)))]
-        test = TestSet(imagenet, common.imagenet_classes(), parts)
+        test = TestSet(imagenet, manifests.imagenet_classes(), parts)
         return list(zip(found, predict(run, checkpoints, test, device, args), strict=True))
 
     rows = np.concatenate([data.rows(domain, train=False) for domain in tracked])
     if not len(rows):
         raise UserError(f"{' and '.join(tracked)} have no test images to score {run.folder} on: see their split")
-    for snapshots in common.chunks(unscored_snapshots(run, args, record), GROUP):
+    for snapshots in chunks(unscored_snapshots(run, args, record), GROUP):
         for path, own in zip(snapshots, predictions(snapshots, rows), strict=True):
-            common.write_json(path.with_suffix(".json"), curve_point(score(run, data, *own), int(path.stem)) | about)
+            files.write_json(path.with_suffix(".json"), curve_point(score(run, data, *own), int(path.stem)) | about)
 
     rows = np.unique(np.concatenate([np.flatnonzero(~data.train), *map(data.held_out_rows, tested)]))
     (final,) = predictions([None], rows)
@@ -294,16 +311,16 @@ def evaluate(
     write_predictions(run, data, *final)
     if (run.folder / "tensorboard").is_dir():
         write_board(run, curve)
-    common.write_json(run.folder / "eval.json", {"test_set": data.info["digest"]} | result | {"epochs": curve} | about)
+    files.write_json(run.folder / "eval.json", {"test_set": data.info["digest"]} | result | {"epochs": curve} | about)
     show(run, result, tested)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = common.new_parser(__doc__)
+    parser = cli.new_parser(__doc__)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
     parser.add_argument("--imagenet", action="store_true", help="also score ImageNet validation (not supervised runs)")
     parser.add_argument("--final-only", action="store_true", help="leave the snapshots unscored")
-    common.add_inference_args(parser)
+    inference.add_inference_args(parser)
     parser.set_defaults(precision=None)
     return parser.parse_args(argv)
 
@@ -317,10 +334,10 @@ def main() -> None:
     for manifest in filter(None, (data, imagenet)):
         manifest.require_unchanged()
     # A record has the precision that was asked for, so that scores stay current on another machine.
-    records = [(run, made_from(run, args)) for run in common.open_runs(args.runs, args, data)]
+    records = [(run, made_from(run, args)) for run in inference.open_runs(args.runs, args, data)]
     args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
     for run, record in records:
-        with common.lock(run.folder / ".eval.lock"):
+        with files.lock(run.folder / ".eval.lock"):
             evaluate(run, record, in_fold(run.fold), imagenet, device, args)
 
 

@@ -36,7 +36,26 @@ from open_clip.transformer import VisionTransformer
 from torch import Tensor, nn
 
 import common
-from common import COUNT, POSITIVE, Domains, Json, Manifest, Run, UserError
+from clipstudy import (
+    cli,
+    current,
+    files,
+    hardware,
+    inference,
+    loading,
+    manifests,
+    naming,
+    outside,
+    parallel,
+    tables,
+    weight_files,
+)
+from clipstudy.cli import COUNT, POSITIVE, UserError
+from clipstudy.files import Json
+from clipstudy.manifests import Manifest
+from clipstudy.run_folder import Run
+from clipstudy.sequences import chunks, evenly
+from common import Domains
 
 SEED = 0
 MAP_POINTS = 2000  # per domain
@@ -49,7 +68,7 @@ KEPT_ONE_IN = 10  # channels of a layer that are in the circuit
 EDGES_PER_NODE = 3
 WL_ROUNDS = (1, 2, 3)
 RANDOM_CIRCUITS = 3
-CODE = common.digest(ast.dump(ast.parse(Path(__file__).read_bytes())))  # comments and layout do not count
+CODE = files.digest(ast.dump(ast.parse(Path(__file__).read_bytes())))  # comments and layout do not count
 
 Layer = Callable[[Tensor], Tensor]
 Graph = tuple[Sequence[str], Sequence[Sequence[str]]]  # nodes, edges
@@ -196,7 +215,7 @@ def feature_overlap(counts_a: Tensor, counts_b: Tensor) -> float:
 def path_to_zero(a: Tensor, steps: int, batch_size: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of (which image, its activations scaled by 1 - j / steps), for every image and each j from `start`."""
     images = len(a)
-    for numbers in common.chunks(torch.arange(start * images, steps * images, device=a.device), batch_size):
+    for numbers in chunks(torch.arange(start * images, steps * images, device=a.device), batch_size):
         j, which = numbers // images, numbers % images
         scale = (steps - j).to(a.dtype) / steps
         yield which, a[which] * scale.view(-1, *[1] * (a.ndim - 1))
@@ -292,7 +311,7 @@ def bottleneck_slopes(block: Any, x: Tensor, a: Tensor, clean: Tensor, up: Tenso
         return result.permute(0, 2, 3, 1).unflatten(0, maps.shape[:2])
 
     at_once = max(1, (2**26 if x.is_cuda else 2**20) // hidden[0].numel())  # (image, channel) pairs, to stay in cache
-    for n in common.chunks(torch.arange(len(x), device=x.device), max(1, at_once // len(up))):
+    for n in chunks(torch.arange(len(x), device=x.device), max(1, at_once // len(up))):
         for start in range(0, len(up), at_once):
             u = slice(start, start + at_once)
             change = a[n, u].contiguous()[..., None] * first[u, None, None].contiguous()  # [n, u, h, w, m]
@@ -462,7 +481,7 @@ def compare(
     groups = {"held_out": data.held_out, "seen": ~data.held_out, "all": np.ones_like(data.held_out)}
     shuffled = np.random.default_rng(SEED).permutation(len(data.classes)).tolist()  # neighbours by name are often alike
     one, two = "half 1", "half 2"
-    for a, b in common.progress([*itertools.combinations(data.domains, 2)], "comparing domains"):
+    for a, b in cli.progress([*itertools.combinations(data.domains, 2)], "comparing domains"):
         for group, member in groups.items():
             labels = [c for c in shuffled if member[c]]
             whole = tuple(c for c in labels if (a, c, "all") in have and (b, c, "all") in have)
@@ -501,23 +520,23 @@ class Subject:
 
     @property
     def batch_size(self) -> int:
-        return int(self.args.batch_size or common.inference_batch(self.device, self.model.visual.preprocess_cfg))
+        return int(self.args.batch_size or loading.inference_batch(self.device, self.model.visual.preprocess_cfg))
 
     def images(self, manifest: Manifest, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
-        return common.load_images(manifest, batches, self.model.visual.preprocess_cfg, self.args.workers, self.device)
+        return loading.load_images(manifest, batches, self.model.visual.preprocess_cfg, self.args.workers, self.device)
 
     def embed(self, manifest: Manifest, rows: np.ndarray) -> Tensor:
         """Unit image embeddings, on the host."""
         found = []
-        for images in self.images(manifest, common.chunks(rows, self.batch_size)):
-            with common.autocast(self.device, self.args.precision):
+        for images in self.images(manifest, chunks(rows, self.batch_size)):
+            with hardware.autocast(self.device, self.args.precision):
                 found.append(F.normalize(common.encode_image(self.model.visual, images), dim=-1).cpu())
         return finite(torch.cat(found))
 
 
 def version(run: Run) -> str:
     """It is in the names of the files of unfinished work, so that other weights, code or prompts start afresh."""
-    return common.digest([run.weights_digest(), CODE, [prompt("{}") for prompt in common.PROMPTS]])[:8]
+    return files.digest([run.weights_digest(), CODE, [prompt("{}") for prompt in common.PROMPTS]])[:8]
 
 
 def finite(values: Tensor) -> Tensor:
@@ -571,7 +590,7 @@ def training_sets(subject: Subject) -> dict[Manifest, np.ndarray]:
     """The run's base set, and every domain's training images."""
     sets: dict[Manifest, np.ndarray] = {subject.data: np.flatnonzero(subject.data.train)}
     for name, digest in subject.run.config["data"].items():
-        if name.startswith(common.BASE_PREFIX):
+        if name.startswith(manifests.BASE_PREFIX):
             base = Manifest(subject.args.work, name, subject.args.data_root)
             if base.info["digest"] != digest:
                 raise UserError(f"{base.folder} is not the base set that {subject.run.folder} was trained on")
@@ -583,14 +602,14 @@ def write_embeddings(subject: Subject, sets: dict[Manifest, np.ndarray]) -> list
     """fp16 shards, each a uniform random sample of all the images, so that shuffling within one is enough."""
     order = np.random.default_rng(SEED).permutation(sum(map(len, sets.values())))
     starts, paths = np.cumsum([0, *map(len, sets.values())]), []
-    for i, numbers in enumerate(common.progress(common.chunks(order, SAE_SHARD), "embedding shards")):
+    for i, numbers in enumerate(cli.progress(chunks(order, SAE_SHARD), "embedding shards")):
         paths.append(subject.folder / f"embeddings-{subject.args.precision}-{version(subject.run)}" / f"{i:05}.npy")
         if not paths[-1].exists():
             parts = []
             for (manifest, rows), start in zip(sets.items(), starts, strict=False):
                 if len(own := np.sort(numbers[(start <= numbers) & (numbers < start + len(rows))])):
                     parts.append(subject.embed(manifest, rows[own - start]).half())
-            with common.atomic(paths[-1]) as file:
+            with files.atomic(paths[-1]) as file:
                 np.save(file, torch.cat(parts).numpy())
     return paths
 
@@ -600,20 +619,20 @@ def train_sae(shards: list[Path], settings: Json, path: Path, device: torch.devi
     dimensions = np.load(shards[0], mmap_mode="r").shape[1]
     sae = SparseAutoencoder(dimensions, SAE_EXPANSION * dimensions, torch.Generator().manual_seed(SEED)).to(device)
     optimizer = torch.optim.Adam(sae.parameters(), settings["lr"], fused=True)
-    state, saved_at = common.load_tensors(path) if path.exists() else {}, time.monotonic()
+    state, saved_at = weight_files.load_tensors(path) if path.exists() else {}, time.monotonic()
     done = state["epochs"] if state.get("settings") == settings else 0
     if done:
         sae.load_state_dict(state["weights"])
         optimizer.load_state_dict(state["optimizer"])
-    for epoch in common.progress(range(done, settings["epochs"]), "autoencoder", unit=" epochs"):
+    for epoch in cli.progress(range(done, settings["epochs"]), "autoencoder", unit=" epochs"):
         rng = np.random.default_rng([SEED, epoch])
         for shard in rng.permutation(len(shards)):
             embeddings = torch.from_numpy(np.load(shards[shard])).to(device)
             for rows in torch.from_numpy(rng.permutation(len(embeddings))).to(device).split(settings["batch_size"]):
                 sae_step(sae, optimizer, embeddings[rows].float(), settings["l1"])
         if epoch + 1 == settings["epochs"] or time.monotonic() - saved_at > 60:
-            state = {"format": common.FORMAT, "settings": settings, "epochs": epoch + 1}
-            common.save_tensors(path, state | {"weights": sae.state_dict(), "optimizer": optimizer.state_dict()})
+            state = {"format": files.FORMAT, "settings": settings, "epochs": epoch + 1}
+            weight_files.save_tensors(path, state | {"weights": sae.state_dict(), "optimizer": optimizer.state_dict()})
             saved_at = time.monotonic()
     return sae.requires_grad_(False)
 
@@ -621,11 +640,11 @@ def train_sae(shards: list[Path], settings: Json, path: Path, device: torch.devi
 def vocabulary(sets: dict[Manifest, np.ndarray], path: Path | None) -> list[str]:
     """The file's lines, or the most frequent words in a sample of the captions."""
     if path:
-        words = [line.strip() for _, line in common.read_lines(path) if line.strip()]
+        words = [line.strip() for _, line in tables.read_lines(path) if line.strip()]
         if not words:
             raise UserError(f"{path} is empty: list one word or phrase a line")
         return words
-    captions = (m[row]["caption"] for m, rows in sets.items() for row in common.evenly(rows, 100_000))
+    captions = (m[row]["caption"] for m, rows in sets.items() for row in evenly(rows, 100_000))
     counts = collections.Counter(word for caption in captions for word in re.findall(r"[^\W\d_]{3,}", caption.lower()))
     return [word for word, _ in counts.most_common(5000)]
 
@@ -706,10 +725,10 @@ def class_mean_activations(subject: Subject, cells: dict[Cell, np.ndarray]) -> d
     slots = np.full((len(data), 2), len(cells))  # each row's cell, and its half; the spare slot takes the rest
     for i, ((_, _, part), rows) in enumerate(cells.items()):
         slots[rows, int(part != "all")] = i
-    batches = common.chunks(np.flatnonzero(slots[:, 0] < len(cells)), subject.batch_size)
+    batches = chunks(np.flatnonzero(slots[:, 0] < len(cells)), subject.batch_size)
     for x, rows in zip(subject.images(data, batches), batches, strict=True):
         for name, layer in chain.items():
-            with common.autocast(subject.device, subject.args.precision):
+            with hardware.autocast(subject.device, subject.args.precision):
                 x = layer(x)
             pooled = by_channel(x).mean(2, dtype=torch.float32).cpu().double()
             if name not in sums:
@@ -740,7 +759,7 @@ def analyze_cka(subject: Subject) -> Json:
 
     pairs = compare(measure, cells, subject.data)
     for note in sorted(notes):
-        common.warn(f"some scores are undefined: {note}")
+        cli.warn(f"some scores are undefined: {note}")
     return {"layers": list(means), "pairs": pairs, "notes": sorted(notes)}
 
 
@@ -754,7 +773,7 @@ def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, chec
     kept = {name: channels.clone() for name, channels in kept_channels(effects).items()}
     edges = edge_effects(visual, images, kept, steps, batch_size)
     edges = {key: finite(effect).cpu() for key, effect in edges.items()}
-    circuit: Json = {"format": common.FORMAT, "node_effects": effects, "kept": kept, "edges": strongest_edges(edges)}
+    circuit: Json = {"format": files.FORMAT, "node_effects": effects, "kept": kept, "edges": strongest_edges(edges)}
     circuit["edge_effects"] = {key: e.gather(1, circuit["edges"][key]) for key, e in edges.items()}
     if check:
         circuit["faithfulness"] = finite(faithfulness(visual, images, class_embedding, kept, batch_size))
@@ -765,14 +784,14 @@ def circuit_path(subject: Subject, cell: Cell) -> Path:
     args, (domain, label, part) = subject.args, cell
     folder = f"circuits-{args.images}images-{args.steps}steps-{'fp64' if args.fp64 else 'fp32'}-{version(subject.run)}"
     # By their numbers, as two domains' names may be alike once they are made fit for a file's.
-    return subject.folder / folder / f"{subject.data.domains.index(domain)}-{label}-{common.slug(part)}.pt"
+    return subject.folder / folder / f"{subject.data.domains.index(domain)}-{label}-{naming.slug(part)}.pt"
 
 
 def find_circuits(subject: Subject) -> None:
     """This process's share of the circuits that are not on disk yet."""
     data, cells = subject.data, test_cells(subject.data, subject.args.labels, subject.args.images)
     pairs = [cell[:2] for cell in cells if cell[2] == "all"]
-    mine = set(pairs[common.rank() :: common.world_size()])
+    mine = set(pairs[parallel.rank() :: parallel.world_size()])
     todo = [cell for cell in cells if cell[:2] in mine and not circuit_path(subject, cell).exists()]
 
     @functools.cache
@@ -781,7 +800,7 @@ def find_circuits(subject: Subject) -> None:
 
     for images, cell in zip(subject.images(data, [cells[cell] for cell in todo]), todo, strict=True):
         circuit = find_circuit(subject, images, class_embedding(cell[1]), check=cell[2] == "all")
-        common.save_tensors(circuit_path(subject, cell), circuit)
+        weight_files.save_tensors(circuit_path(subject, cell), circuit)
 
 
 class Summary(NamedTuple):
@@ -809,7 +828,7 @@ def example_circuits(subject: Subject, cells: dict[Cell, np.ndarray]) -> Json | 
         if all((domain, label, "all") in cells for domain in domains):
             graphs = {}
             for domain in domains:
-                circuit = common.load_tensors(circuit_path(subject, (domain, label, "all")))
+                circuit = weight_files.load_tensors(circuit_path(subject, (domain, label, "all")))
                 graphs[domain] = circuit_graph(circuit["kept"], circuit["edges"])
             return {"class": data.classes[label], "graphs": graphs}
     return None
@@ -819,8 +838,8 @@ def analyze_circuits(subject: Subject) -> Json:
     args, data = subject.args, subject.data
     cells = test_cells(data, args.labels, args.images)
     summaries, faithful = {}, collections.defaultdict(list)
-    for cell in common.progress(cells, "reading circuits"):
-        circuit = common.load_tensors(circuit_path(subject, cell))
+    for cell in cli.progress(cells, "reading circuits"):
+        circuit = weight_files.load_tensors(circuit_path(subject, cell))
         graph = circuit_graph(circuit["kept"], circuit["edges"])
         nodes = {name: channels.numpy() for name, channels in circuit["kept"].items()}
         summaries[cell] = Summary(nodes, hashed(graph[1]), wl_labels(graph, max(WL_ROUNDS)))
@@ -845,11 +864,11 @@ ANALYSES = {"embeddings": analyze_embeddings, "sae": analyze_sae, "cka": analyze
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = common.new_parser(__doc__, usage=f"%(prog)s {{{','.join(ANALYSES)}}} RUN [flags]")
+    parser = cli.new_parser(__doc__, usage=f"%(prog)s {{{','.join(ANALYSES)}}} RUN [flags]")
     parser.add_argument("analysis", choices=ANALYSES)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
     parser.add_argument("--test-domain", help="the domain to put in focus (default: the run's)")
-    common.add_inference_args(parser)
+    inference.add_inference_args(parser)
 
     group = parser.add_argument_group("embeddings", "Distances between domains, and a map of the test images.")
     group.add_argument("--projection", choices=["pca", "umap"], help="default: umap if installed, else pca")
@@ -866,7 +885,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     group = parser.add_argument_group("circuits", "The channels that decide a class, and the edges between them.")
     group.add_argument("--images", type=COUNT, default=50, help="per class and domain (default: %(default)s)")
-    steps = common.number(int, 2)
+    steps = cli.number(int, 2)
     group.add_argument("--steps", type=steps, default=10, help="of the integrated gradients (default: %(default)s)")
     group.add_argument("--fp64", action="store_true", help="node effects in float64: slower, and free of rounding luck")
     return parser.parse_intermixed_args(argv)
@@ -876,29 +895,44 @@ def made_from(run: Run, args: argparse.Namespace) -> Json:
     """Make runs an analysis again if this has changed. Every flag counts, unless it says where or how fast."""
     neutral = ("runs", "work", "data_root", "out", "device", "workers", "batch_size")
     record = {name: value for name, value in vars(args).items() if name not in neutral}
-    record["vocabulary"] = args.vocabulary and common.fingerprint_weights(str(args.vocabulary))
+    record["vocabulary"] = args.vocabulary and weight_files.fingerprint_weights(str(args.vocabulary))
     return record | {"code": CODE, "version": version(run)}
 
 
+def applies_to(analysis: str, settings: Json) -> bool:
+    """Whether a run with these training settings can have this analysis. Make asks: see runner/stages.py."""
+    if analysis in ("cka", "circuits"):  # these take apart open_clip's own towers and Conv-tiny
+        vision = outside.model_config(settings["model"]).get("vision_cfg", {})
+        if vision.get("timm_model_name") not in (None, "conv_tiny") or settings["init"].startswith("timm/"):
+            return False
+    return analysis not in ("sae", "circuits") or "tokens" in common.find_objective(settings["objective"]).targets
+
+
+def is_done(args: argparse.Namespace) -> bool:
+    """Whether this command would change nothing for its one run. Make asks: see runner/stages.py."""
+    run = Run.open(Path(args.runs[0]))
+    return current.is_current(run.folder / "analysis" / f"{args.analysis}.json", made_from(run, args))
+
+
 def open_subject(args: argparse.Namespace, device: torch.device) -> Subject:
-    run, *others = common.open_runs(args.runs, args, Domains(args.work, args.data_root))
+    run, *others = inference.open_runs(args.runs, args, Domains(args.work, args.data_root))
     if others:
         raise UserError("analyse one run at a time")
     data = Domains(args.work, args.data_root, run.fold)
-    if args.analysis in ("sae", "circuits") and "tokens" not in run.objective.targets:
+    if args.analysis in ("sae", "circuits") and "tokens" not in common.objective_of(run).targets:
         raise UserError(f"{args.analysis} needs a text tower, which a supervised run lacks; embeddings and cka work")
     if args.analysis == "circuits" and args.precision != "fp32":
         raise UserError("circuits rank small gradients, and need --precision fp32")
     args.projection = args.projection or ("umap" if importlib.util.find_spec("umap") else "pca")
     if args.analysis == "embeddings" and args.projection == "umap":
-        common.require_package("umap", "umap-learn, or pass --projection pca")
-    args.test_domain = common.resolve(args.test_domain, data.domains, "domain") if args.test_domain else run.test_domain
+        cli.require_package("umap", "umap-learn, or pass --projection pca")
+    args.test_domain = naming.resolve(args.test_domain, data.domains, "domain") if args.test_domain else run.test_domain
     args.focus = next(d for d in (args.test_domain, *data.domains) if d not in (None, data.natural))
     chosen = data.info["held_out"] if args.classes == "held-out" else data.classes
     if args.classes not in (None, "held-out"):
-        chosen = common.resolve_all(args.classes, data.classes, "class")
+        chosen = naming.resolve_all(args.classes, data.classes, "class")
     args.labels = [data.classes.index(name) for name in chosen]
-    return Subject(run, run.load(device), data, device, args)
+    return Subject(run, common.load_model(run, device), data, device, args)
 
 
 @torch.no_grad()
@@ -906,14 +940,14 @@ def main() -> None:
     args = parse_args()
     device = common.launch(distributed=args.analysis == "circuits", asked=args.device)
     with contextlib.ExitStack() as held:
-        with common.together():
+        with parallel.together():
             subject = open_subject(copy.copy(args), device)  # it fills in what was not given
-            if common.rank() == 0:
-                held.enter_context(common.lock(subject.folder / f".{args.analysis}.lock"))
+            if parallel.rank() == 0:
+                held.enter_context(files.lock(subject.folder / f".{args.analysis}.lock"))
         if args.analysis == "circuits":
-            with common.together():
+            with parallel.together():
                 find_circuits(subject)
-        if common.rank() == 0:
+        if parallel.rank() == 0:
             about = {
                 "test_domain": subject.args.test_domain,
                 "classes": [subject.data.classes[label] for label in subject.args.labels],
@@ -921,8 +955,8 @@ def main() -> None:
                 "made_from": made_from(subject.run, args),
             }
             path = subject.folder / f"{args.analysis}.json"
-            common.write_json(path, about | ANALYSES[args.analysis](subject), indent=None)
-            common.say(f"wrote {path}")
+            files.write_json(path, about | ANALYSES[args.analysis](subject), indent=None)
+            cli.say(f"wrote {path}")
 
 
 if __name__ == "__main__":

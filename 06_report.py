@@ -31,7 +31,15 @@ from PIL import ImageOps
 
 import common
 import results
-from common import Domains, Json, UserError
+from clipstudy import (
+    cli,
+    files,
+    naming,
+)
+from clipstudy.cli import UserError
+from clipstudy.files import Json
+from clipstudy.sequences import chunks, evenly
+from common import Domains
 from results import (
     AREA,
     GROUPS,
@@ -194,7 +202,7 @@ def panels(rows: list[Json], height: float, sharex: bool = False) -> tuple[Figur
     """One for each value of the rows' `panel`: a column wide if there is one, and else a page wide."""
     titles = unique(row.get("panel", "") for row in rows)
     columns = 2 if len(titles) == 4 else min(len(titles), 3)
-    grid = common.chunks(titles + [None] * (-len(titles) % columns), columns)  # None fills up the last line
+    grid = chunks(titles + [None] * (-len(titles) % columns), columns)  # None fills up the last line
     figure = Figure((COLUMN if columns == 1 else PAGE, len(grid) * height + 0.4), layout="constrained")
     axes = figure.subplot_mosaic(grid, empty_sentinel=None, sharex=sharex, sharey=True)
     for title, ax in axes.items():
@@ -302,7 +310,7 @@ class Page:
         figure.savefig(png, format="png")
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         image = embedded(png.getvalue(), name, round(140 * figure.get_figwidth()))
-        self.attach(image, caption, f"figures/{common.slug(name)}", {"pdf": pdf.getvalue(), "png": png.getvalue()})
+        self.attach(image, caption, f"figures/{naming.slug(name)}", {"pdf": pdf.getvalue(), "png": png.getvalue()})
 
     def table(self, name: str, rows: list[Json], caption: str, digits: int = 1) -> None:
         """A Score stands for its estimate. Only the CSV keeps the columns that have nothing in them."""
@@ -317,7 +325,7 @@ class Page:
                 text = shown(value, digits)
                 markup += ("<td>" if len(text) > BRIEF else '<td class="brief">') + html.escape(text)
         files = {"csv": as_csv(every), "tex": as_latex(columns, digits)}
-        self.attach(f"<div><table><tr>{markup}</table></div>", caption, f"tables/{common.slug(name)}", files)
+        self.attach(f"<div><table><tr>{markup}</table></div>", caption, f"tables/{naming.slug(name)}", files)
 
     def cards(self, items: Iterable[tuple[Sequence[int], str]]) -> None:
         """For each item, some of the dataset's images over a text. A report can be made where the dataset is not."""
@@ -337,13 +345,13 @@ class Page:
     def write(self, folder: Path) -> None:
         """The files that the last page linked to would pass for current ones, so they go. Any other is the user's."""
         index = folder / "index.html"
-        with common.lock(folder / ".lock", wait=True):
+        with files.lock(folder / ".lock", wait=True):
             before = index.read_text("utf-8", "replace") if index.exists() else ""
             for name in set(re.findall(r'<a href="((?:figures|tables)/[\w-]+\.\w+)"', before)) - self.files.keys():
                 (folder / name).unlink(missing_ok=True)
             for name, data in self.files.items():
-                common.write_bytes(folder / name, data)
-            common.write_bytes(index, "\n".join(self.parts).encode(errors="replace"))
+                files.write_bytes(folder / name, data)
+            files.write_bytes(index, "\n".join(self.parts).encode(errors="replace"))
 
 
 # ---- The opening: claims and recipes -----------------------------------------------------------------------------
@@ -452,7 +460,7 @@ def say_difference(name: str, row: Json, remark: str) -> None:
     if row["measure"] != HELD_OUT:
         return
     verdict = f"{row['verdict']}; {remark}" if remark else row["verdict"]
-    common.say(f"{name}: {shown(row['difference'])} held-out points; {verdict}")
+    cli.say(f"{name}: {shown(row['difference'])} held-out points; {verdict}")
 
 
 def compared(study: Study, page: Page, found: list[results.Comparison]) -> None:
@@ -617,7 +625,7 @@ def curves(study: Study, page: Page) -> None:
             own = file["domain"] == study.domains.index(domain)
             arrays = {key: file[key][own] for key in ("label", "among_held_out", "among_seen", "margin") if key in file}
         if "margin" in arrays and (curve := common.seen_held_out_curve(arrays, study.held_out[run.fold])):
-            x, y = (100 * np.append(common.evenly(values, 300), values[-1]) for values in curve)
+            x, y = (100 * np.append(evenly(values, 300), values[-1]) for values in curve)
             dot = run.metric(domain, "seen"), run.metric(domain, "held_out")
             biases.append(about | {"x": x, "y": y, "dot": dot})
         points = [point["domains"] for point in run.scores["epochs"]]
@@ -920,7 +928,7 @@ def build(study: Study, page: Page, with_published: bool) -> None:
     findings, comparisons = results.findings(study), results.comparisons(study)
     for finding in findings:
         if finding.design or not comparisons:  # whoever compares recipes did not ask for the claims that lack runs
-            common.say(f"{finding.claim} {finding.verdict.capitalize()}. {sentence(finding)}")
+            cli.say(f"{finding.claim} {finding.verdict.capitalize()}. {sentence(finding)}")
     if weights := [run.init for run in study.runs.values() if run.init]:
         page.text(f"Runs that started from {listed(weights)} may have seen the held-out cells.", style="notice")
     with page.section("Recipes side by side"):
@@ -954,8 +962,8 @@ def build(study: Study, page: Page, with_published: bool) -> None:
 
 
 def parse_args() -> argparse.Namespace:
-    parser = common.new_parser(__doc__)
-    common.add_work_args(parser)
+    parser = cli.new_parser(__doc__)
+    cli.add_work_args(parser)
     parser.add_argument("--published", action="store_true", help="show the paper's figures too (default: on DomainNet)")
     parser.add_argument("--data-only", action="store_true", help="only the part on the data, in WORK/inspect")
     return parser.parse_args()
@@ -979,8 +987,8 @@ def main() -> None:
         raise UserError(str(error)) from error
     page.write(folder)
     if "figures/recipes.pdf" in page.files:
-        common.say(f"Figure: {folder / 'figures/recipes.pdf'}")
-    common.say(f"Report: {folder / 'index.html'}")
+        cli.say(f"Figure: {folder / 'figures/recipes.pdf'}")
+    cli.say(f"Report: {folder / 'index.html'}")
 
 
 if __name__ == "__main__":

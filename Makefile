@@ -1,5 +1,5 @@
 # The targets. Every one that concerns a study goes, with the variables of the command line, through
-# clipstudy/__main__.py to `make` in clipstudy/runner.py, and `reproduce` from there to `run_experiments`.
+# runner/__main__.py to `make` in runner/targets.py, and `reproduce` from there to `run_experiments`.
 # The studies and their experiments are tables in study.py. Written for GNU Make 3.81 and later.
 
 define help_text
@@ -44,7 +44,7 @@ help:
 $(goals): runner
 	@:
 runner: | $(installed)
-	@PYTHONPATH='$(here)'$${PYTHONPATH:+:$$PYTHONPATH} exec $(python) -m clipstudy make $(goals) $(variables)
+	@PYTHONPATH='$(here)'$${PYTHONPATH:+:$$PYTHONPATH} exec $(python) -m runner make $(goals) $(variables)
 
 test: | $(installed)
 	$(python) -m pytest
@@ -61,4 +61,5 @@ $(here).venv/.installed: $(here)requirements.txt $(if $(CUDA)$(stale),again)
 	python3 -m venv --upgrade-deps $(if $(stale),--clear) $(here).venv
 	$(if $(CUDA),$(python) -m pip install --force-reinstall --index-url https://download.pytorch.org/whl/$(CUDA) $$(grep ^torch $<))
 	$(python) -m pip install -r $<
+	$(python) -m pip install --no-deps --no-build-isolation --editable $(here)
 	@touch $@

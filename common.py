@@ -8,39 +8,21 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
-import contextvars
 import copy
-import csv
 import ctypes
 import dataclasses
-import datetime
-import fcntl
 import functools
-import hashlib
-import importlib.util
-import io
 import itertools
-import json
 import logging
 import math
 import os
-import pickle
 import platform
 import random
-import re
-import resource
-import shutil
-import signal
-import subprocess
 import sys
-import traceback
-import unicodedata
 import warnings
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import open_clip
@@ -50,15 +32,22 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from open_clip.modified_resnet import AttentionPool2d, ModifiedResNet
 from open_clip.transformer import ResidualAttentionBlock
-from PIL import Image, ImageOps, PngImagePlugin
-from safetensors import SafetensorError
+from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms import Compose
-from tqdm import tqdm
 
-Json = dict[str, Any]
-
-FORMAT = 1  # of every stored file; docs/formats.md
+from clipstudy import (
+    cli,
+    hardware,
+    naming,
+    outside,
+    parallel,
+    weight_files,
+)
+from clipstudy.cli import UserError
+from clipstudy.files import Json
+from clipstudy.manifests import DomainManifest
+from clipstudy.run_folder import Run
+from clipstudy.sequences import chunks
 
 # ---- The class split ------------------------------------------------------------------------------------------------
 
@@ -86,6 +75,40 @@ def fold_classes(named: Sequence[str], eligible: Sequence[str], fold: int) -> li
         )
     chosen = others[(fold - 1) * len(named) : fold * len(named)]
     return [name for name in eligible if name in chosen]
+
+
+class Domains(DomainManifest):
+    """The multi-domain dataset, with the class split of one fold."""
+
+    def __init__(self, work: Path, data_root: Path | None = None, fold: int = 0) -> None:
+        super().__init__(work, data_root)
+        in_every_domain = [name for label, name in enumerate(self.classes) if self.counts[:, label].all()]
+        self.fold = fold
+        self.info["held_out"] = fold_classes(self.info["held_out"], in_every_domain, fold)
+        self.held_out = np.isin(self.classes, self.info["held_out"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Domains, (self.work, self.data_root, self.fold)  # a loader process reopens the files
+
+    def seen_halves(self) -> dict[str, list[int]]:
+        """The seen classes' labels, in two random halves of equal size. With an odd number, one is in neither."""
+        labels = np.flatnonzero(~self.held_out).tolist()
+        random.Random(FOLD_SEED).shuffle(labels)
+        size = len(labels) // 2
+        return {"A": labels[:size], "B": labels[size : 2 * size]}
+
+
+# ---- Setups ---------------------------------------------------------------------------------------------------------
+
+
+def setup_domains(setup: str, domains: Sequence[str], natural: str, test: str) -> set[str]:
+    """The domains that a setup trains on. The test domain's held-out classes are withheld in all four."""
+    return {
+        naming.NATURAL_ONLY: {natural},
+        naming.LEAVE_OUT: set(domains) - {test},
+        naming.CG_LOW: {natural, test},
+        naming.CG_HIGH: set(domains),
+    }[setup]
 
 
 # ---- Models ---------------------------------------------------------------------------------------------------------
@@ -205,30 +228,19 @@ class Classifier(nn.Module):
         self.head = nn.Linear(clip.embed_dim, outputs)
 
 
-def model_config(name: str) -> Json:
-    try:
-        config: Json | None = open_clip.get_model_config(name)
-    except (OSError, RuntimeError) as error:  # of a name on the hub, or a local-dir:
-        raise UserError(
-            f"cannot read {name}'s open_clip_config.json ({error}). If the name is right and that file is missing, "
-            f"it {TRANSFORMERS}"
-        ) from error
-    if config is None:
-        raise UserError(
-            f"unknown model {name!r}; choose RN50, ViT-S-32, {', '.join(MODEL_CONFIGS)} "
-            "or another of open_clip.list_models()"
-        )
-    return config
-
-
 def create_model(name: str, method: Clip | None = None, outputs: int = 0, **options: Any) -> Any:
     """An open_clip model, untrained unless `options` say otherwise. Its weights keep open_clip's names."""
     method = method or find_objective("clip")
     model = open_clip.create_model(name, **options | method.model_options)
+    return method.wrap(with_fast_paths(model), outputs)
+
+
+def with_fast_paths(model: Any) -> Any:
+    """Make an open_clip model faster, in place. It computes the same, and its weights keep their names."""
     if isinstance(model.visual, ModifiedResNet):
         model.visual.attnpool.__class__ = OneQueryPool
     model.visual.to(memory_format=torch.channels_last)
-    return method.wrap(model, outputs)
+    return model
 
 
 def encode_image(visual: nn.Module, images: Tensor) -> Tensor:
@@ -707,12 +719,33 @@ class Calibrated(KnowsCells):
 # ---- Mixtures, and the names of runs --------------------------------------------------------------------------------
 
 
-def option(default: Any, in_name: str, choose: Callable[..., np.ndarray] | None = None, **flag: Any) -> Any:
+def option(
+    default: Any,
+    in_name: str,
+    choose: Callable[..., np.ndarray] | None = None,
+    weigh: Callable[..., np.ndarray] | None = None,
+    **flag: Any,
+) -> Any:
     """A mixture's option. With another value than `default`, it adds `in_name` to the mixture's name.
 
-    choose(rows, value, data) may then change the rows, once they are cut to size. `flag` is for argparse.
+    It can change the mixture in two ways, and `flag` is passed to argparse:
+
+    weigh(value, mixture, data) gives each cell a weight, [domains, classes], before the mixture is cut to size. A cell
+        with a weight of 2 keeps twice as large a share of its rows as a cell with a weight of 1. The size is unchanged.
+    choose(rows, value, data) returns the rows to keep, after the cut.
     """
-    return dataclasses.field(default=default, metadata={"in_name": in_name, "choose": choose, "flag": flag})
+    return dataclasses.field(
+        default=default, metadata={"in_name": in_name, "choose": choose, "weigh": weigh, "flag": flag}
+    )
+
+
+def only_this_half(half: str, mixture: Mixture, data: Domains) -> np.ndarray:
+    """Cell weights that leave the test domain with one half of its seen classes. Other domains keep every class."""
+    weights = np.ones((len(data.domains), len(data.classes)))
+    test = data.domains.index(str(mixture.test_domain))
+    weights[test] = data.held_out  # whether those are trained on is decided by --allow
+    weights[test, data.seen_halves()[half]] = 1
+    return weights
 
 
 @dataclasses.dataclass
@@ -749,24 +782,24 @@ class Outline(NamedTuple):
     fold: int = 0
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def add_mixture_args(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("mixture")
     group.add_argument("--domains", metavar="all|A,B", help="the domains to train on; the natural one is always in")
     for field in MIXTURE_OPTIONS:
-        group.add_argument(flag_of(field.name), default=field.default, **field.metadata["flag"])
+        group.add_argument(cli.flag_of(field.name), default=field.default, **field.metadata["flag"])
 
 
 def parse_mixture(args: argparse.Namespace, data: Domains | Outline) -> Mixture:
     if not args.domains:
         raise UserError(f"name the mixture: --domains all, or some of {', '.join(data.domains)}")
     everything = args.domains.strip() == "all"
-    domains = data.domains if everything else resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
+    domains = (
+        data.domains if everything else naming.resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
+    )
     options: Json = {field.name: getattr(args, field.name) for field in MIXTURE_OPTIONS}
-    test = options["test_domain"] = resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
+    test = options["test_domain"] = (
+        naming.resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
+    )
     if not test:  # nothing is cut
         options["budget"] = "paper"
     mixture = Mixture(name="", domains=domains, **options)
@@ -785,56 +818,18 @@ def parse_mixture(args: argparse.Namespace, data: Domains | Outline) -> Mixture:
 
 
 def mixture_name(mixture: Mixture, data: Domains | Outline) -> str:
-    slugs = domain_slugs(data.domains)
+    slugs = naming.domain_slugs(data.domains)
     parts = ["all" if mixture.domains == data.domains else "+".join(sorted(map(slugs.__getitem__, mixture.domains)))]
     for field in MIXTURE_OPTIONS:
         value = getattr(mixture, field.name)
         if value != field.default:
-            text = slugs.get(value, slug(value)) if isinstance(value, str) else value
+            text = slugs.get(value, naming.slug(value)) if isinstance(value, str) else value
             parts.append(field.metadata["in_name"].format(text))
-    return in_fold("_".join(parts), data.fold)
-
-
-def in_fold(name: str, fold: int) -> str:
-    return f"{name}_fold{fold}" if fold else name
+    return naming.in_fold("_".join(parts), data.fold)
 
 
 def run_name(args: argparse.Namespace, mixture: Mixture) -> str:
-    return f"{slug(args.model)}_{args.objective}_{args.base}_{mixture.name}_seed{args.seed}"
-
-
-# ---- Command line and messages -----------------------------------------------------------------------------------
-
-
-class UserError(Exception):
-    """A fault the user can mend: shown as one message, with no traceback."""
-
-
-def listing(items: Sequence[str], limit: int = 20) -> str:
-    more = [f"... and {len(items) - limit} more"] if len(items) > limit else []
-    return "".join(f"\n  {item}" for item in [*items[:limit], *more])
-
-
-def say(message: str) -> None:
-    if rank() == 0:
-        tqdm.write(message)
-        sys.stdout.flush()
-
-
-def note(message: str) -> None:
-    """Make shows these lines and the warnings, and keeps the rest for the log."""
-    say(f"note: {message}")
-
-
-def warn(message: str) -> None:
-    if rank() == 0:
-        tqdm.write(f"warning: {message}", file=sys.stderr)
-
-
-def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm[Any]:
-    interval = 0.5 if sys.stderr.isatty() else 30  # keep log files short
-    options = {"leave": False, "delay": 2} | options
-    return tqdm(items, desc=description, disable=rank() != 0, mininterval=interval, maxinterval=60, **options)
+    return f"{naming.slug(args.model)}_{args.objective}_{args.base}_{mixture.name}_seed{args.seed}"
 
 
 def run(main: Callable[[], None]) -> None:
@@ -846,7 +841,7 @@ def run(main: Callable[[], None]) -> None:
         try:
             main()
             if dist.is_initialized():
-                exchange(None)  # nobody leaves while another still works
+                parallel.exchange(None)  # nobody leaves while another still works
                 dist.destroy_process_group()
         except (UserError, OSError) as error:
             sys.exit(f"error: {error}")
@@ -858,436 +853,18 @@ def run(main: Callable[[], None]) -> None:
             sys.exit("interrupted: run the same command to continue")
     except BaseException as error:
         if dist.is_initialized():
-            abort(error)
+            parallel.abort(error)
         raise
-
-
-def require_package(name: str, remedy: str = "") -> None:
-    if not importlib.util.find_spec(name):
-        raise UserError(f"this needs {name}, which is an extra: pip install {remedy or name}")
-
-
-def new_parser(doc: str | None, **options: Any) -> argparse.ArgumentParser:
-    formatter = argparse.RawDescriptionHelpFormatter
-    return argparse.ArgumentParser(description=doc, formatter_class=formatter, allow_abbrev=False, **options)
-
-
-def add_work_args(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--work", type=Path, default=Path("work"), help="the study's folder (default: work)")
-    parser.add_argument("--data-root", type=Path, help="where the datasets are now, if they moved since stage 01")
-
-
-def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type for a finite number in [low, high]."""
-
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not (low <= value <= high and math.isfinite(value)):
-            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
-        return value
-
-    parse.__name__ = kind.__name__
-    return parse
-
-
-COUNT, WHOLE, POSITIVE = number(int, 1), number(int, 0), number(float, 0)
-
-
-def yes_or_no(text: str) -> bool:
-    """An argparse type. bool itself would take "no" as true."""
-    if text.lower() not in ("yes", "true", "no", "false"):
-        raise argparse.ArgumentTypeError(f"a switch is yes or no, not {text.lower()!r}")
-    return text.lower() in ("yes", "true")
-
-
-def slug(name: str) -> str:
-    """A name as it appears in file names and Make targets."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
-
-
-def name_key(name: str) -> str:
-    """What two spellings of a name share, whatever their case, spacing, punctuation and Unicode form."""
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
-    folded = re.sub(r"^(\d+)\.0+$", r"\1", folded)  # as pandas may write a label
-    kept = [c for c in folded if c.isalnum() or not (c.isascii() or unicodedata.category(c)[0] in "PZC")]
-    return "".join(kept) or folded
-
-
-def domain_key(name: str) -> str:
-    """Domains are often numbered by a signed quantity, and rot+15 is not rot-15."""
-    return " ".join([name_key(name), *re.findall(r"-?\d+(?:\.\d+)?", name)])
-
-
-def domain_slugs(names: Sequence[str]) -> dict[str, str]:
-    """Domain -> its part of a run's name. That is ASCII, unless two domains would then be alike."""
-    slugs = {name: slug(name) for name in names}
-    if len(set(slugs.values())) < len(slugs):
-        slugs = {
-            name: re.sub(r"[^A-Za-z0-9_\xa1-\U0010ffff-]|\s", "_", unicodedata.normalize("NFC", name)) for name in names
-        }
-    return slugs
-
-
-def resolve(text: str, known: Sequence[str], kind: str) -> str:
-    """The known name that `text` spells, or that it stands for in a run's name."""
-    text, slugs = text.strip(), domain_slugs(known)
-    exact = [name for name in known if name == text]
-    in_run_names = [name for name in known if slugs[name] == text]
-    alike = [name for name in known if name_key(name) == name_key(text)]
-    for matches in (exact, in_run_names, alike):
-        if len(matches) == 1:
-            return matches[0]
-    raise UserError(f"unknown {kind} {text!r}; choose from: {', '.join(known)}")
-
-
-def resolve_all(text: str, known: Sequence[str], kind: str) -> list[str]:
-    """A comma-separated list of names, in the order of `known`."""
-    chosen = {resolve(part, known, kind) for part in text.strip(", ").split(",")}
-    return [name for name in known if name in chosen]
-
-
-# ---- Files -------------------------------------------------------------------------------------------------------
-
-
-@contextlib.contextmanager
-def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Write `path` whole or not at all. The scratch name is fixed, so a rerun replaces what a kill left."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.part")
-    try:
-        with open(scratch, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(scratch, path)
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps a failed write
-        if not isinstance(cause, OSError):
-            raise
-        raise UserError(f"cannot write {path}: {cause}. What was saved before is intact; mend it and rerun") from error
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    """An unchanged file is left alone."""
-    if not (path.is_file() and path.read_bytes() == data):
-        with atomic(path) as file:
-            file.write(data)
-
-
-def write_json(path: Path, content: Json, indent: int | None = 1) -> None:
-    write_bytes(path, json.dumps({"format": FORMAT} | content, indent=indent, allow_nan=False).encode() + b"\n")
-
-
-def read_json(path: Path, remedy: str = "rerun the stage that writes it") -> Json:
-    if not path.is_file():
-        raise UserError(f"{path} does not exist: {remedy}")
-    try:
-        content: Json = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}): delete it and {remedy}") from error
-    if content.get("format") != FORMAT:
-        raise UserError(f"{path} has format {content.get('format')}, but this clipstudy reads {FORMAT}: upgrade it")
-    return content
-
-
-def save_tensors(path: Path, content: Json) -> None:
-    with atomic(path) as file:
-        torch.save(content, file)
-
-
-def plain_values() -> list[Any]:
-    """What trainers save beside their weights, and that can be rebuilt without running the file's code."""
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    as_numpy_1_names_them = [(function, f"numpy.core.multiarray.{function.__name__}") for function in (scalar, array)]  # type: ignore[union-attr]
-    number_types = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
-    return [scalar, array, *as_numpy_1_names_them, np.ndarray, np.dtype, *number_types, argparse.Namespace]
-
-
-def load_tensors(path: Path) -> Json:
-    """A .pt or .safetensors file's contents, without running any pickled code."""
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-            raise UserError(
-                f"{path} is a TorchScript archive, as OpenAI's own files are. That is a program, which is never run: "
-                "name its open_clip tag instead, or save its state_dict() with torch.save"
-            )
-    with open(path, "rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise UserError(f"{path} is a Git LFS pointer, and not the file itself: fetch that with `git lfs pull`")
-    try:
-        if path.suffix == ".safetensors":
-            return dict(open_clip.factory.load_state_dict(str(path)))
-        with torch.serialization.safe_globals(plain_values()):
-            return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, TypeError, SafetensorError) as error:
-        raise UserError(
-            f"{path} is damaged, or holds pickled code, which is never run ({type(error).__name__}). "
-            "It must be a state dict saved by torch.save or as safetensors"
-        ) from error
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def same_behaviour(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Of what a stage's `probe` gave under two versions of the code. Its numbers are in units of its tolerance."""
-    return len(a) == len(b) and np.allclose(a, b, rtol=0, atol=1)
-
-
-def is_current(path: Path, made_from: Json) -> bool:
-    """The rule for a result that is cheap to make again: it stands if it records what it would be made from now."""
-    recorded = read_json(path).get("made_from", {}) if path.exists() else {}
-    if recorded.keys() != made_from.keys():
-        return False
-    return all(
-        same_behaviour(recorded[key], now) if key.startswith("behaviour") else recorded[key] == now
-        for key, now in made_from.items()
-    )
-
-
-@contextlib.contextmanager
-def lock(path: Path, wait: bool = False) -> Iterator[None]:
-    """Be the only job that holds `path`. A POSIX lock dies with its process, and loader workers do not inherit it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "ab") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"another job is running, and holds {path}: wait for it, or stop it") from None
-        yield
-
-
-# ---- Tables --------------------------------------------------------------------------------------------------------
-
-NO_LABEL = re.compile(r"-1(\.0+)?")  # how datasets mark an image that has no class
-Lines = Iterator[tuple[str, str]]  # where each is, for messages, and its text
-
-
-def read_lines(path: Path) -> Lines:
-    with open(path, "rb") as file:
-        # Excel for Mac may end each line in a lone CR. In any other file, one is part of a caption.
-        lone_cr = b"\r" in file.peek().partition(b"\n")[0].strip()
-        for number, line in enumerate(file.read().splitlines(keepends=True) if lone_cr else file, 1):
-            where = f"{path}, line {number}"
-            try:
-                text = line.decode().removeprefix("\ufeff")  # ten times as fast as the codec utf-8-sig
-            except UnicodeDecodeError:
-                raise UserError(f"{where}: not UTF-8; save it as UTF-8") from None
-            yield where, text
-
-
-def find_columns(header: Iterable[str], columns: dict[str, Sequence[str]], where: str) -> dict[str, int]:
-    """Where each column is, by the first of its spellings that the header has."""
-    names, places = [name.strip(' "\r\n').lower() for name in header], {}
-    for column, spellings in columns.items():
-        if found := [name for name in spellings if name in names]:
-            if names.count(found[0]) > 1:
-                raise UserError(f"{where}: the header names {found[0]} twice")
-            places[column] = names.index(found[0])
-    return places
-
-
-def split_row(line: str, following: Lines, dialect: Json, key: int) -> list[str]:
-    """A row's fields. Quotes are CSV quoting if they close properly before the next row, and otherwise text.
-
-    The next row is known by its column `key`, which names an image, or stands between tabs.
-    """
-    delimiter = dialect["delimiter"]
-
-    def own_lines() -> Iterator[str]:
-        yield line
-        for _, text in following:
-            fields = text.split(delimiter)
-            name = fields[key].strip(' "\r\n') if len(fields) > max(1, key) else ""
-            if name and (delimiter == "\t" or Path(name).suffix.lower() in Image.registered_extensions()):
-                return
-            yield text
-
-    return next(csv.reader(own_lines(), strict=True, **dialect))
-
-
-def read_table(path: Path, columns: dict[str, Sequence[str]], needed: int) -> Iterator[tuple[str, Json]]:
-    """(where, column -> text) for each row of a CSV, TSV or JSON Lines file.
-
-    `columns` gives each one's spellings, in lower case. The first `needed` must be there. Whatever stands above the
-    header, such as a title or Excel's `sep=;`, is passed over.
-    """
-    lines, required = read_lines(path), list(columns)[:needed]
-    if path.suffix.lower() == ".jsonl":
-        for where, line in lines:
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line, parse_constant=lambda _: None)  # NaN is no value either
-                values = list(record.values())
-            except (ValueError, AttributeError):
-                raise UserError(f"{where}: not a JSON object") from None
-            places = find_columns(record, columns, where)
-            if not places.keys() >= set(required):
-                raise UserError(f"{where}: each line must have {' and '.join(required)}")
-            if any(isinstance(values[place], list | dict) for place in places.values()):
-                raise UserError(f"{where}: it has several values for one of {', '.join(places)}, where one is needed")
-            yield where, {column: "" if values[i] is None else str(values[i]) for column, i in places.items()}
-        return
-
-    # Lines are taken one by one, so that the rows follow on from the header.
-    tries = ((where, line, delimiter) for where, line in itertools.islice(lines, 20) for delimiter in "\t,;")
-    for where, line, delimiter in tries:
-        dialect: Json = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}  # as people type
-        header = next(csv.reader([line[: csv.field_size_limit()]], **dialect))
-        places = find_columns(header, columns, where)
-        if places.keys() >= set(required):
-            break
-    else:
-        raise UserError(
-            f"{path}: the header must name {' and '.join(required)}, separated by tabs, commas or semicolons"
-        )
-
-    while entry := next(lines, None):
-        where, line = entry
-        fields = line.rstrip("\r\n").split(delimiter)
-        if '"' in line:
-            lines, unread = itertools.tee(lines)  # to come back to, if the quotes turn out to be text
-            try:
-                fields = split_row(line, lines, dialect, places[required[0]])
-            except csv.Error:
-                lines = unread
-            del unread  # or it would keep every line from here on
-        if fields == header or not "".join(fields).strip():
-            continue
-        if len(fields) <= max(places.values()) or any(fields[len(header) :]):
-            raise UserError(
-                f"{where}: {len(fields)} fields where the header has {len(header)}. "
-                f"A field that holds {delimiter!r} or a line break must be in double quotes"
-            )
-        yield where, {column: fields[place] for column, place in places.items()}
 
 
 # ---- torchrun ----------------------------------------------------------------------------------------------------
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-CGROUP = Path("/sys/fs/cgroup")
-ALONE = contextvars.ContextVar("alone", default=False)  # while it is set, this process takes no notice of the others
-
-
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() and not ALONE.get() else 0
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() and not ALONE.get() else 1
-
-
-def sharers() -> int:
-    """The processes that share this machine: torchrun's, in each of the runs that Make has going."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(os.environ.get("CLIPSTUDY_JOBS", 1))
-
-
-def container_limit(name: str) -> float:
-    """cpu.max in cores, or memory.max in bytes. The system's own counts are those of the whole host."""
-    try:
-        limit, *period = (CGROUP / name).read_text().split()
-        return int(limit) / int(period[0]) if period else int(limit)
-    except (OSError, ValueError):  # there is no container, or it has no limit
-        return math.inf
-
-
-def slurm_limit(name: str) -> float:
-    """What the job was given on this node. Zero means all of it, and job scripts often empty these."""
-    return float(os.environ.get(f"SLURM_{name}") or 0) or math.inf
-
-
-def host_memory() -> float:
-    shares = [slurm_limit(f"MEM_PER_{unit}") * slurm_limit(f"{unit}S_ON_NODE") for unit in ("CPU", "GPU")]
-    megabytes = min(slurm_limit("MEM_PER_NODE"), *shares)
-    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(whole, container_limit("memory.max"), megabytes * 2**20)
-
-
-def cores() -> int:
-    """CPU cores that this process may count on."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(allowed, container_limit("cpu.max"), slurm_limit("CPUS_ON_NODE"))) // sharers())
-
-
-def threads() -> int:
-    """torch's own choice knows nothing of a container's or a job's limits."""
-    return torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else min(torch.get_num_threads(), cores())
-
-
-def nvidia_gpus() -> str:
-    """What the driver says of the GPUs that this process may use, whether or not torch can. Empty if there are none."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
-        return ""
-    if shutil.which("nvidia-smi"):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-            done = subprocess.run(query, capture_output=True, text=True, check=False, timeout=60)
-            if done.returncode == 0 and done.stdout.strip():
-                return done.stdout.splitlines()[0].replace(", ", ", driver ")
-    for path in Path("/dev").glob("nvidia[0-9]*"):
-        with contextlib.suppress(OSError), open(path, "rb"):  # a scheduler forbids this to a job that has no GPU
-            return f"{path}, of which nvidia-smi says nothing"
-    return ""
-
-
-def no_cuda(cause: str) -> UserError:
-    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
-    return UserError(
-        f"{cause}. torch {torch.__version__} {build}; CUDA 13 needs driver 580 or later, and CUDA 12 needs 525. "
-        "Install another build with `make setup CUDA=cu126`, or pass --device cpu (DEVICE=cpu with Make)"
-    )
-
-
-def choose_device(asked: str | None) -> torch.device:
-    """A job that was meant for a GPU must not spend its days on a CPU."""
-    if asked == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or AdamW would take hold of a GPU, to ask about its stream
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        if found := nvidia_gpus():
-            raise no_cuda(f"there is an NVIDIA GPU ({found}), but torch cannot use it")
-        if asked == "cuda":
-            raise no_cuda("CUDA was asked for, but no NVIDIA GPU is visible: see nvidia-smi and CUDA_VISIBLE_DEVICES")
-        if torch.backends.mps.is_available():
-            note("this Mac's GPU is not used: the stages run on its CPU")
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    if device.index >= torch.cuda.device_count():
-        raise UserError(f"this node has {torch.cuda.device_count()} GPUs: lower --nproc_per_node")
-    try:
-        torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()  # a build may have no kernels for an old card
-    except RuntimeError as error:
-        cause = f"torch cannot run on {device} ({str(error).splitlines()[0]})"
-        raise no_cuda(cause) if "kernel" in cause else UserError(f"{cause}: see nvidia-smi") from error
-    return device
-
-
-def refuse_slurm_tasks() -> None:
-    """Each task would do the whole job alone. A batch script is one process, whatever its SLURM_NTASKS."""
-    several = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or int(os.environ.get("SLURM_PROCID", 0)) > 0
-    if several and "WORLD_SIZE" not in os.environ:
-        raise UserError(
-            "srun started several tasks, which would not work together. Use one task a node, and torchrun within it: "
-            "srun --ntasks=1 torchrun --standalone --nproc_per_node N ... If each task has a run of its own, "
-            "set WORLD_SIZE=1"
-        )
-
-
-def add_device_arg(parser: Any) -> None:
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if the machine has one")
-
 
 def launch(distributed: bool = True, asked: str | None = None) -> torch.device:
     """Pick this process's device and, under torchrun, join the others."""
-    refuse_slurm_tasks()
-    device = choose_device(asked)
-    torch.set_num_threads(threads())
+    hardware.refuse_slurm_tasks()
+    device = hardware.choose_device(asked)
+    torch.set_num_threads(hardware.threads())
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32
     elif platform.libc_ver()[0] == "glibc":
@@ -1300,405 +877,6 @@ def launch(distributed: bool = True, asked: str | None = None) -> torch.device:
             raise UserError("this stage runs in one process: start it with python, not torchrun")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device
-
-
-def abort(error: BaseException) -> NoReturn:
-    """End this process at once, which ends the others. Closing NCCL in good order would wait for them."""
-    status = error.code if isinstance(error, SystemExit) else 1
-    if not isinstance(error, SystemExit):
-        traceback.print_exception(error)
-    elif isinstance(status, str):
-        print(status, file=sys.stderr)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(1 if isinstance(status, str) else status or 0)
-
-
-@functools.cache
-def host_group() -> Any:
-    """Small messages go between hosts, so they never wait for a GPU. Analyses can finish hours apart."""
-    return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
-
-
-def limit_waits(minutes: float) -> None:
-    """For work that keeps in step: a peer that is frozen or stuck, as on a dead disk, ends the job."""
-    if world_size() > 1:
-        groups: list[Any] = [host_group(), dist.group.WORLD]
-        for group in groups:
-            group.set_timeout(datetime.timedelta(minutes=minutes))
-
-
-def exchange(value: Any) -> list[Any]:
-    """Every process's `value`, by rank."""
-    values = [value] * world_size()
-    if world_size() > 1:
-        try:
-            dist.all_gather_object(values, value, group=host_group())
-        except RuntimeError as error:
-            raise UserError(
-                f"another process has ended or is stuck ({str(error)[:150]}). "
-                "What was saved is intact: run the same command to continue"
-            ) from error
-    return values
-
-
-@contextlib.contextmanager
-def together() -> Iterator[None]:
-    """A fault in this block on any process stops them all, with one message. The block must not communicate."""
-    if world_size() == 1:
-        yield
-        return
-    host_group()
-    fault = None
-    try:
-        yield
-    except (UserError, OSError) as error:
-        fault = str(error)
-    if faults := dict.fromkeys(filter(None, exchange(fault))):
-        if rank() == 0:
-            print("error: " + "\n".join(faults), file=sys.stderr, flush=True)
-        exchange(None)  # torchrun ends the rest as soon as one exits
-        sys.exit(1)
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, PRECISIONS[precision] if precision != "fp32" else None, precision != "fp32")
-
-
-# ---- Manifests ---------------------------------------------------------------------------------------------------
-
-FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # of an image; see 01_build_captions.py
-BASE_PREFIX = "base-"  # and the name that --base takes: a base set's manifest
-FILE_STATE = np.dtype([("row", "<i8"), ("size", "<i8"), ("modified", "<i8")])  # of a file, and its first row
-PLACE = np.dtype([("start", "<i8"), ("height", "<i4"), ("width", "<i4")])  # of an image, in a Cache
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}  # what datasets call each
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "crossval"), "val")
-FILES_COMPARED = 1_000_000  # before a run, by size and time; of more, an even sample
-IMAGES_COMPARED = 500  # of the files that differ so, by their pixels: this many, and an even sample of as many
-
-
-def mapped(path: Path) -> np.ndarray:
-    """As a plain array, since NumPy's own class for a mapped file is slow to index."""
-    return np.asarray(np.load(path, mmap_mode="r"))
-
-
-class Cache(NamedTuple):
-    """A dataset's images, end to end. The file is mapped, so every run on a machine reads one copy in its memory."""
-
-    values: np.ndarray  # uint8
-    places: np.ndarray  # [images] of PLACE
-
-    def pixels(self, row: int) -> np.ndarray:
-        """uint8 [h, w, 3]. An entry with a shape is raw pixels, and one without is an image file."""
-        start, height, width = self.places[row].tolist()
-        if height:
-            return self.values[start : start + height * width * 3].reshape(height, width, 3)
-        end = self.places["start"][row + 1] if row + 1 < len(self.places) else None
-        return np.asarray(decode_image(self.values[start:end].tobytes()))
-
-
-class Manifest:
-    """A dataset's rows, read in place: memory does not grow with the rows that have been read."""
-
-    def __init__(self, work: Path, name: str, data_root: Path | None = None) -> None:
-        self.work, self.name, self.data_root = work, name, data_root
-        self.folder = work / "manifests" / name
-        command = f"base --name {name.removeprefix(BASE_PREFIX)}" if name.startswith(BASE_PREFIX) else name
-        self.info = read_json(
-            self.folder / "manifest.json",
-            f"run 01_build_captions.py {command} first, or name the study's folder with --work",
-        )
-        self.index = mapped(self.folder / "index.npy")  # start, length, label, domain, train
-        self.file = io.FileIO(self.folder / "rows.jsonl")
-        self.cache = functools.cache(self.open_cache)
-        self.archive = functools.lru_cache(most_open_archives())(io.FileIO)  # opening is slow on a network's disks
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Manifest, (self.work, self.name, self.data_root)  # a spawned worker reopens the files
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, row: int) -> Json:
-        entry = self.index[row]
-        content: Json = json.loads(os.pread(self.file.fileno(), int(entry["length"]), int(entry["start"])))
-        return content
-
-    @functools.cached_property
-    def root(self) -> Path:
-        """The images' folder. Under --data-root, it is the longest tail of the old path that holds the same file."""
-        built = Path(os.path.abspath(self.work / self.info["root"]))
-        tails = [self.data_root.joinpath(*built.parts[i:]) for i in range(1, len(built.parts) + 1) if self.data_root]
-        first, size = self[0]["path"], self.info["first_file_bytes"]
-        for folder in [*tails, built]:
-            if (folder / first).is_file() and size in (None, (folder / first).stat().st_size):
-                if tails and folder is built:
-                    warn(f"{self.name} is not under {self.data_root}; reading it from {built}")
-                return folder.absolute()
-        where = f"{built} or under {self.data_root}" if self.data_root else built
-        raise UserError(
-            f"{self.name}'s first file, {first}, is not in {where}, or has changed. "
-            "If the dataset moved, pass --data-root; if it changed, rerun 01_build_captions.py"
-        )
-
-    def cache_file(self, scaled: bool) -> Path:
-        """Of the exact pixels, which stage 01 keeps if they fit in memory, or of its scaled-down JPEGs."""
-        kind, content = "scaled" if scaled else "decoded", self.info.get("content", self.info["digest"])
-        return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"{kind}-{content}.bin"
-
-    def open_cache(self, scaled: bool) -> Cache | None:
-        path = self.cache_file(scaled)
-        if not (path.exists() and path.with_suffix(".npy").exists()):
-            return None
-        with contextlib.suppress(ValueError, EOFError):  # either file may be cut short
-            cache = Cache(np.asarray(np.memmap(path, np.uint8, "r")), mapped(path.with_suffix(".npy")))
-            last = cache.pixels(len(self) - 1)
-            if scaled or self.is_as_checked(len(self) - 1, Image.fromarray(last)):
-                return cache
-        raise UserError(f"{path} is damaged: delete it, and rerun the command of 01_build_captions.py that made it")
-
-    def pixels(self, row: int, scaled: bool = False) -> np.ndarray:
-        """uint8 [h, w, 3], read-only."""
-        cache = self.cache(scaled=scaled)
-        return cache.pixels(row) if cache else np.asarray(self.read_image(row))
-
-    def image(self, row: int) -> Image.Image:
-        return Image.fromarray(self.pixels(row)) if self.cache(scaled=False) else self.read_image(row)
-
-    def read_image(self, row: int) -> Image.Image:
-        """From the dataset's own file."""
-        sample = self[row]
-        try:
-            if "member" in sample:
-                tar = self.archive(os.path.join(self.root, sample["path"]))
-                return decode_image(os.pread(tar.fileno(), sample["size"], sample["offset"]))
-            return decode_image(read_sample(self.root, sample))
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"cannot read {describe(self.root, sample)}: {error}. "
-                "Restore it, or give 01_build_captions.py --drop-unreadable and another --work"
-            ) from error
-
-    @functools.cached_property
-    def fingerprints(self) -> np.ndarray:
-        return np.memmap(self.folder / "fingerprints.bin", FINGERPRINT, "r")
-
-    def is_as_checked(self, row: int, image: Image.Image) -> bool:
-        return bool(pixel_hash(image) == self.fingerprints["exact"][row].tobytes())
-
-    def suspect_rows(self) -> list[int]:
-        """A row of each file that may have changed since stage 01, the likeliest first."""
-        recorded = self.folder / "files.npy"
-        if recorded.exists():
-            files = evenly(mapped(recorded), FILES_COMPARED).tolist()
-        else:  # a manifest without that record: only the pixels can tell
-            files = [(row, None, None) for row in evenly(range(len(self)), FILES_COMPARED)]
-        suspects = []
-        for row, size, modified in files:
-            size_now, modified_now = file_state(os.path.join(self.root, self[row]["path"]))
-            if (size_now, modified_now) != (size, modified):
-                same_size = size_now > 0 and size in (None, size_now)
-                suspects.append((same_size, -modified_now, row))
-        return [row for _, _, row in sorted(suspects)]
-
-    def checked_image(self, row: int) -> Image.Image:
-        """From its file, which must be as stage 01 found it."""
-        image = self.read_image(row)
-        if self.info["checked"] and not self.is_as_checked(row, image):
-            raise UserError(f"{describe(self.root, self[row])} has changed since 01_build_captions.py checked it")
-        return image
-
-    def require_unchanged(self) -> None:
-        """A mere copy of a dataset has new times, so the pixels decide."""
-        suspects, faults = self.suspect_rows() if self.info["checked"] else [], []
-        for row in [*suspects[:IMAGES_COMPARED], *evenly(suspects[IMAGES_COMPARED:], IMAGES_COMPARED)]:
-            try:
-                self.checked_image(row)
-            except UserError as error:
-                faults.append(str(error))
-        if faults:
-            raise UserError(
-                f"restore the images of {self.name}, or study the new ones in another --work (WORK= with Make):"
-                f"{listing(sorted(faults))}"
-            )
-
-
-class Domains(Manifest):
-    """The manifest of the multi-domain dataset, with one fold's class split."""
-
-    def __init__(self, work: Path, data_root: Path | None = None, fold: int = 0) -> None:
-        super().__init__(work, "domains", data_root)
-        self.domains: list[str] = self.info["domains"]
-        self.classes: list[str] = self.info["classes"]
-        self.natural: str = self.info["natural"]
-        self.label, self.domain, self.train = (np.array(self.index[key]) for key in ("label", "domain", "train"))
-        self.counts = np.zeros((len(self.domains), len(self.classes), 2), int)  # of each cell: test, training
-        np.add.at(self.counts, (self.domain, self.label, self.train.astype(int)), 1)
-        everywhere = [name for label, name in enumerate(self.classes) if self.counts[:, label].all()]
-        self.fold = fold
-        self.info["held_out"] = fold_classes(self.info["held_out"], everywhere, fold)
-        self.held_out = np.isin(self.classes, self.info["held_out"])  # by label
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Domains, (self.work, self.data_root, self.fold)
-
-    def rows(self, domain: str, train: bool) -> np.ndarray:
-        return np.flatnonzero((self.domain == self.domains.index(domain)) & (self.train == train))
-
-    def held_out_rows(self, domain: str) -> np.ndarray:
-        """Of both splits."""
-        return np.flatnonzero((self.domain == self.domains.index(domain)) & self.held_out[self.label])
-
-
-def open_bases(args: argparse.Namespace) -> list[Manifest]:
-    """The base set that --base names, unless that is `none`."""
-    return [] if args.base == "none" else [Manifest(args.work, BASE_PREFIX + args.base, args.data_root)]
-
-
-@functools.cache
-def most_open_archives() -> int:
-    """A quarter of the files that a process may have open. That limit is raised, as CC12M has more tars."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(10_240, hard if hard > 0 else 10_240)), hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-
-
-def file_state(path: str | Path) -> tuple[int, int]:
-    """Its size, and when it was written. Zeros if it is missing."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0, 0
-    return status.st_size, status.st_mtime_ns
-
-
-def evenly(items: Any, most: int) -> Any:
-    return items[:: math.ceil(len(items) / most) or 1]
-
-
-def caption(sample: Json, style: str) -> str:
-    """Only the multi-domain dataset has aligned captions."""
-    return str(sample.get(style, sample["caption"]))
-
-
-def imagenet_classes() -> list[str]:
-    renamed = {27: "eft", 638: "maillot", 744: "projectile", 836: "sunglass"}  # as in the authors' code
-    return [renamed.get(label, name) for label, name in enumerate(open_clip.IMAGENET_CLASSNAMES)]
-
-
-# ---- Copies of held-out images ------------------------------------------------------------------------------------
-
-NEAR_COPY = 0.97  # the cosine between two perceptual fingerprints; docs/protocol.md has the measured error rates
-
-
-def directions(prints: np.ndarray) -> Tensor:
-    """Unit vectors. A blank image has no look, so the bits of its hash stand in, and it matches only its like."""
-    looks = prints["look"].astype(np.float32)
-    blank = ~looks.any(1)
-    looks[blank, :64] = 2.0 * np.unpackbits(prints["exact"][blank, None].view(np.uint8), axis=1) - 1
-    return F.normalize(torch.from_numpy(looks), dim=1)
-
-
-def find_copies(manifest: Manifest, rows: np.ndarray, data: Domains) -> tuple[dict[int, int], list[int]]:
-    """Which of these rows copy an image of another cell that may be withheld: a held-out class of a test domain.
-
-    Returns each such row with the row of `data` that it is most like, and all the rows of `data` that are copied.
-    The time is that of one matrix product, so it grows linearly with the rows.
-    """
-    originals = np.concatenate([data.held_out_rows(domain) for domain in data.domains if domain != data.natural])
-    if not (manifest.info["checked"] and data.info["checked"] and len(originals)):
-        return {}, []
-    targets, cells = directions(data.fingerprints[originals]), data.label * len(data.domains) + data.domain
-    closest: dict[int, int] = {}
-    copied = np.zeros(len(originals), bool)
-    for chunk in progress(chunks(rows, 512), f"looking for copies in {manifest.name}"):
-        cosines = directions(manifest.fingerprints[chunk]) @ targets.T  # [rows, originals]
-        suspect = (cosines.amax(1) >= NEAR_COPY).numpy()
-        for row, own in zip(chunk[suspect].tolist(), cosines.numpy()[suspect], strict=True):
-            if manifest is data:  # a copy within a cell is withheld with it
-                own[cells[originals] == cells[row]] = 0
-            if own.max() >= NEAR_COPY:
-                closest[row] = int(originals[own.argmax()])
-                copied |= own >= NEAR_COPY
-    return closest, originals[copied].tolist()
-
-
-def copies_file(manifest: Manifest, data: Domains) -> tuple[Path, Json]:
-    """Where stage 02 lists a manifest's copies for this fold, and what that list must have been made from."""
-    path = data.work / "splits" / f"{in_fold(manifest.name, data.fold)}.audit.json"
-    made_from = {own.name: own.info.get("content", own.info["digest"]) for own in (data, manifest)}
-    return path, made_from | {"held_out": data.info["held_out"], "near": NEAR_COPY}
-
-
-# ---- Images ------------------------------------------------------------------------------------------------------
-
-MAX_PIXELS = 175_000_000
-MAX_FILE_BYTES = 1_000_000_000  # of an image
-IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-
-
-def describe(root: Path, sample: Json) -> str:
-    return str(root / sample["path"]) + (f":{sample['member']}" if "member" in sample else "")
-
-
-def read_sample(root: Path, sample: Json) -> bytes:
-    """A file's bytes, or a member's, read in place from its tar."""
-    with open(os.path.join(root, sample["path"]), "rb") as file:
-        if (size := sample.get("size", os.fstat(file.fileno()).st_size)) > MAX_FILE_BYTES:
-            raise ValueError(f"{size:,} bytes, which is over the limit of {MAX_FILE_BYTES:,} for an image")
-        file.seek(sample.get("offset", 0))
-        return file.read(sample.get("size", -1))
-
-
-def decode_image(data: bytes) -> Image.Image:
-    """The one RGB of an image file: upright, 8 bits deep, on white. Raises ValueError with the cause."""
-    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # colour profiles can pass its usual 1 MB
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image.load()
-    except Image.UnidentifiedImageError:
-        raise ValueError(f"not an image, it starts {data[:24]!r}" if data else "the file is empty") from None
-    except Image.DecompressionBombError:
-        raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise ValueError(str(error)) from error
-    with contextlib.suppress(Exception):  # a damaged EXIF block leaves the image as it is stored
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no agreed range")
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        deep = np.asarray(image)
-        grey = np.where(deep == image.info.get("transparency", -1), 255, deep.clip(0, 65535) >> 8)
-        image = Image.fromarray(grey.astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def pixel_hash(image: Image.Image) -> bytes:
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:8]
-
-
-def to_device(images: Tensor, device: torch.device, preprocess: Json) -> Tensor:
-    """uint8 [n, h, w, 3] -> normalised float [n, 3, h, w], channels last."""
-    images = images.to(device, non_blocking=True).permute(0, 3, 1, 2)
-    mean, std = (torch.tensor(preprocess[key]).view(3, 1, 1).to(device, non_blocking=True) for key in ("mean", "std"))
-    return images.float().div_(255).sub_(mean).div_(std)
-
-
-def inference_batch(device: torch.device, preprocess: Json) -> int:
-    """Images at a time. A CPU is fastest on about as many pixels as 16 images of 224 have."""
-    pixels = math.prod(np.broadcast_to(preprocess["size"], 2).tolist())
-    return 256 if device.type == "cuda" else min(256, max(16, 16 * 224**2 // pixels))
-
-
-def eval_transform(preprocess: Json) -> Compose:
-    """open_clip's own resizing and cropping, short of making a normalised tensor."""
-    settings = open_clip.transform.PreprocessCfg(**preprocess)
-    return Compose(open_clip.transform.image_transform_v2(settings, is_train=False).transforms[:-2])
 
 
 def probe_pixels(number: int) -> np.ndarray:
@@ -1719,146 +897,27 @@ def probe_batch(dimensions: int) -> GlobalBatch:
     return GlobalBatch(images, texts, labels, None, domains)
 
 
-class EvalImages:
-    """Rows of a manifest -> uint8 [n, h, w, 3]."""
-
-    def __init__(self, manifest: Manifest, preprocess: Json) -> None:
-        self.manifest, self.resize = manifest, eval_transform(preprocess)
-        _ = manifest.root  # found once, not by each worker
-
-    def __getitem__(self, rows: Sequence[int]) -> Tensor:
-        return torch.from_numpy(np.stack([np.asarray(self.resize(self.manifest.image(row))) for row in rows]))
+# ---- Trained models -------------------------------------------------------------------------------------------------
 
 
-@dataclasses.dataclass
-class FaultsAsValues(torch.utils.data.Dataset[Any]):
-    """Raised in a worker, a fault that the user can mend would reach them wrapped in a traceback."""
-
-    function: Callable[[Any], Any]
-
-    def __getitem__(self, key: Any) -> Any:
-        try:
-            return self.function(key)
-        except (UserError, OSError) as error:
-            return UserError(str(error))
+def objective_of(run: Run) -> Clip:
+    """The objective that a run was trained with. A model from elsewhere is scored as CLIP is."""
+    settings = run.config["args"]
+    return find_objective("clip" if "pretrained" in run.config else settings["objective"], settings)
 
 
-def ignore_sigterm(worker: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # schedulers signal the whole job, and the trainer must save first
-
-
-def load(
-    function: Callable[[Any], Any],
-    keys: Iterable[Any],
-    workers: int | None,
-    gpu: bool = False,
-    outlast_sigterm: bool = False,
-) -> Iterator[Any]:
-    """function(key) for each key, in order, made a little ahead by worker processes.
-
-    torch's loader notices a worker that is killed, for which multiprocessing's Pool would wait for ever.
-    Whoever asks for workers that `outlast_sigterm` must close this iterator, or Python waits for them at exit.
-    """
-    if workers is None:
-        workers = min(12, cores()) if gpu else 0
-    loader = torch.utils.data.DataLoader(
-        FaultsAsValues(function),
-        batch_size=None,
-        sampler=keys,
-        num_workers=workers,
-        pin_memory=gpu,
-        worker_init_fn=ignore_sigterm if outlast_sigterm else None,
-        generator=torch.Generator(),
-    )
-    batches = iter(loader)
-    try:
-        for batch in batches:
-            if isinstance(batch, UserError):
-                raise batch
-            yield batch
-    finally:
-        # torch has no public way to stop them, which is why pyproject.toml caps its version.
-        if workers:
-            batches._shutdown_workers()  # type: ignore[attr-defined]
-
-
-def load_images(
-    manifest: Manifest, batches: Sequence[np.ndarray], preprocess: Json, workers: int | None, device: torch.device
-) -> Iterator[Tensor]:
-    """Each batch of rows, as a tower takes it for inference."""
-    loaded = load(EvalImages(manifest, preprocess).__getitem__, batches, workers, device.type == "cuda")
-    for batch in progress(loaded, manifest.name, total=len(batches)):
-        yield to_device(batch, device, preprocess)
-
-
-def chunks(items: Any, size: int) -> list[Any]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-# ---- Runs --------------------------------------------------------------------------------------------------------
-
-WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
-TRANSFORMERS = (
-    "is in the format of transformers, and not of open_clip. Give the same model's open_clip tag, such as "
-    "--model ViT-B-32-quickgelu with openai, or a repository or folder that has open_clip_config.json"
-)
-
-
-@dataclasses.dataclass
-class Run:
-    """A finished training run, or an outside model and the folder that its results go to."""
-
-    folder: Path
-    config: Json
-
-    @property
-    def model_name(self) -> str:
-        return str(self.config["args"]["model"])
-
-    @property
-    def test_domain(self) -> str | None:
-        return self.config["mixture"]["test_domain"] if self.config["mixture"] else None
-
-    @property
-    def fold(self) -> int:
-        return int(self.config.get("fold", 0))
-
-    @property
-    def init(self) -> str | None:
-        """The weights that its training started from, unless they were random."""
-        init = self.config["args"].get("init", "none")
-        return None if init == "none" else str(init)
-
-    @property
-    def objective(self) -> Clip:
-        """An outside model is scored as CLIP is."""
-        args = self.config["args"]
-        return find_objective("clip" if "pretrained" in self.config else args["objective"], args)
-
-    def weights_digest(self) -> str:
-        """A checkpoint is a zip file, whose index has a checksum of each tensor. So nothing large is read."""
-        if "pretrained" in self.config:
-            return str(self.config["data"]["weights"])
-        with zipfile.ZipFile(self.folder / "model.pt") as archive:
-            return digest([member.CRC for member in archive.infolist()])
-
-    def load(self, device: torch.device, weights: Path | None = None) -> Any:
-        """The final model, or a snapshot, in eval mode."""
-        if "pretrained" in self.config:
-            source = self.config["pretrained"] or self.model_name
-            if self.config["data"]["weights"] not in ("", fingerprint_weights(source)):
-                raise UserError(f"{source} has moved or changed since {self.folder} was made")
-            model = load_outside(self.model_name, self.config["pretrained"], self.config["args"]["like"])
-            if rank() == 0:
-                write_json(self.folder / "config.json", self.config)  # only now is it known to be good
-        else:
-            # Starting weights may bring their own image tower and preprocessing.
-            shape = {key: self.config["model_config"][key] for key in ("embed_dim", "vision_cfg") if self.init}
-            model = create_model(self.model_name, self.objective, self.config["outputs"], load_weights=False, **shape)
-            load_weights(model, weights or self.folder / "model.pt")
-            if self.init:
-                model.visual.preprocess_cfg = self.config["preprocess"]
-        return model.to(device).eval().requires_grad_(False)
+def load_model(run: Run, device: torch.device, weights: Path | None = None) -> Any:
+    """A run's final model in eval mode, or the snapshot in `weights`."""
+    if "pretrained" in run.config:
+        model = with_fast_paths(outside.load_run(run))
+    else:
+        # Starting weights may bring their own image tower and preprocessing.
+        shape = {key: run.config["model_config"][key] for key in ("embed_dim", "vision_cfg") if run.init}
+        model = create_model(run.model_name, objective_of(run), run.config["outputs"], load_weights=False, **shape)
+        weight_files.load_weights(model, weights or run.folder / "model.pt")
+        if run.init:
+            model.visual.preprocess_cfg = run.config["preprocess"]
+    return model.to(device).eval().requires_grad_(False)
 
 
 def seen_held_out_curve(predictions: Json, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -1875,169 +934,3 @@ def seen_held_out_curve(predictions: Json, held_out: np.ndarray) -> tuple[np.nda
     _, step = np.unique(predictions["margin"], return_inverse=True)  # images with equal margins move together
     lost, gained = (np.bincount(step, worth * group) / len(np.unique(labels[group])) for group in (~held, held))
     return lost.sum() - np.cumsum([0, *lost]), np.cumsum([0, *gained])
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """A state dict, less whatever DistributedDataParallel, torch.compile or open_clip's trainer wrapped around it."""
-    content = load_tensors(path)
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(content.get(key), dict):
-            content = content[key]
-            break
-    if any(str(key).startswith("vision_model.") for key in content):
-        raise UserError(f"{path} {TRANSFORMERS}")
-    sizes = ("input_resolution", "context_length", "vocab_size")  # which OpenAI's own state dicts hold as tensors
-    weights = {key: value for key, value in content.items() if isinstance(value, Tensor) and key not in sizes}
-    return {re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", "")): value for key, value in weights.items()}
-
-
-def load_weights(model: nn.Module, path: Path) -> None:
-    weights = read_weights(path)
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        problems = [line.strip()[:200] for line in str(error).splitlines()[1:]]
-        raise UserError(f"{path} does not fit this model; check --model:{listing(problems, 5)}") from error
-    if not all(value.isfinite().all() for value in weights.values()):
-        raise UserError(f"{path} holds weights that are not finite")
-
-
-def load_outside(name: str, pretrained: str, like: str = "") -> Any:
-    """A model that was not trained here, from a file, an open_clip tag, or a name that brings its own weights.
-
-    A file records neither its activation nor its preprocessing. `like` names a tag that has the same.
-    """
-    if pretrained and Path(pretrained).is_dir():
-        raise UserError(
-            f"{pretrained} is a folder. Name the file of weights in it or, if it has open_clip_config.json, "
-            f"spell it local-dir:{pretrained} for --init or --model"
-        )
-    quick, from_file = bool(model_config(name).get("quick_gelu")), Path(pretrained).is_file()
-    twin = name.removesuffix("-quickgelu") if quick else f"{name}-quickgelu"
-    tags, tag = open_clip.list_pretrained_tags_by_model(name), like if from_file else pretrained
-    if like and not from_file:
-        raise UserError("--like goes with a --pretrained file")
-    if tag and not open_clip.get_pretrained_cfg(name, tag):
-        kind = "not" if like else "neither a file nor"
-        raise UserError(f"{tag} is {kind} one of {name}'s open_clip tags ({', '.join(tags) or 'none'})")
-    if tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False) != quick:
-        raise UserError(f"QuickGELU mismatch: the {tag} weights need --model {twin}")
-    if from_file:
-        model = create_model(
-            name, find_objective("siglip" if "logit_bias" in read_weights(Path(pretrained)) else "clip")
-        )
-        load_weights(model, Path(pretrained))
-        usual = model.visual.preprocess_cfg
-
-        def preprocess(tag: str) -> Json:
-            return usual | {k: v for k, v in open_clip.get_pretrained_cfg(name, tag).items() if k in usual}
-
-        model.visual.preprocess_cfg = preprocess(like)
-        if not like and twin in open_clip.list_models():
-            warn(
-                f"a checkpoint does not record its activation, and {name} uses {'QuickGELU' if quick else 'GELU'}. "
-                f"If it was trained with the other (OpenAI's use QuickGELU), pass --model {twin}"
-            )
-        if not like and (others := [t for t in tags if preprocess(t) != usual]):
-            warn(
-                f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, pass --like TAG, "
-                "or in training --init TAG"
-            )
-        return model
-    try:
-        return create_model(name, pretrained=pretrained or None, require_pretrained=True)
-    except (RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-        for path in Path(name.removeprefix("local-dir:")).glob("*"):
-            if path.suffix in WEIGHT_SUFFIXES:
-                load_tensors(path)  # which names what is wrong with it
-        raise UserError(f"cannot load {name}: {error}") from error
-
-
-class Board:
-    """A TensorBoard folder. It starts afresh, so that nothing is drawn twice after a resume."""
-
-    def __init__(self, folder: Path) -> None:
-        require_package("tensorboard")
-        from torch.utils.tensorboard import SummaryWriter
-
-        for old in folder.glob("events.out.tfevents.*"):
-            old.unlink()
-        self.writer = SummaryWriter(str(folder))
-
-    def add(self, group: str, values: Json, step: int) -> None:
-        for name, value in values.items():
-            if name != "step" and value is not None:
-                self.writer.add_scalar(f"{group}/{name}", value, step)
-        self.writer.flush()
-
-
-def add_inference_args(parser: argparse.ArgumentParser) -> None:
-    add_work_args(parser)
-    parser.add_argument("--batch-size", type=COUNT, help="images at a time; results do not depend on it")
-    parser.add_argument("--workers", type=WHOLE, help="loader processes (default: up to 12 on a GPU, else 0)")
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
-    add_device_arg(parser)
-    group = parser.add_argument_group("a model that was not trained here, in place of RUN")
-    group.add_argument("--model", help="an open_clip model name")
-    group.add_argument("--pretrained", default="", help="its checkpoint file or open_clip tag")
-    group.add_argument("--like", default="", metavar="TAG", help="preprocess images as for this open_clip tag")
-    group.add_argument("--out", type=Path, help="folder for its results (default: under WORK/runs)")
-
-
-def open_runs(names: Sequence[str], args: argparse.Namespace, data: Domains) -> list[Run]:
-    """The runs named on the command line, by folder or by name, and the outside model if there is one."""
-    runs: list[Run] = []
-    for name in names:
-        folder = Path(name) if Path(name).is_dir() or os.sep in name else args.work / "runs" / name
-        config = read_json(folder / "config.json", "name a folder that 03_train.py wrote")
-        if "pretrained" not in config and not (folder / "model.pt").is_file():
-            raise UserError(f"{folder} has not finished training: rerun its 03_train.py command")
-        if config["data"]["domains"] != data.info["digest"]:
-            raise UserError(
-                f"{folder} was made with other data or held-out classes than {data.folder}: "
-                "pass its own --work, or rerun 01_build_captions.py as it was then"
-            )
-        if not any(run.folder.samefile(folder) for run in runs):
-            runs.append(Run(folder, config))
-    if args.model:
-        runs.append(outside_run(args, data))
-    elif args.pretrained or args.like or args.out or not runs:
-        raise UserError("name a RUN, or an outside model with --model and --pretrained")
-    return runs
-
-
-def fingerprint_weights(source: str) -> str:
-    """The SHA-256 of a file, or of the files in a local-dir:. A tag or a name on the hub stands for itself."""
-    if source.startswith("local-dir:"):
-        files = sorted(filter(Path.is_file, Path(source.removeprefix("local-dir:")).glob("[!.]*")))
-        return digest([fingerprint_weights(str(path)) for path in files if path.suffix != ".md"])
-    return file_hash(source, file_state(source)) if Path(source).is_file() else source
-
-
-@functools.cache
-def file_hash(path: str, state: tuple[int, int]) -> str:
-    """Read once for each `state`, as all of a study's runs may start from it."""
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def outside_run(args: argparse.Namespace, data: Domains) -> Run:
-    if not args.pretrained and ":" not in args.model:
-        raise UserError("--model needs --pretrained FILE or TAG, unless it is hf-hub:ORG/NAME or local-dir:PATH")
-    pretrained = os.path.abspath(args.pretrained) if Path(args.pretrained).is_file() else args.pretrained
-    name = args.model if ":" in args.model else args.model.replace("/", "-")
-    config: Json = {
-        "args": {"model": name, "objective": "outside", "base": "unknown", "seed": 0, "like": args.like},
-        "pretrained": pretrained,
-        "mixture": None,
-        "data": {"domains": data.info["digest"], "weights": fingerprint_weights(pretrained or name)},
-        "withheld": dict.fromkeys(data.domains, False),  # nobody knows what it saw
-    }
-    folder = args.out or args.work / "runs" / slug(f"outside_{name}_{Path(pretrained).stem}")
-    if (folder / "config.json").exists():
-        saved = read_json(folder / "config.json")
-        if saved["data"].get("weights") == "":  # it recorded none, and is taken as it is
-            saved["data"]["weights"] = config["data"]["weights"]
-        if (saved["args"], saved["data"]) != (config["args"], config["data"]):
-            raise UserError(f"{folder} holds results of other weights or data: choose another --out")
-    return Run(folder, config)

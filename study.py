@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from results import CG_HIGH, CG_LOW, LEAVE_OUT
 
 if TYPE_CHECKING:
-    from clipstudy.variables import Variables
+    from runner.variables import Variables
 
 Table = dict[str, str | Callable[["Variables"], str]]
 

@@ -10,7 +10,9 @@ import tempfile
 from pathlib import Path
 
 from scipy import stats
-from speed import common, python
+from speed import python
+
+from clipstudy import cli, files, hardware
 
 SEEDS = (0, 1, 2)
 MIXTURE = ["--domains", "all", "--test-domain", "sketch"]
@@ -29,7 +31,7 @@ def scores(work: Path, ours: bool, seed: int) -> dict[str, float]:
         python("-c", PEER, *data, *SETTINGS, "--seed", seed, "--wd=0.2", "--device=cpu", "--save-frequency=10")
         weights = work / f"peer{seed}" / "checkpoints" / "epoch_10.pt"
         python("04_eval.py", "--model=RN-tiny", "--pretrained", weights, "--out", out, "--work", work)
-    domains = common.read_json(out / "eval.json")["domains"]
+    domains = files.read_json(out / "eval.json")["domains"]
     found = {f"sketch, {group}": domains["sketch"][group]["balanced_top1"] for group in ("held_out", "seen")}
     return found | {
         f"{domain}, all": domains[domain]["all"]["balanced_top1"] for domain in domains if domain != "sketch"
@@ -37,10 +39,10 @@ def scores(work: Path, ours: bool, seed: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = common.new_parser(__doc__)
+    parser = cli.new_parser(__doc__)
     parser.add_argument("pacs", type=Path)
     root, os.environ["OMP_NUM_THREADS"] = parser.parse_args().pacs.resolve(), "1"
-    with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor(common.cores()) as pool:
+    with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor(hardware.cores()) as pool:
         work = Path(folder)
         python(
             "01_build_captions.py",

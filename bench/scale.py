@@ -17,6 +17,9 @@ import numpy as np
 import torch
 from speed import ROOT, apart, common, peak, photo, python
 
+from clipstudy import cli, copy_search, loading, manifests
+from clipstudy.manifests import Manifest
+
 train, analyze = map(importlib.import_module, ("03_train", "05_analyze"))
 
 
@@ -57,7 +60,7 @@ def make_tree(work: Path, per_cell: int) -> None:
 class RowsOnly:
     """What the loader reads of the index, without the images, so that a whole epoch takes minutes."""
 
-    def __init__(self, manifest: common.Manifest) -> None:
+    def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
 
     def __getitem__(self, key: tuple[int, list[int]]) -> int:
@@ -66,10 +69,10 @@ class RowsOnly:
 
 def epoch_memory(work: Path) -> list[float]:
     manifest, args = (
-        common.Manifest(work, "base-big"),
+        Manifest(work, "base-big"),
         argparse.Namespace(batch_size=2048, micro_batch=2048, epochs=1, seed=0),
     )
-    batches = common.load(RowsOnly(manifest).__getitem__, train.sample_order(len(manifest), args, 0), 2)
+    batches = loading.load(RowsOnly(manifest).__getitem__, train.sample_order(len(manifest), args, 0), 2)
     return [held_gb(os.getpid()) for i, _ in enumerate(batches, 1) if i % (len(manifest) // 2048 // 5) == 0]
 
 
@@ -165,7 +168,7 @@ def copies(rows: int) -> None:
     rng = np.random.default_rng(0)
 
     def fingerprints(count: int) -> np.ndarray:
-        return rng.integers(0, 256, count * common.FINGERPRINT.itemsize, np.uint8).view(common.FINGERPRINT)
+        return rng.integers(0, 256, count * manifests.FINGERPRINT.itemsize, np.uint8).view(manifests.FINGERPRINT)
 
     held_out, about = np.arange(20_000), {"name": "base", "info": {"checked": True}}
     base: Any = types.SimpleNamespace(fingerprints=fingerprints(rows), **about)
@@ -175,7 +178,7 @@ def copies(rows: int) -> None:
     data.domains, data.natural, data.label, data.domain = ["real", "other"], "real", held_out, held_out
     common.launch(asked="cpu")
     start = time.perf_counter()
-    common.find_copies(base, np.arange(rows), data)
+    copy_search.find_copies(base, np.arange(rows), data)
     seconds = time.perf_counter() - start
     print(
         f"copies among {rows:,} rows: {seconds:.1f} s, or {seconds / rows * 12.4e6 / 60:.0f} min for CC12M", flush=True
@@ -183,7 +186,7 @@ def copies(rows: int) -> None:
 
 
 def main() -> None:
-    parser = common.new_parser(__doc__)
+    parser = cli.new_parser(__doc__)
     parser.add_argument("--rows", type=int, nargs="*", default=[1_200_000, 12_000_000])
     parser.add_argument("--runs", type=int, default=100, help="in the long study")
     parser.add_argument("--copies", type=int, nargs="*", help="only time the search for copies, among this many rows")

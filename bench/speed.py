@@ -37,11 +37,21 @@ from open_clip_train.data import CsvDataset
 from torch import Tensor
 from torchvision import transforms
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
-import common  # noqa: E402
-from clipstudy.doctor import photo  # noqa: E402
+import common
+from clipstudy import (
+    cli,
+    files,
+    hardware,
+    loading,
+    manifests,
+)
+from clipstudy.manifests import Manifest
+from clipstudy.sequences import (
+    chunks,
+)
+from runner.doctor import photo
 
+ROOT = Path(__file__).resolve().parent.parent
 train, evaluate, analyze = map(importlib.import_module, ("03_train", "04_eval", "05_analyze"))
 
 logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns about every untrained model
@@ -136,7 +146,7 @@ def make_data(setting: Setting) -> None:
     data = common.Domains(work)  # an empty mixture, so that both trainers see the same table
     mixture = dataclasses.asdict(common.Mixture("all", data.domains, None, 0, "standard", False, None))
     split = {"mixture": mixture, "manifests": {"domains": data.info["digest"]}, "rows": {"domains": []}}
-    common.write_json(work / "splits" / "all.json", split)
+    files.write_json(work / "splits" / "all.json", split)
 
 
 def rn50(setting: Setting, ours: bool, seed: int = 0) -> Any:
@@ -156,7 +166,7 @@ def rn50(setting: Setting, ours: bool, seed: int = 0) -> Any:
 def train_rates(setting: Setting, ours: bool, paper: bool) -> Timing:
     """Each trainer's own command, and the samples/s that it logs for each step after the first."""
     batch, work = 2 * setting.micro_batch, setting.work
-    micro, workers = batch // 2 if paper else batch, min(12, common.cores()) if setting.gpu else 0
+    micro, workers = batch // 2 if paper else batch, min(12, hardware.cores()) if setting.gpu else 0
     every = setting.steps // 4 if setting.gpu else 1  # looking at the loss makes a GPU wait
     shared = ["--model", setting.model, "--epochs", 1, "--warmup", 500, "--lr", 1e-3, "--workers", workers]
     with tempfile.TemporaryDirectory(dir=work) as out:
@@ -180,13 +190,13 @@ def first_step(setting: Setting, ours: bool) -> Any:
     """The loss and gradient norm of one batch in fp32, as the trainers' own batches are in different orders."""
     args = train.parse_args(["--base", "train", "--batch-size", "8", "--precision", "fp32"])
     train.resolve_settings(args, None, common.launch())
-    batch = train.Samples({common.Manifest(setting.work, "base-train"): range(8)}, args, (224, 224))[0, range(8)]
+    batch = train.Samples({Manifest(setting.work, "base-train"): range(8)}, args, (224, 224))[0, range(8)]
     if ours:
         return train.Trainer(args, setting.device).step([batch], 0, 0).cpu().numpy()
     images, tokens = batch.images, batch.tokens
     torch.manual_seed(0)
     model = open_clip.create_model("RN50").to(setting.device).train()
-    pixels = common.to_device(images, setting.device, model.visual.preprocess_cfg).contiguous()
+    pixels = loading.to_device(images, setting.device, model.visual.preprocess_cfg).contiguous()
     features = model.encode_image(pixels, normalize=True), model.encode_text(tokens.to(setting.device), normalize=True)
     loss = ClipLoss()(*features, model.logit_scale.exp())
     loss.backward()
@@ -222,13 +232,13 @@ def print_compiling(setting: Setting) -> None:
 # ---- The other rows ----------------------------------------------------------------------------------------------
 
 
-def loading(setting: Setting, ours: bool, cache: bool) -> Timing:
+def loading_rate(setting: Setting, ours: bool, cache: bool) -> Timing:
     """Batches of 32 on one thread. The answer is the pixels with no crop, as the crops are random."""
     torch.set_num_threads(1)
     common.launch()
     if ours:
         args = train.parse_args(["--base", "load", *["--image-cache"] * cache])
-        samples = train.Samples({common.Manifest(setting.work, "base-load"): range(4 * PHOTOS)}, args, (224, 224))
+        samples = train.Samples({Manifest(setting.work, "base-load"): range(4 * PHOTOS)}, args, (224, 224))
     else:
         transform = open_clip.image_transform(224, is_train=True)
         table = CsvDataset(
@@ -236,10 +246,10 @@ def loading(setting: Setting, ours: bool, cache: bool) -> Timing:
         )
 
     def read(rows: range) -> None:
-        for numbers in common.chunks(rows, 32):
+        for numbers in chunks(rows, 32):
             _ = samples[0, numbers] if ours else torch.utils.data.default_collate([table[i] for i in numbers])
 
-    rates = [128 / seconds(lambda rows=rows: read(rows)) for rows in common.chunks(range(4 * PHOTOS), 128)][1:]  # type: ignore[misc]
+    rates = [128 / seconds(lambda rows=rows: read(rows)) for rows in chunks(range(4 * PHOTOS), 128)][1:]  # type: ignore[misc]
     if ours:
         args.crop = 0
         return timing(rates, samples[0, range(4)][0])
@@ -251,7 +261,7 @@ def loading_parts(setting: Setting) -> None:
     """Where a loader's time goes, in processor time, as the parts are too brief to time on a busy machine's clock."""
     torch.set_num_threads(1)
     common.launch()
-    manifest, rows = common.Manifest(setting.work, "base-load"), range(PHOTOS)
+    manifest, rows = Manifest(setting.work, "base-load"), range(PHOTOS)
     samples = train.Samples({manifest: rows}, train.parse_args(["--base", "load"]), (224, 224))
     transform, tokenizer = open_clip.image_transform(224, is_train=True), common.tokenizer("RN50")
     table = CsvDataset(setting.work / "load.tsv", transform, "filepath", "title", tokenizer=tokenizer)
@@ -272,7 +282,7 @@ def loading_parts(setting: Setting) -> None:
 
 def classifier(setting: Setting, ours: bool) -> Timing:
     model, tokenizer = rn50(setting, ours), common.tokenizer("RN50")
-    names, results = [*common.HELD_OUT, *common.imagenet_classes()][: setting.classes], []
+    names, results = [*common.HELD_OUT, *manifests.imagenet_classes()][: setting.classes], []
 
     def build(names: list[str]) -> None:
         common.prompt_tokens.cache_clear()
@@ -291,14 +301,15 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
     """The answer is the last checkpoint's features."""
     data, device, features = common.Domains(setting.work), setting.device, []
     rows, batch, workers = (
-        (np.arange(2048) % PHOTOS, 256, min(12, common.cores())) if setting.gpu else (np.arange(16), 16, 0)
+        (np.arange(2048) % PHOTOS, 256, min(12, hardware.cores())) if setting.gpu else (np.arange(16), 16, 0)
     )
     models = [rn50(setting, ours, seed) for seed in range(CHECKPOINTS)]
     models[-1].visual.register_forward_hook(lambda _, __, output: features.append(output))
     if ours:
         objective: Any = common.Clip()
         objective.classifier = functools.cache(objective.classifier)  # which the warm-up makes
-        run = types.SimpleNamespace(model_name="RN50", objective=objective, load=lambda _, model: model)
+        run = types.SimpleNamespace(model_name="RN50")
+        vars(common).update(objective_of=lambda _: objective, load_model=lambda _, __, model: model)
         test = evaluate.TestSet(data, tuple(data.classes), [(0, rows)], data.held_out)
     else:
         transform, paths = (
@@ -341,7 +352,9 @@ def whole_pass_edges(
 def edges(setting: Setting, ours: bool) -> Timing:
     """One image. The peer is timed on one channel of each layer, and scaled to all the kept channels."""
     visual, data = rn50(setting, ours).visual, common.Domains(setting.work)
-    image = common.to_device(common.EvalImages(data, visual.preprocess_cfg)[[0]], setting.device, visual.preprocess_cfg)
+    image = loading.to_device(
+        loading.EvalImages(data, visual.preprocess_cfg)[[0]], setting.device, visual.preprocess_cfg
+    )
     chain, image = analyze.layers(visual), image if ours else image.contiguous()
     clean = dict(zip(chain, [*itertools.accumulate(chain.values(), lambda x, f: f(x), initial=image)][1:], strict=True))
     kept = {name: torch.arange(0, a.shape[1], analyze.KEPT_ONE_IN) for name, a in clean.items()}
@@ -369,8 +382,8 @@ def both(function: Callable[..., Timing], *arguments: Any) -> Callable[[Setting]
 ROWS: dict[str, tuple[str, Callable[[Setting], list[Timing]], float]] = {  # name -> title, sides, tolerance
     "paper": ("RN50 training, the paper's flags (samples/s)", lambda setting: training(setting, True), 1e-3),
     "fastest": ("RN50 training, the fastest flags (samples/s)", lambda setting: training(setting, False), 1e-3),
-    "loading": ("Loading (images/s per core)", both(loading, False), 1e-2),
-    "cache": ("Loading from the cache, which resamples (images/s per core)", both(loading, True), 5e-2),
+    "loading": ("Loading (images/s per core)", both(loading_rate, False), 1e-2),
+    "cache": ("Loading from the cache, which resamples (images/s per core)", both(loading_rate, True), 5e-2),
     "classifier": ("Prompts to a classifier (prompts/s)", both(classifier), 1e-4),
     "evaluation": (f"Evaluating {CHECKPOINTS} checkpoints (images/s)", both(evaluation), 1e-4),
     "edges": ("RN50 circuit edges (channels/s)", both(edges), 1e-2),
@@ -402,7 +415,7 @@ def print_rows(names: list[str], setting: Setting) -> None:
 
 
 def main() -> None:
-    parser = common.new_parser(__doc__)
+    parser = cli.new_parser(__doc__)
     usual = [*ROWS, "study"]
     parser.add_argument("--rows", nargs="+", choices=[*usual, "compile", "profile"], default=usual)
     parser.add_argument("--styles", type=Path, default=Path("data/styles"), help="the small study's dataset")
@@ -414,13 +427,13 @@ def main() -> None:
     if gpu:
         micro, steps, classes = 128 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 32, 40, 345
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else []
-    hardware = train.provenance(device)
+    machine = train.provenance(device)
     with tempfile.TemporaryDirectory() as work:
         setting = Setting(
             Path(work), gpu, train.best_precision(device), micro, steps, args.classes or classes, args.compile
         )
-        print(f"{hardware['hardware']['device']}; {common.cores()} cores of {(processor or [platform.machine()])[0]}")
-        print(f"fp32 matrix multiply {gflops:,.0f} GFLOPS; " + ", ".join(map(" ".join, hardware["versions"].items())))
+        print(f"{machine['hardware']['device']}; {hardware.cores()} cores of {(processor or [platform.machine()])[0]}")
+        print(f"fp32 matrix multiply {gflops:,.0f} GFLOPS; " + ", ".join(map(" ".join, machine["versions"].items())))
         print(f"training in {setting.precision}, batches of {2 * micro}; {setting.classes} classes; median (range)\n")
         if args.rows != ["study"]:
             apart(make_data, setting)

@@ -13,6 +13,9 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from clipstudy import hardware
+from clipstudy.sequences import chunks
+
 ROOT = Path(__file__).resolve().parent.parent
 # The peer trains open_clip's own smallest kind of tower, for the epochs that it needs.
 SETTINGS = {"MODEL": "RN-tiny", "EPOCHS": "20", "BATCH": "64", "LR": "1.5e-3", "WARMUP": "20"}
@@ -70,7 +73,7 @@ def peer_run(table: str, work: str) -> None:
         classes = build(model.eval(), open_clip.tokenize, data.classes, common.PROMPTS, device=device)
         for domain in data.domains:
             rows, predicted = data.rows(domain, train=False), []
-            for batch in common.chunks(rows, 256):
+            for batch in chunks(rows, 256):
                 images = torch.stack([transform(Image.open(data.root / data[row]["path"])) for row in batch])
                 predicted += (model.encode_image(images.to(device), normalize=True) @ classes).argmax(1).tolist()
             labels = data.label[rows]
@@ -80,8 +83,7 @@ def peer_run(table: str, work: str) -> None:
 
 def against_open_clip(scratch: Path, styles: Path) -> list[Outcome]:
     """The peer gets its tables ready-made, the same allocator, and a run on each core."""
-    import common
-    from clipstudy.machine import visible_gpus
+    from runner.machine import visible_gpus
 
     work = scratch / "ours"
     ours = make(work, "quick", *VARIABLES, f"DOMAINS_ROOT={styles}")
@@ -108,7 +110,7 @@ def against_open_clip(scratch: Path, styles: Path) -> list[Outcome]:
         return float((work / f"{table.stem}.score").read_text())
 
     start = time.perf_counter()
-    with concurrent.futures.ThreadPoolExecutor(common.cores()) as pool:
+    with concurrent.futures.ThreadPoolExecutor(hardware.cores()) as pool:
         scores = list(pool.map(train_and_score, tables))
     accuracy = {table.stem: score for table, score in zip(tables, scores, strict=True)}
     return [ours, Outcome(time.perf_counter() - start, accuracy)]

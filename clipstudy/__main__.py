@@ -10,7 +10,9 @@ import os
 import sys
 from pathlib import Path
 
-from clipstudy import SCRIPTS, child
+# In a clone, the scripts lie beside this package. A wheel has them in a folder inside it.
+PACKAGE = Path(__file__).resolve().parent
+SCRIPTS = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent
 
 STAGES = {
     "get-data": "00_get_data.py",
@@ -34,13 +36,11 @@ def main() -> None:
     if name in STAGES and not is_target:
         os.execv(sys.executable, [sys.executable, str(SCRIPTS / STAGES[name]), *rest])
 
-    by_make = name == "make"  # as the Makefile calls us
-    words, parent = rest if by_make else arguments, os.getppid()
-    if not {"plan", "jobs", "accept", "prune"} & set(words):
-        child.start_server()  # so that it imports torch while we do
-    from clipstudy import runner
-
-    runner.main(words, parent if by_make else None)
+    search_path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
+    # -P keeps a file in the current folder, such as a user's own results.py, from replacing one of ours.
+    os.execve(
+        sys.executable, [sys.executable, "-P", "-m", "runner", *arguments], os.environ | {"PYTHONPATH": search_path}
+    )
 
 
 if __name__ == "__main__":

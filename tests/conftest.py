@@ -90,7 +90,7 @@ def bed(noise, tmp_path):
 @pytest.fixture
 def make(tmp_path, monkeypatch, capsys):
     """make(*words) -> Outcome, in an empty folder. The runner and its stages are run in this process."""
-    from clipstudy import machine, runner
+    from runner import machine, targets
 
     monkeypatch.chdir(tmp_path)
     ran = []
@@ -110,10 +110,10 @@ def make(tmp_path, monkeypatch, capsys):
 
     def make(*words):
         ran.clear()
-        runner.probe.cache_clear()
+        helpers.STAGES[3].PROBED.clear()
         capsys.readouterr()
         try:
-            common.run(lambda: runner.make(list(map(str, words))))
+            common.run(lambda: targets.make(list(map(str, words))))
             failure = None
         except SystemExit as stop:
             failure = str(stop)

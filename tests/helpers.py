@@ -20,6 +20,7 @@ import pytest
 import torch
 
 import common
+from clipstudy.manifests import Manifest
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(ROOT.glob("0?_*.py"))
@@ -134,7 +135,7 @@ def refused(number, *arguments):
 
 
 def rows_of(work, name):
-    manifest = common.Manifest(work, name)
+    manifest = Manifest(work, name)
     return [manifest[row] for row in range(len(manifest))]
 
 

@@ -9,6 +9,10 @@ from helpers import encoded, read, stage, table, write
 from PIL import Image
 
 import common
+from clipstudy import (
+    cli,
+    files,
+)
 
 SETUPS = {
     "natural-only": "real",
@@ -48,14 +52,14 @@ def plant(work, mixture, right, *flags, seed=0, fold=0, natural=0.8, among=None,
     """
     domains, *test = mixture.split()
     words = ["--domains", domains, *(f"--test-domain={domain}" for domain in test), *flags]
-    data, parser = common.Domains(work, fold=fold), common.new_parser(None)
+    data, parser = common.Domains(work, fold=fold), cli.new_parser(None)
     common.add_mixture_args(parser)
     mix = common.parse_mixture(parser.parse_args(words), data)
     if not (work / f"splits/{mix.name}.json").exists():
         stage(2, *words, "--fold", fold, "--work", work)
     chosen = read(work / f"splits/{mix.name}.json")["rows"]["domains"]
     withheld = {d: d != "real" and (d not in mix.domains or [d] == test and not mix.allow) for d in data.domains}
-    digests = {"domains": data.info["digest"], "mixture": common.digest(chosen)}
+    digests = {"domains": data.info["digest"], "mixture": files.digest(chosen)}
     config = {
         "args": {"model": "RN50", "objective": "clip", "base": "none", "seed": seed, "epochs": 1} | args,
         "mixture": vars(mix),
@@ -66,7 +70,7 @@ def plant(work, mixture, right, *flags, seed=0, fold=0, natural=0.8, among=None,
     usual = common.run_name(argparse.Namespace(**config["args"]), mix)
     others = [str(value) for name, value in args.items() if name not in ("model", "objective", "base")]
     folder = work / "runs" / "_".join([usual, *others])
-    common.write_json(folder / "config.json", config)
+    files.write_json(folder / "config.json", config)
 
     tested = np.flatnonzero(~data.train)
     labels, in_domain = data.label[tested], data.domain[tested]
@@ -91,7 +95,7 @@ def plant(work, mixture, right, *flags, seed=0, fold=0, natural=0.8, among=None,
         }
         scores[domain] |= {"withheld": withheld[domain], "ausuc": area}
     point = {"epoch": 1, "imagenet": None, "domains": {domain: {"all": 0.5, "held_out": 0.5} for domain in scores}}
-    common.write_json(
+    files.write_json(
         folder / "eval.json", {"domains": scores, "imagenet": None, "precision": "fp32", "epochs": [point]}
     )
     if cka is not None:
@@ -100,7 +104,7 @@ def plant(work, mixture, right, *flags, seed=0, fold=0, natural=0.8, among=None,
             ("within", "across", "floor")
         )
         analysis = {"classes": data.classes, "layers": [*"abc"], "pairs": [pair], "test_domain": mix.test_domain}
-        common.write_json(folder / "analysis" / "cka.json", analysis)
+        files.write_json(folder / "analysis" / "cka.json", analysis)
     return folder
 
 
@@ -120,4 +124,4 @@ def reported(work, name="claims"):
 def name_recipes(work, recipes):
     """As the plan of format 1 does."""
     named = {name: {"flags": f"--lr {name}", "runs": [run.name for run in runs]} for name, runs in recipes.items()}
-    common.write_json(work / "plan.json", {"recipes": named})
+    files.write_json(work / "plan.json", {"recipes": named})

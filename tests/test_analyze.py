@@ -13,6 +13,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import common
+from clipstudy import (
+    loading,
+)
+from clipstudy.run_folder import Run
 
 analyze = STAGES[5]
 QUICK = {
@@ -245,12 +249,12 @@ def test_results_do_not_depend_on_the_batch_size_and_the_model_stays(analysis, w
 
 def test_cka_of_a_run_equals_cka_of_hooked_activations(work, run):
     stage(5, "cka", run, "--work", work)
-    data, model, outputs = common.Domains(work), common.Run(run, read(run / "config.json")).load("cpu"), []
+    data, model, outputs = common.Domains(work), common.load_model(Run(run, read(run / "config.json")), "cpu"), []
     model.visual.layer2.register_forward_hook(lambda _, __, output: outputs.append(output.mean((0, 2, 3))))
     for domain, label in itertools.product(("cartoon", "photo"), np.flatnonzero(data.held_out)):
         rows = [row for row in data.rows(domain, train=False) if data.label[row] == label]
         preprocess = model.visual.preprocess_cfg
-        model.visual(common.to_device(common.EvalImages(data, preprocess)[rows], "cpu", preprocess))
+        model.visual(loading.to_device(loading.EvalImages(data, preprocess)[rows], "cpu", preprocess))
     pair = read(run / "analysis" / "cka.json")["pairs"][0]
     assert (pair["domains"], pair["group"]) == (["cartoon", "photo"], "held_out")
     assert pair["score"]["rbf/resblock2"] == pytest.approx(analyze.cka(*torch.stack(outputs).chunk(2), "rbf"), abs=1e-4)

@@ -25,7 +25,12 @@ from helpers import (
     write_tar,
 )
 
-import common
+from clipstudy import (
+    hardware,
+    manifests,
+    parallel,
+)
+from clipstudy.manifests import Manifest
 
 train = STAGES[3]
 
@@ -51,7 +56,7 @@ def test_cuda_that_is_asked_for_must_be_there(work):
 
 def test_a_macs_gpu_is_said_to_be_unused(monkeypatch, capsys):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert common.choose_device(None).type == "cpu" and "GPU is not used" in capsys.readouterr().out
+    assert hardware.choose_device(None).type == "cpu" and "GPU is not used" in capsys.readouterr().out
 
 
 def test_workers_that_are_not_forked_give_the_same_results(world, tmp_path):
@@ -91,7 +96,7 @@ def test_a_lost_process_ends_the_other_and_leaves_a_whole_checkpoint(fault, vict
     plain = train.Trainer.step
 
     def step(self, batches, number, lr):
-        if number == 8 and common.rank() == victim:
+        if number == 8 and parallel.rank() == victim:
             if fault == "raises":
                 raise ValueError("planted")
             os.kill(os.getpid(), signal.SIGKILL) if fault == "killed" else time.sleep(15)
@@ -129,7 +134,7 @@ def test_the_probe_leaves_a_gpu_alone(usual_behaviour, monkeypatch):
 
 def test_a_stage_that_is_meant_for_the_cpu_sees_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert common.choose_device("cpu").type == "cpu" and os.environ["CUDA_VISIBLE_DEVICES"] == ""
+    assert hardware.choose_device("cpu").type == "cpu" and os.environ["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def test_a_tar_is_opened_once_and_few_stay_open(tmp_path, monkeypatch):
@@ -138,8 +143,8 @@ def test_a_tar_is_opened_once_and_few_stay_open(tmp_path, monkeypatch):
             tmp_path / f"set/{shard}.tar", {"0.jpg": picture(shard), "0.txt": b"x", "1.jpg": picture(9), "1.txt": b"y"}
         )
     stage(1, "base", "--name", "b", "--source", tmp_path / "set", "--decode-share", 0, "--work", tmp_path)
-    monkeypatch.setattr(common, "most_open_archives", lambda: 2)
-    manifest = common.Manifest(tmp_path, "base-b")
+    monkeypatch.setattr(manifests, "most_open_archives", lambda: 2)
+    manifest = Manifest(tmp_path, "base-b")
     assert all(manifest.is_as_checked(row, manifest.image(row)) for row in range(6))
     assert (manifest.archive.cache_info().misses, manifest.archive.cache_info().currsize) == (3, 2)
 
@@ -147,7 +152,7 @@ def test_a_tar_is_opened_once_and_few_stay_open(tmp_path, monkeypatch):
 def test_captions_are_priced_at_their_length(work):
     args = train.parse_args([*map(str, TRAIN), "--model", "ViT-tiny"])
     train.resolve_settings(args, None, torch.device("cpu"))
-    samples = train.Samples({common.Manifest(work, "base-web"): range(16)}, args, (32, 32))
+    samples = train.Samples({Manifest(work, "base-web"): range(16)}, args, (32, 32))
     assert train.usual_length(samples) == 9  # "a very a very fine music_note" has 10, and the next longest 8
     objective = train.Trainer(args, torch.device("cpu")).objective
     (image, longest), (_, usual) = train.activation_bytes(objective), train.activation_bytes(objective, 10)

@@ -11,6 +11,10 @@ from test_recipes import as_hub_folder
 
 import common
 import results
+from clipstudy import (
+    current,
+    files,
+)
 
 train = STAGES[3]
 RUN = Path("work/runs/RN-tiny_clip_none_all_test-sketch_natural_seed0")
@@ -136,7 +140,7 @@ def late_decay(self, step, steps, args):
 def test_the_probe_tells_other_behaviour_from_other_text(owner, name, value, same, usual, monkeypatch):
     monkeypatch.setattr(owner, name, value)
     found = behaviour()
-    assert common.same_behaviour(usual, found) == same
+    assert current.same_behaviour(usual, found) == same
     if same:  # with room to spare
         assert found == pytest.approx(usual, abs=0.2)
 
@@ -168,7 +172,7 @@ def test_a_run_that_records_no_behaviour_is_taken_as_it_is(work, run, monkeypatc
     stage(3, *TRAIN, "--accept-code", "--work", work)
     assert read(run / "config.json")["behaviour"] == [0.0]
     del config["behaviour"], config["drops_copies"], config["args"]["optimizer"]
-    common.write_json(run / "config.json", config)
+    files.write_json(run / "config.json", config)
     stage(3, *TRAIN, "--work", work)
     assert capsys.readouterr().out.count("is already trained") == 2
 
@@ -182,7 +186,7 @@ def test_edited_prompts_are_scored_again(make, small, monkeypatch):
     monkeypatch.setattr(STAGES[4], "probe", STAGES[4].probe.__wrapped__)
     assert make(*study).stages == [1, 2, 4, 6]
     assert not any(
-        common.is_current(RUN / name, old) for name, old in zip(("eval.json", "epochs/0.json"), before, strict=True)
+        current.is_current(RUN / name, old) for name, old in zip(("eval.json", "epochs/0.json"), before, strict=True)
     )
 
 
@@ -208,5 +212,5 @@ def test_no_verdict_comes_before_a_planned_run(bed):
     plan = results.Study(bed).plan
     later = [row._replace(seed=3, run="later") for row in plan.rows if row.seed == 0]
     for rows, verdict in ((plan.rows, "supported"), (plan.rows + later, "undecided")):
-        common.write_json(bed / "plan.json", {"settings": plan.settings, "rows": [row._asdict() for row in rows]})
+        files.write_json(bed / "plan.json", {"settings": plan.settings, "rows": [row._asdict() for row in rows]})
         assert results.findings(results.Study(bed))[1].verdict == verdict

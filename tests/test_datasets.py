@@ -20,6 +20,11 @@ from helpers import STAGES, encoded, picture, reference, refused, rows_of, stage
 from PIL import Image
 
 import common
+from clipstudy import (
+    imaging,
+    weight_files,
+)
+from clipstudy.cli import UserError
 
 build = STAGES[1]
 IMAGE = picture(0)
@@ -582,7 +587,7 @@ def test_img2datasets_parquet_becomes_a_base_set(tmp_path):
     stage(0, "parquet", "--source", tmp_path, "--out", tmp_path / "cc3m")
     stage(1, "base", "--name", "b", "--source", tmp_path / "cc3m", "--work", tmp_path)
     (row,) = rows_of(tmp_path, "base-b")
-    assert row["caption"] == "NA" and common.read_sample(tmp_path / "cc3m", row) == IMAGE
+    assert row["caption"] == "NA" and imaging.read_sample(tmp_path / "cc3m", row) == IMAGE
 
 
 def test_several_captions_a_row_are_refused(tmp_path):
@@ -637,7 +642,7 @@ RED = Image.new("RGB", (16, 16), (200, 0, 0))
     ids=["exif", "short exif", "profile", "avif"],
 )
 def test_whatever_pillow_can_give_the_pixels_of_is_read(data):
-    assert np.abs(np.asarray(common.decode_image(data), int) - np.asarray(RED)).max() < 4
+    assert np.abs(np.asarray(imaging.decode_image(data), int) - np.asarray(RED)).max() < 4
     assert build.is_image("a.AVIF")
 
 
@@ -654,14 +659,14 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 def test_outside_checkpoints_with_numpy_beside_the_weights(key, tmp_path):
     state, beside = {"w": torch.ones(2)}, {"best": np.float32(0.5), "epoch": np.int64(3), "curve": np.zeros(3)}
     torch.save(beside | ({key: state} if key else state), tmp_path / "a.pt")
-    assert list(common.read_weights(tmp_path / "a.pt")) == ["w"]
+    assert list(weight_files.read_weights(tmp_path / "a.pt")) == ["w"]
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_and_a_tokenizers_package_are_named(tmp_path, monkeypatch):
     torch.jit.save(torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)), tmp_path / "a.pt")
-    with pytest.raises(common.UserError, match="TorchScript"):
-        common.read_weights(tmp_path / "a.pt")
+    with pytest.raises(UserError, match="TorchScript"):
+        weight_files.read_weights(tmp_path / "a.pt")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(common.UserError, match="pip install transformers"):
+    with pytest.raises(UserError, match="pip install transformers"):
         common.tokenizer("ViT-B-16-SigLIP")

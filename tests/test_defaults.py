@@ -29,6 +29,9 @@ from PIL import Image
 from planted import SETUPS, edit, hold_out, name_recipes, plant, replicate, reported
 
 import common
+from clipstudy import (
+    files,
+)
 
 train = STAGES[3]
 
@@ -98,7 +101,7 @@ def test_training_needs_the_search_for_copies(world, prepared, tmp_path):
     stage(2, *MIXTURE, "--keep-copies", "--work", tmp_path)
     stored = read(tmp_path / "splits/all_test-sketch.json")
     del stored["copies"]  # as a split was before
-    common.write_json(tmp_path / "splits/all_test-sketch.json", stored)
+    files.write_json(tmp_path / "splits/all_test-sketch.json", stored)
     assert "holds copies of withheld images" in refused(3, *TRAIN, "--work", tmp_path)
 
 
@@ -172,7 +175,7 @@ def test_leaked_copies_and_unchecked_images_get_no_verdict(bed):
     assert second_claim(bed)[0] == "undecided" and "copies of 3 of the 200" in second_claim(bed)[1]
     edit(audit, copied=[], checked=False)
     assert "never checked" in second_claim(bed)[1]
-    common.write_json(audit, {"checked": True, "matches": []})  # as an audit of the test images alone was
+    files.write_json(audit, {"checked": True, "matches": []})  # as an audit of the test images alone was
     assert "have not been audited" in second_claim(bed)[1]
 
 

@@ -12,6 +12,11 @@ from sklearn import metrics
 
 import common
 import results
+from clipstudy import (
+    files,
+    manifests,
+    outside,
+)
 
 
 def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
@@ -82,7 +87,7 @@ def test_a_run_scored_without_margins_reports_and_gains_them(work, run):
     del scores["chance"], scores["made_from"], scores["domains"]["sketch"]["held_out_whole"]
     for domain in scores["domains"].values():
         del domain["ausuc"]
-    common.write_json(run / "eval.json", scores)
+    files.write_json(run / "eval.json", scores)
     np.savez(
         run / "predictions.npz", **{key: arrays[key] for key in ("row", "domain", "label", "top5", "among_held_out")}
     )
@@ -129,7 +134,7 @@ def test_an_upper_bound_is_not_withheld(work):
 
 
 def test_imagenet_is_scored_by_index(work, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "imagenet_classes", lambda: ["moon", "star", "star"])
+    monkeypatch.setattr(manifests, "imagenet_classes", lambda: ["moon", "star", "star"])
     write(tmp_path / "val" / "n01440764" / "a.JPEG", picture(0, "moon"))
     write(tmp_path / "val" / "n01484850" / "b.JPEG", picture(0, "star"))
     assert "01_build_captions.py imagenet-val" in refused(4, run, "--imagenet", "--work", work)
@@ -205,9 +210,9 @@ def test_a_quickgelu_mismatch_is_not_silent(work, run, monkeypatch, capsys):
 def test_a_file_can_borrow_a_tags_preprocessing(run, monkeypatch, capsys):
     tag = {"mean": (0.5, 0.5, 0.5), "resize_mode": "squash", "url": ""}
     monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "RN-tiny", {"halves": tag})
-    assert common.load_outside("RN-tiny", str(run / "model.pt")).visual.preprocess_cfg["resize_mode"] == "shortest"
+    assert outside.load_outside("RN-tiny", str(run / "model.pt")).visual.preprocess_cfg["resize_mode"] == "shortest"
     assert "If these weights are halves, pass --like" in capsys.readouterr().err
-    found = common.load_outside("RN-tiny", str(run / "model.pt"), "halves").visual.preprocess_cfg
+    found = outside.load_outside("RN-tiny", str(run / "model.pt"), "halves").visual.preprocess_cfg
     assert (found["mean"], found["resize_mode"], found["size"]) == ((0.5, 0.5, 0.5), "squash", (32, 32))
 
 

@@ -14,7 +14,8 @@ PAGE = (ROOT / "docs/forking.md").read_text()
 def apply_examples(copy):
     for path in (*ROOT.glob("*.py"), ROOT / "Makefile"):
         shutil.copy(path, copy)
-    shutil.copytree(ROOT / "clipstudy", copy / "clipstudy")
+    for package in ("clipstudy", "runner"):
+        shutil.copytree(ROOT / package, copy / package)
     examples = re.findall(r"```diff\n--- (\S+)\n(.*?)```", PAGE, re.DOTALL)
     for name, diff in examples:
         lines = diff.splitlines(keepends=True)

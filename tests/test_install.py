@@ -28,12 +28,12 @@ def test_the_wheel_runs_a_stage_and_a_study_in_any_folder(work, small, tmp_path)
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, ROOT / "common.py"], ids=lambda path: path.name)
-def test_a_stage_needs_no_file_of_ours_but_common(script):
+def test_a_stage_needs_only_common_and_the_library(script):
     nodes = list(ast.walk(ast.parse(script.read_bytes())))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     ours = {name.split(".")[0] for name in names} & {path.stem for path in ROOT.iterdir()}
-    assert ours <= ({"common", "results"} if script.name == "06_report.py" else {"common"})
+    assert ours <= ({"clipstudy", "common", "results"} if script.name == "06_report.py" else {"clipstudy", "common"})
     assert "import_module" not in script.read_text()
 
 

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from helpers import MIXTURE, RUN, STAGES, TRAIN, assert_identical, domains_args, forked, snapshot, stage, weights
 
-import common
+from clipstudy import (
+    files,
+)
 
 KILLS = {0: 1, 1: 2, 2: 2, 3: 8, 4: 2, 5: 1, 6: 1}  # for each command of that stage
 
@@ -35,8 +37,8 @@ def saved_step(work):
 def wait_for_a_save(process, work):
     """Starting takes much of a small run's time, and a kill there would try nothing."""
     path = work / "runs" / RUN / "last.pt"
-    before, deadline = common.file_state(path), time.monotonic() + 180
-    while process.is_alive() and common.file_state(path) == before:
+    before, deadline = files.file_state(path), time.monotonic() + 180
+    while process.is_alive() and files.file_state(path) == before:
         assert time.monotonic() < deadline, "training hangs"
         time.sleep(0.002)
 

@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, assert_identical, read, stage, weights, write
 
-import common
 import results
-from clipstudy import estimate, machine, plan
-from clipstudy.variables import Variables
+from clipstudy import (
+    files,
+    hardware,
+)
+from runner import estimate, machine, plan
+from runner.variables import Variables
 
 MAKE = ["make", "-s", "-f", ROOT / "Makefile"]
 
@@ -24,7 +27,7 @@ def test_variables_reach_the_runner_as_they_were_typed(tmp_path):
     typed = ["HELD_OUT=it's $x$,50%_a,<b> `id`;=1+1 #", "TEST_DOMAINS=Line $(art", "FLAGS.sae=--epochs 1"]
     done = subprocess.run([*MAKE, "-j3", "main", "upper", *typed, f"PYTHON={shim}"], capture_output=True, text=True)
     lines = done.stdout.splitlines()
-    assert lines[:5] == ["-m", "clipstudy", "make", "main", "upper"] and sorted(lines[5:]) == sorted(typed)
+    assert lines[:5] == ["-m", "runner", "make", "main", "upper"] and sorted(lines[5:]) == sorted(typed)
 
 
 def processes_in(folder):
@@ -65,7 +68,7 @@ def test_the_doctor_runs_the_stages_and_its_rate_reaches_the_plan(make):
 
 
 def test_a_logged_rate_is_samples_over_time_once_the_loaders_head_start_is_spent(tmp_path):
-    common.write_json(tmp_path / "run/config.json", {"hardware": {"processes": 2}})
+    files.write_json(tmp_path / "run/config.json", {"hardware": {"processes": 2}})
     seconds = [9] + [0.1] * 23 + [0.1, 0.1, 0.1, 3.7] * 18  # a step of 100 samples takes one on average
     write(tmp_path / "run/log.jsonl", "".join(f'{{"samples_per_s": {100 / own}}}\n' for own in seconds))
     assert estimate.logged_speed(tmp_path) == pytest.approx(50)
@@ -94,7 +97,7 @@ def machine_for(variables, monkeypatch):
     ],
 )
 def test_runs_fill_the_machine(gpus, mode, variables, jobs, threads, monkeypatch):
-    monkeypatch.setattr(common, "cores", lambda: 16)
+    monkeypatch.setattr(hardware, "cores", lambda: 16)
     monkeypatch.setattr(machine, "visible_gpus", lambda: [str(i) for i in range(gpus)])
     monkeypatch.setattr(machine, "nvidia_smi", lambda *_: mode)
     found = machine_for(variables, monkeypatch)
@@ -107,7 +110,7 @@ def test_runs_fill_the_machine(gpus, mode, variables, jobs, threads, monkeypatch
 def test_a_containers_limits_count(cpu, memory, jobs, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr(machine, "visible_gpus", list)
-    monkeypatch.setattr(common, "CGROUP", tmp_path)
+    monkeypatch.setattr(hardware, "CGROUP", tmp_path)
     write(tmp_path / "cpu.max", cpu)
     write(tmp_path / "memory.max", memory)
     assert machine_for("MODEL=RN-tiny", monkeypatch).jobs == jobs
@@ -123,12 +126,12 @@ def test_a_containers_limits_count(cpu, memory, jobs, tmp_path, monkeypatch):
 )
 def test_a_slurm_jobs_limits_count(memory, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(common, "container_limit", lambda _: float("inf"))
-    monkeypatch.setattr(common.torch, "get_num_threads", lambda: 32)
+    monkeypatch.setattr(hardware, "container_limit", lambda _: float("inf"))
+    monkeypatch.setattr(hardware.torch, "get_num_threads", lambda: 32)
     monkeypatch.delenv("OMP_NUM_THREADS")
     for name, value in (memory | {"SLURM_CPUS_ON_NODE": "3"}).items():
         monkeypatch.setenv(name, value)
-    assert (common.cores(), common.threads(), common.host_memory()) == (3, 3, 600 * 2**20)
+    assert (hardware.cores(), hardware.threads(), hardware.host_memory()) == (3, 3, 600 * 2**20)
 
 
 def test_setup_rebuilds_a_stale_venv_and_upgrades_pip_before_it_asks_for_a_cuda_build(tmp_path):

@@ -29,6 +29,12 @@ from helpers import (
 from PIL import Image
 
 import common
+from clipstudy import (
+    files,
+    imaging,
+    loading,
+)
+from clipstudy.manifests import Manifest
 
 build = STAGES[1]
 CAPTIONS = [
@@ -158,7 +164,7 @@ def test_unknown_names_and_folders_are_refused(world, tmp_path):
 @pytest.fixture
 def opened(tmp_path_factory, monkeypatch):
     """How many images were decoded, by any process, since it was last asked."""
-    path, decode = tmp_path_factory.mktemp("opened") / "count", common.decode_image
+    path, decode = tmp_path_factory.mktemp("opened") / "count", imaging.decode_image
 
     def since():
         count = path.stat().st_size
@@ -166,7 +172,7 @@ def opened(tmp_path_factory, monkeypatch):
         return count
 
     with open(path, "ab", 0) as file:
-        monkeypatch.setattr(common, "decode_image", lambda data: file.write(b".") and decode(data))
+        monkeypatch.setattr(imaging, "decode_image", lambda data: file.write(b".") and decode(data))
         yield since
 
 
@@ -191,7 +197,7 @@ def header(work, name="domains"):
 
 
 def add_run(work, name="domains"):
-    config = {"format": common.FORMAT, "data": {name: header(work, name)["digest"]}}
+    config = {"format": files.FORMAT, "data": {name: header(work, name)["digest"]}}
     write(work / "runs/some_run/config.json", json.dumps(config))
 
 
@@ -341,7 +347,7 @@ def test_captions_arrive_intact(form, tmp_path, capsys):
         source = write(source / f"train.{form}", text.getvalue())
     assert [row["caption"] for row in base(source, tmp_path)] == CAPTIONS
     assert "1 empty captions" in capsys.readouterr().out
-    pixels = common.Manifest(tmp_path, "base-b").pixels(7)
+    pixels = Manifest(tmp_path, "base-b").pixels(7)
     assert (pixels == np.asarray(Image.open(io.BytesIO(picture(7))))).all()
 
 
@@ -477,8 +483,8 @@ def rotated():
 def test_an_image_has_one_rgb_in_its_file_the_cache_and_evaluation(data, corner, tmp_path):
     write(tmp_path / "misnamed.JPEG", data)
     base(write(tmp_path / "t.tsv", "filepath\ttitle\nmisnamed.JPEG\tx"), tmp_path)
-    manifest = common.Manifest(tmp_path, "base-b")
-    cached, scored = manifest.cache(scaled=False).pixels(0), common.EvalImages(manifest, {"size": 32})[[0]]
+    manifest = Manifest(tmp_path, "base-b")
+    cached, scored = manifest.cache(scaled=False).pixels(0), loading.EvalImages(manifest, {"size": 32})[[0]]
     assert tuple(cached[0, 0]) == manifest.read_image(0).getpixel((0, 0)) == tuple(scored[0, 0, 0].tolist()) == corner
 
 
@@ -511,11 +517,11 @@ def test_the_cache_scales_the_short_side_to_256_and_keeps_smaller_images(tmp_pat
     stage(1, "cache", "base-b", "--work", tmp_path)
     for path in files:
         path.unlink()
-    manifest = common.Manifest(tmp_path, "base-b")
+    manifest = Manifest(tmp_path, "base-b")
     scaled = encoded(image.resize((341, 256), Image.Resampling.BICUBIC), "JPEG", quality=90)
     assert manifest.cache_file(scaled=True).read_bytes() == scaled + picture(1)
     for row, data in enumerate((scaled, picture(1))):
-        assert np.array_equal(manifest.cache(scaled=True).pixels(row), common.decode_image(data))
+        assert np.array_equal(manifest.cache(scaled=True).pixels(row), imaging.decode_image(data))
     assert np.array_equal(manifest.image(0), image)
 
 

@@ -30,6 +30,11 @@ from helpers import (
 from PIL import Image
 
 import common
+from clipstudy import (
+    copy_search,
+    imaging,
+    manifests,
+)
 
 splits = STAGES[2]
 
@@ -49,7 +54,7 @@ def test_all_69_mixtures_equal_the_authors(tmp_path):
     args = argparse.Namespace(table=table)
     for mixture, line in zip(splits.read_mixtures(args, common.Domains(tmp_path)), expected, strict=True):
         lines = [
-            f"{rows[i]['path']}\t{common.caption(rows[i], mixture.captions)}\n"
+            f"{rows[i]['path']}\t{manifests.caption(rows[i], mixture.captions)}\n"
             for i in chosen(tmp_path, mixture.name)["domains"]
         ]
         assert hashlib.sha256("".join(sorted(lines)).encode()).hexdigest()[:16] == line["rows_sha256"], mixture.name
@@ -180,7 +185,7 @@ def test_the_search_for_copies_equals_comparing_every_pair(seed, tmp_path):
     looks, hashes = data.fingerprints["look"].astype(float), data.fingerprints["exact"]
 
     def is_copy(a, b):
-        near = looks[a] @ looks[b] > common.NEAR_COPY * np.linalg.norm(looks[a]) * np.linalg.norm(looks[b])
+        near = looks[a] @ looks[b] > copy_search.NEAR_COPY * np.linalg.norm(looks[a]) * np.linalg.norm(looks[b])
         elsewhere = (data.domain[a], data.label[a]) != (data.domain[b], data.label[b])
         return (
             elsewhere
@@ -190,7 +195,7 @@ def test_the_search_for_copies_equals_comparing_every_pair(seed, tmp_path):
         )
 
     pairs = [(a, b) for a in np.flatnonzero(data.train) for b in range(len(data)) if is_copy(a, b)]
-    closest, copied = common.find_copies(data, np.flatnonzero(data.train), data)
+    closest, copied = copy_search.find_copies(data, np.flatnonzero(data.train), data)
     assert pairs and set(closest.items()) <= set(pairs)
     assert (set(closest), set(copied)) == ({a for a, _ in pairs}, {b for _, b in pairs})
 
@@ -202,17 +207,17 @@ def unit_looks(images):
 
 def test_sparse_line_drawings_do_not_match_each_other():
     images = [Image.open(io.BytesIO(picture(0, name, "quickdraw"))) for name in STAGES[0].PICTOGRAMS]
-    assert np.triu(unit_looks(images) @ unit_looks(images).T, 1).max() < common.NEAR_COPY
+    assert np.triu(unit_looks(images) @ unit_looks(images).T, 1).max() < copy_search.NEAR_COPY
 
 
 def test_pacs_sketches_match_their_copies_and_hardly_each_other():
     with tarfile.open(reference("data/pacs64.tar.gz")) as tar:
-        images = [common.decode_image(tar.extractfile(m).read()) for m in tar if m.isfile() and "/sketch/" in m.name]
-    copies = [common.decode_image(encoded(image.resize((48, 48)), "JPEG", quality=70)) for image in images]
+        images = [imaging.decode_image(tar.extractfile(m).read()) for m in tar if m.isfile() and "/sketch/" in m.name]
+    copies = [imaging.decode_image(encoded(image.resize((48, 48)), "JPEG", quality=70)) for image in images]
     looks = unit_looks(images)
     matches, found = (
-        np.sum(np.triu(looks @ looks.T, 1) >= common.NEAR_COPY),
-        np.mean((looks * unit_looks(copies)).sum(1) >= common.NEAR_COPY),
+        np.sum(np.triu(looks @ looks.T, 1) >= copy_search.NEAR_COPY),
+        np.mean((looks * unit_looks(copies)).sum(1) >= copy_search.NEAR_COPY),
     )
     print(f"{matches} matching pairs among {len(images)} sketches; {found:.2%} of copies found")
     assert matches <= 10 and found > 0.99

@@ -18,6 +18,10 @@ from torch.testing import assert_close
 from torchvision import transforms
 
 import common
+from clipstudy import (
+    parallel,
+)
+from clipstudy.manifests import Manifest
 
 train = STAGES[3]
 CPU = torch.device("cpu")
@@ -46,7 +50,7 @@ def trainer(model="RN-tiny", objective="clip", n=8, micro=8, recompute="never", 
 
 def gradients(trainer, data):
     micro = trainer.objective.args.micro_batch
-    mine = torch.arange(len(data.images)).chunk(common.world_size())[common.rank()].split(micro)
+    mine = torch.arange(len(data.images)).chunk(parallel.world_size())[parallel.rank()].split(micro)
     loss = trainer.backward([train.Batch(*(x if x is None else x[rows] for x in data)) for rows in mine], step=3)
     return loss, {name: p.grad for name, p in trainer.objective.named_parameters()}
 
@@ -137,7 +141,7 @@ def test_two_processes_equal_one(name, objective, tmp_path):
 
     def rank():
         common.launch()
-        torch.save(compute(), tmp_path / f"{common.rank()}.pt")
+        torch.save(compute(), tmp_path / f"{parallel.rank()}.pt")
 
     assert on_ranks(2, rank) == [0, 0]
     expected = compute()
@@ -306,7 +310,7 @@ def test_training_pixels_equal_pillows_crop_and_resize(kind, tmp_path):
         1, "base", "--name", "b", "--source", write(tmp_path / "t.tsv", "filepath\ttitle\na.jpg\tx"), "--work", tmp_path
     )
     args = train.parse_args(["--base", "b", "--seed", "4"])
-    images, *_ = train.Samples({common.Manifest(tmp_path, "base-b"): range(1)}, args, (224, 224))[2, [0]]
+    images, *_ = train.Samples({Manifest(tmp_path, "base-b"): range(1)}, args, (224, 224))[2, [0]]
     left, top, w, h = train.crop_box(500, 375, 0.9, random.Random("4 2 0"))
     expected = transforms.functional.resized_crop(Image.open(path), top, left, h, w, (224, 224), Image.BICUBIC)
     assert np.abs(images[0].numpy().astype(int) - np.asarray(expected)).max() <= 2

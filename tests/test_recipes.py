@@ -16,6 +16,12 @@ from test_train import log, stop_at
 
 import common
 import results
+from clipstudy import (
+    current,
+    parallel,
+)
+from clipstudy.manifests import Manifest
+from clipstudy.run_folder import Run
 
 train = STAGES[3]
 
@@ -40,7 +46,7 @@ def test_same_domain_negatives_hold_across_processes_and_micro_batches(objective
     def rank():
         common.launch()
         ours = trainer("ViT-tiny", objective, 16, 4, "micro-batches", "--negatives", "same-domain")
-        torch.save(gradients(ours, batch(16)._replace(domains=DOMAINS)), tmp_path / f"{common.rank()}.pt")
+        torch.save(gradients(ours, batch(16)._replace(domains=DOMAINS)), tmp_path / f"{parallel.rank()}.pt")
 
     assert on_ranks(2, rank) == [0, 0]
     torch.manual_seed(0)
@@ -56,7 +62,7 @@ def test_same_domain_negatives_hold_across_processes_and_micro_batches(objective
 def test_the_base_set_counts_as_the_natural_domain(work):
     data, args = common.Domains(work), train.parse_args(["--base", "web", "--negatives", "same-domain"])
     rows = [data.rows(domain, train=True)[0] for domain in ("sketch", "photo", "cartoon")]
-    samples = train.Samples({common.Manifest(work, "base-web"): range(2), data: rows}, args, (8, 8))
+    samples = train.Samples({Manifest(work, "base-web"): range(2), data: rows}, args, (8, 8))
     assert [data.domains[i] for i in samples[0, range(5)].domains] == ["photo", "photo", "sketch", "photo", "cartoon"]
 
 
@@ -91,7 +97,7 @@ def test_augmentation_resumes_to_the_bit_with_any_workers(work, finished):
 def test_each_augmentation_does_what_it_says(work):
     def images(*flags):
         args = train.parse_args(["--base", "web", "--crop", "0", *flags])
-        samples = train.Samples({common.Manifest(work, "base-web"): range(16)}, args, (32, 32))
+        samples = train.Samples({Manifest(work, "base-web"): range(16)}, args, (32, 32))
         return torch.cat([samples[epoch, range(16)][0] for epoch in range(20)])
 
     def share(a, b):
@@ -170,7 +176,7 @@ def test_a_timm_tower_with_real_weights_is_scored_before_and_after_with_a_caveat
     stage(3, *TRAIN, *flags, "--work", work)
     folder = work / "runs" / RUN
     monkeypatch.setattr(timm.models._builder, "load_pretrained", None)  # scoring downloads nothing
-    model = common.Run(folder, read(folder / "config.json")).load(torch.device("cpu"))
+    model = common.load_model(Run(folder, read(folder / "config.json")), torch.device("cpu"))
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(model.visual(images), stock(images), atol=1e-4, rtol=1e-4)
     assert tuple(model.visual.preprocess_cfg["mean"]) == stock.pretrained_cfg["mean"]
@@ -296,4 +302,4 @@ def test_the_probes_see_what_a_remedy_does_with_absent_cells(monkeypatch):
     monkeypatch.setattr(common.KnowsCells, "record", lambda *inputs: record(*inputs) | True)
     monkeypatch.setattr(common.Calibrated, "scores", common.Clip.scores)
     for name, numbers in before.items():
-        assert len(behaviour(name)) == len(numbers) and not common.same_behaviour(behaviour(name), numbers)
+        assert len(behaviour(name)) == len(numbers) and not current.same_behaviour(behaviour(name), numbers)

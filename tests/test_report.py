@@ -11,8 +11,10 @@ from helpers import TINY, picture, read, refused, stage, table, write
 from planted import SETUPS, draw_dataset, edit, hold_out, name_recipes, plant, replicate, reported
 from scipy import stats
 
-import common
 import results
+from clipstudy import (
+    files,
+)
 
 
 def findings(work):
@@ -250,7 +252,7 @@ def test_a_plan_of_format_1_counts_no_run_that_was_retrained_otherwise(bed):
 def test_a_plan_of_format_1_waits_for_its_runs(bed):
     runs = replicate(bed, "other,real sketch", 40) + replicate(bed, "real,sketch sketch", 10)
     for lacking, verdict in (([], "supported"), (["untrained"], "undecided")):
-        common.write_json(bed / "plan.json", {"headline": [run.name for run in runs] + lacking})
+        files.write_json(bed / "plan.json", {"headline": [run.name for run in runs] + lacking})
         assert results.findings(results.Study(bed))[1].verdict == verdict
 
 

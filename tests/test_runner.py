@@ -11,8 +11,9 @@ from helpers import STAGES, TRAIN, picture, read, reference, snapshot, stage, ta
 
 import common
 import results
-from clipstudy import plan
-from clipstudy.variables import Variables
+from clipstudy.cli import UserError
+from runner import plan
+from runner.variables import Variables
 
 EXPERIMENTS = "main upper diversity allow overlap towers bases objectives features quickdraw"
 DOMAINS = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
@@ -161,7 +162,7 @@ def test_recipes_that_are_equal_share_their_runs(tmp_path):
     ],
 )
 def test_a_faulty_file_of_recipes_is_named_with_its_cause(text, message, tmp_path):
-    with pytest.raises(common.UserError, match=message):
+    with pytest.raises(UserError, match=message):
         recipe_runs(tmp_path, text)
 
 

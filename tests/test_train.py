@@ -32,6 +32,16 @@ from helpers import (
 )
 
 import common
+from clipstudy import (
+    current,
+    hardware,
+    imaging,
+    manifests,
+    parallel,
+)
+from clipstudy.cli import UserError
+from clipstudy.manifests import Manifest
+from clipstudy.sequences import chunks
 
 train = STAGES[3]
 
@@ -148,9 +158,9 @@ def test_a_manifest_without_its_files_record_checks_the_likeliest_images_first(c
     tree = shutil.copytree(world / "tree", tmp_path / "tree")
     stage(1, *domains_args(tree, tmp_path))
     (tmp_path / "manifests/domains/files.npy").unlink()
-    monkeypatch.setattr(common, "IMAGES_COMPARED", 2)
+    monkeypatch.setattr(manifests, "IMAGES_COMPARED", 2)
     change(tree / "sketch/moon/7.jpg")
-    with pytest.raises(common.UserError, match="sketch/moon/7.jpg"):
+    with pytest.raises(UserError, match="sketch/moon/7.jpg"):
         common.Domains(tmp_path).require_unchanged()
 
 
@@ -208,7 +218,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(work, finished, capfd):
 
 
 def test_a_non_finite_loss_on_one_process_stops_all(work, monkeypatch, capfd):
-    after_step(monkeypatch, 2, lambda t: common.rank() == 1 and t.model.visual.conv1.weight.data.fill_(math.nan))
+    after_step(monkeypatch, 2, lambda t: parallel.rank() == 1 and t.model.visual.conv1.weight.data.fill_(math.nan))
     assert on_ranks(2, stage, 3, *TRAIN, "--work", work) == [1, 1]
     assert capfd.readouterr().err.count("not finite at step 3") == 1
     assert not [*(work / "runs" / RUN).glob("*.pt")]
@@ -216,7 +226,7 @@ def test_a_non_finite_loss_on_one_process_stops_all(work, monkeypatch, capfd):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_unreadable_image_on_one_process_stops_all(workers, world, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(common.Manifest, "require_unchanged", lambda _: None)  # as if it broke once training had begun
+    monkeypatch.setattr(Manifest, "require_unchanged", lambda _: None)  # as if it broke once training had begun
     prepare(shutil.copytree(world, tmp_path / "data"), tmp_path / "work")
     shutil.rmtree(tmp_path / "work" / "cache")
     write(tmp_path / "data" / "base" / "5.jpg", "<html>")
@@ -238,16 +248,16 @@ def test_fp16_overflow_is_no_fault(work, monkeypatch):
 def test_17_rows_on_two_processes_take_equal_steps(monkeypatch):
     args = train.parse_args(["--base", "none", "--batch-size", "8", "--micro-batch", "2", "--epochs", "2"])
     alone, shares = list(train.sample_order(17, args, 0)), []
-    monkeypatch.setattr(common, "world_size", lambda: 2)
+    monkeypatch.setattr(parallel, "world_size", lambda: 2)
     for rank in range(2):
-        monkeypatch.setattr(common, "rank", lambda rank=rank: rank)
-        shares.append(common.chunks(list(train.sample_order(17, args, 0)), 2))
+        monkeypatch.setattr(parallel, "rank", lambda rank=rank: rank)
+        shares.append(chunks(list(train.sample_order(17, args, 0)), 2))
     assert len(shares[0]) == len(shares[1]) == 4
     assert [micro for a, b in zip(*shares, strict=True) for micro in a + b] == alone
     first, second = ([n for epoch, numbers in alone if epoch == e for n in numbers] for e in range(2))
     assert len(set(first)) == 16 and first != second
     args.seed = 1
-    assert common.chunks(list(train.sample_order(17, args, 0)), 2) != shares[1]
+    assert chunks(list(train.sample_order(17, args, 0)), 2) != shares[1]
 
 
 def test_warnings_come_once(work, monkeypatch, capsys):
@@ -275,7 +285,7 @@ def test_moved_data_and_work_need_only_data_root(world, finished, tmp_path):
 
 def test_decoding_once_changes_no_pixel_and_reads_no_file(world, work, finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(common, "decode_image", None)
+        patch.setattr(imaging, "decode_image", None)
         stage(3, *TRAIN, "--work", work)
         stage(4, RUN, "--final-only", "--work", work)
     decoded = common.Domains(work).cache_file(scaled=False)
@@ -291,7 +301,7 @@ def test_decoding_once_changes_no_pixel_and_reads_no_file(world, work, finished,
     assert not [*decoded.parent.iterdir()]
 
     plain = tmp_path / "plain"
-    monkeypatch.setattr(common, "host_memory", lambda: 400_000)  # a tenth of it holds neither set
+    monkeypatch.setattr(hardware, "host_memory", lambda: 400_000)  # a tenth of it holds neither set
     prepare(world, plain)
     assert not (plain / "cache").exists()
     stage(3, *TRAIN, "--recompute", "never", "--work", plain)
@@ -345,4 +355,4 @@ def test_it_trains_under_torchrun(work):
     config = read(work / "r/config.json")
     assert (config["hardware"]["processes"], config["args"]["micro_batch"]) == (2, 24)
     assert [entry["step"] for entry in log(work / "r")] == [1, 2] and (work / "r/model.pt").exists()
-    assert common.same_behaviour(config["behaviour"], train.probe(config["args"]))  # as one process finds it
+    assert current.same_behaviour(config["behaviour"], train.probe(config["args"]))  # as one process finds it

@@ -5,7 +5,10 @@ import pytest
 import torch
 from helpers import write
 
-import common
+from clipstudy import (
+    outside,
+)
+from clipstudy.cli import UserError
 
 
 @pytest.fixture(scope="module")
@@ -16,12 +19,12 @@ def state():
 def test_openais_own_sizes_are_passed_over_and_other_stray_keys_are_not(state, tmp_path):
     sizes = dict.fromkeys(("input_resolution", "context_length", "vocab_size"), torch.tensor(1))
     torch.save(state | sizes, tmp_path / "openai.pt")
-    loaded = common.load_outside("RN-tiny", str(tmp_path / "openai.pt")).state_dict()
+    loaded = outside.load_outside("RN-tiny", str(tmp_path / "openai.pt")).state_dict()
     assert all(torch.equal(loaded[name], value) for name, value in state.items())
 
     torch.save(state | {"stray": torch.tensor(1)}, tmp_path / "stray.pt")
-    with pytest.raises(common.UserError, match="stray"):
-        common.load_outside("RN-tiny", str(tmp_path / "stray.pt"))
+    with pytest.raises(UserError, match="stray"):
+        outside.load_outside("RN-tiny", str(tmp_path / "stray.pt"))
 
 
 def test_what_is_not_open_clips_weights_is_named(tmp_path):
@@ -33,7 +36,7 @@ def test_what_is_not_open_clips_weights_is_named(tmp_path):
         ".": "local-dir:",
     }
     for name, cause in causes.items():
-        with pytest.raises(common.UserError, match=cause):
-            common.load_outside("RN-tiny", str(tmp_path / name))
-    with pytest.raises(common.UserError, match="format of transformers"):
-        common.model_config(f"local-dir:{tmp_path}")
+        with pytest.raises(UserError, match=cause):
+            outside.load_outside("RN-tiny", str(tmp_path / name))
+    with pytest.raises(UserError, match="format of transformers"):
+        outside.model_config(f"local-dir:{tmp_path}")

@@ -10,16 +10,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
 import common
 import results
 import study
-from clipstudy.variables import Variables, split
-from common import Json, UserError
+from clipstudy import (
+    cli,
+    files,
+    naming,
+)
+from clipstudy.cli import UserError, listing
+from clipstudy.files import Json
 from results import Row
+from runner.variables import Variables, split
 
-train = importlib.import_module("03_train")
+train, analyze = map(importlib.import_module, ("03_train", "05_analyze"))
 
 IN_RUN_NAME = ("model", "objective", "base", "captions")  # whatever else a recipe changes goes after the name
 PAIRED = {"seed", "fold", "domains", "out", "work", "data_root", *(field.name for field in common.MIXTURE_OPTIONS)}
@@ -40,12 +44,12 @@ def parse_flags(text: str, where: str, forbidden: set[str]) -> Flags:
         else:
             values.append(word)
     for name in flags.keys() & forbidden:
-        raise UserError(f"{where} cannot hold {common.flag_of(name)}, which the study's variables and tables decide")
+        raise UserError(f"{where} cannot hold {cli.flag_of(name)}, which the study's variables and tables decide")
     return flags
 
 
 def as_words(flags: Flags) -> list[str]:
-    return [word for name, values in flags.items() for word in (common.flag_of(name), *values)]
+    return [word for name, values in flags.items() for word in (cli.flag_of(name), *values)]
 
 
 def study_flags(s: Variables, objective: str) -> Flags:
@@ -68,10 +72,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def settings_of(flags: Flags) -> Json:
     """With the defaults filled in, but for those that follow the hardware."""
-    args = parse(as_words(flags))
-    train.resolve_settings(args, None, torch.device("cpu"))
+    settings = train.planned_settings(parse(as_words(flags)))
     unplanned = {"seed", "precision"} if "micro_batch" in flags else {"seed", "precision", "micro_batch"}
-    return {name: getattr(args, name) for name in train.SETTINGS if name not in unplanned}
+    return {name: value for name, value in settings.items() if name not in unplanned}
 
 
 def variant_name(own: Flags, settings: Json, usual: Json) -> str:
@@ -80,25 +83,16 @@ def variant_name(own: Flags, settings: Json, usual: Json) -> str:
     So equal recipes share their runs, and one that changes nothing has those of `make main`.
     """
     changes = []
-    for name in sorted(own.keys() - {*IN_RUN_NAME}, key=common.flag_of):
+    for name in sorted(own.keys() - {*IN_RUN_NAME}, key=cli.flag_of):
         value = " ".join(own[name])
         if name == "augment":
             value = ",".join(sorted(settings[name].split(",")))
         with contextlib.suppress(ValueError):  # 1e-3 and 0.001 are one rate
             value = str(float(value)).removesuffix(".0")
-        if name in train.SETTINGS and settings.get(name, value) != usual.get(name):
+        if name in train.implied()["args"] and settings.get(name, value) != usual.get(name):
             changes.append(f"{name.replace('_', '-')}-{value}")
     text = "_".join(changes)
-    return text and f"_{common.slug(text)[:48]}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
-
-
-def can_analyze(analysis: str, settings: Json) -> bool:
-    """CKA and circuits take apart open_clip's own towers and Conv-tiny. The SAE and circuits need a text tower."""
-    if analysis in ("cka", "circuits"):
-        vision = common.model_config(settings["model"]).get("vision_cfg", {})
-        if vision.get("timm_model_name") not in (None, "conv_tiny") or train.timm_tower(settings["init"]):
-            return False
-    return analysis not in ("sae", "circuits") or "tokens" in common.find_objective(settings["objective"]).targets
+    return text and f"_{naming.slug(text)[:48]}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
 
 # ---- Rows --------------------------------------------------------------------------------------------------------
@@ -121,7 +115,7 @@ def replicates(s: Variables, grid: study.Grid, base: str) -> list[tuple[int, int
 def stored_budgets(s: Variables) -> dict[tuple[str, int], str]:
     """(test domain, fold) -> the budget of the runs that it has in WORK. Of two, the paper's gives way."""
     budgets: dict[tuple[str, int], str] = {}
-    for config in map(common.read_json, sorted(s.work.glob("runs/*/config.json"))):
+    for config in map(files.read_json, sorted(s.work.glob("runs/*/config.json"))):
         mixture = config["mixture"] or {}
         key = mixture.get("test_domain", ""), config.get("fold", 0)
         if mixture.get("test_domain") and budgets.get(key, "paper") == "paper":
@@ -141,7 +135,7 @@ def budget(s: Variables, test: str = "", fold: int = 0) -> str:
 
 def mixture_flags(s: Variables, setup: str, options: Json, test: str, fold: int) -> Flags:
     every = set(s.domains)
-    chosen = results.SETUPS[setup](every, test) | {s.natural, *options.get("added", ())}
+    chosen = common.setup_domains(setup, s.domains, s.natural, test) | set(options.get("added", ()))
     flags = {"domains": ["all" if chosen == every else ",".join(sorted(s.spelled(list(chosen)).split(",")))]}
     if setup != results.NATURAL_ONLY:  # whose one model serves every test domain
         flags["test_domain"] = [s.spelled([test])]
@@ -170,7 +164,7 @@ def expand(s: Variables, experiment: str, grid: study.Grid) -> Iterator[Row]:
     options = {name: value for name, value in options.items() if value != getattr(common.Mixture, name, None)}
     recipe = grid.recipe or results.recipe_name(settings, [settings_of(study_flags(s, settings["objective"]))])
 
-    possible = [analysis for analysis in grid.analyses if can_analyze(analysis, settings)]
+    possible = [analysis for analysis in grid.analyses if analyze.applies_to(analysis, settings)]
     tests = [test for test in grid.tests if test in s.domains]
     for i, (fold, seed) in enumerate(replicates(s, grid, settings["base"])):
         # A claim rests on CKA, so it alone is repeated for each replicate.
@@ -248,7 +242,7 @@ def describe_missing(s: Variables, rows: Sequence[Row]) -> str:
     if not lines:
         return ""
     return (
-        f"datasets are missing (see docs/datasets.md; `make data` gets the public ones):{common.listing(lines)}\n"
+        f"datasets are missing (see docs/datasets.md; `make data` gets the public ones):{listing(lines)}\n"
         f"Experiments that can run without them: {' '.join(sorted(possible)) or 'none'}"
     )
 
@@ -267,7 +261,7 @@ def earlier_rows(s: Variables, about: Json) -> list[Row]:
         return {name: settings.get(name, train.implied()["args"][name]) for name in about["settings"]}
 
     if found.rows and not (same and as_planned(found.settings) == about["settings"]):
-        common.warn(
+        cli.warn(
             f"{s.work} was planned with other settings, folds or budget, so its report will no longer be about those "
             "runs. They stay on disk, and the command that made them brings them back"
         )
@@ -275,7 +269,7 @@ def earlier_rows(s: Variables, about: Json) -> list[Row]:
     experiments, rows = {*study.experiments(s), "others"}, []
     for row in found.rows:
         if row.experiment in experiments and row.fold in s.folds:
-            own = {name: value for name, value in row.settings.items() if common.flag_of(name) in row.flags}
+            own = {name: value for name, value in row.settings.items() if cli.flag_of(name) in row.flags}
             rows.append(row._replace(settings=as_planned(row.settings) | own))
     return rows
 
@@ -298,4 +292,4 @@ def store(s: Variables, rows: Sequence[Row], asked: Sequence[str]) -> None:
         "not_applicable": not_applicable,
         "rows": [row._asdict() for row in kept + rows],
     }
-    common.write_json(s.work / "plan.json", {"format": results.FORMAT} | about | plan, indent=None)
+    files.write_json(s.work / "plan.json", {"format": results.FORMAT} | about | plan, indent=None)

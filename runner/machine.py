@@ -14,10 +14,13 @@ import time
 from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
-import common
-from clipstudy import SCRIPTS, child
-from clipstudy.variables import Variables
+from clipstudy import (
+    hardware,
+)
+from clipstudy.sequences import chunks
 from results import Row
+from runner import SCRIPTS, child
+from runner.variables import Variables
 
 # They gain little from threads, and leave most of a GPU idle.
 SMALL_MODELS = ("Conv-tiny", "RN-tiny", "ViT-tiny", "Swin-micro")
@@ -63,14 +66,14 @@ class Machine:
     def __init__(self, s: Variables, rows: Sequence[Row] = ()) -> None:
         self.s, self.shown, self.processes = s, set[str](), s.count("GPUS")
         gpus = [] if s["LAUNCH"] or s["DEVICE"] == "cpu" else visible_gpus()  # a launcher chooses its own
-        self.groups = [",".join(own) for own in common.chunks(gpus, self.processes) if len(own) == self.processes]
+        self.groups = [",".join(own) for own in chunks(gpus, self.processes) if len(own) == self.processes]
         small = all(row.settings["model"] in SMALL_MODELS and "timm/" not in row.settings["init"] for row in rows)
 
         # By default, as many runs at a time as fill the machine. A large model fills a CPU, or its GPUs, by itself.
         fills = not (s["JOBS"] or s["LAUNCH"])
         self.jobs = max(1, len(self.groups)) if fills else s.count("JOBS")
         if fills and small and self.processes == 1:
-            most = min(common.cores(), int(0.8 * common.host_memory() / SMALL_RUN_BYTES))
+            most = min(hardware.cores(), int(0.8 * hardware.host_memory() / SMALL_RUN_BYTES))
             exclusive = self.groups and "Exclusive" in nvidia_smi("--query-gpu=compute_mode", "--format=csv")
             self.jobs = max(1, min(most, len(self.groups) * (1 if exclusive else SMALL_RUNS_A_GPU) or most))
 
@@ -79,7 +82,7 @@ class Machine:
         if rows and small and (fills or s.name == "demo"):
             self.threads = 1
         elif rows and self.jobs > 1 and not s["LAUNCH"]:
-            self.threads = max(1, common.cores() // self.jobs)
+            self.threads = max(1, hardware.cores() // self.jobs)
 
     def python(self, step: Step) -> list[str]:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", str(self.processes)]
@@ -92,7 +95,7 @@ class Machine:
         warm = child.CAN_FORK and s["WARM"] == "yes" and launcher == shlex.quote(sys.executable)
         environment = dict(os.environ)
         if self.threads or warm:
-            environment["OMP_NUM_THREADS"] = str(self.threads or common.threads())
+            environment["OMP_NUM_THREADS"] = str(self.threads or hardware.threads())
         if step.gpus and self.jobs > 1 and not prefix:
             environment["CLIPSTUDY_JOBS"] = str(self.jobs)
             if self.groups:

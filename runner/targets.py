@@ -7,10 +7,8 @@ if it is outdated, stage 03's check stops the study before anything is trained.
 
 import contextlib
 import csv
-import functools
 import importlib
 import itertools
-import json
 import os
 import re
 import shlex
@@ -20,15 +18,17 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
-
 import common
 import study
-from clipstudy import SCRIPTS, doctor, estimate, plan
-from clipstudy.machine import Machine, Step
-from clipstudy.variables import Variables
-from common import UserError
+from clipstudy import (
+    cli,
+    files,
+)
+from clipstudy.cli import UserError
 from results import ResultsError, Row
+from runner import SCRIPTS, doctor, estimate, plan
+from runner.machine import Machine, Step
+from runner.variables import Variables
 
 train, evaluate, analyze = map(importlib.import_module, ("03_train", "04_eval", "05_analyze"))
 
@@ -62,7 +62,7 @@ def read_domains(s: Variables) -> None:
     """From here on, the variables go by the manifest."""
     if not s["DOMAINS_ROOT"]:
         raise UserError("STUDY=custom needs DOMAINS_ROOT=<folder>, NATURAL=<domain> and HELD_OUT=<class>,<class>")
-    flags = [f"{common.flag_of(name.lower())}={s[name]}" for name in study.DATASET if s[name]]
+    flags = [f"{cli.flag_of(name.lower())}={s[name]}" for name in study.DATASET if s[name]]
     build_manifest(s, "domains", ["domains", f"--root={s['DOMAINS_ROOT']}", *flags])
     s.forget_data()
 
@@ -90,39 +90,25 @@ def make_splits(s: Variables, rows: Sequence[Row]) -> bool:
 # ---- Phase 3: each run's chain -----------------------------------------------------------------------------------
 
 
-@functools.cache
-def probe(settings: str) -> list[float]:
-    """Once for each recipe."""
-    return list(train.probe(json.loads(settings)))
-
-
-def probe_once(settings: common.Json) -> list[float]:
-    return probe(json.dumps(settings | {"seed": 0}))
-
-
 def training(s: Variables, row: Row) -> Step:
     return Step("03_train.py", [*row.flags, *s.here, *s.device], f"runs-{row.run}", f"training {row.run}", "all")
 
 
-def chain_of(s: Variables, row: Row, data: common.Domains) -> list[Step]:
+def chain_of(s: Variables, row: Row) -> list[Step]:
     """The steps that the row's run lacks. Raises if the run has begun and is not what the row would give now."""
     folder, log = s.work / "runs" / row.run, f"runs-{row.run}"
-    run = None  # until it is trained
-    if train.read_saved(folder):
-        args = plan.parse([*row.flags, *s.here, "--out", str(folder)])
-        config, _ = train.check_run(args, data, torch.device("cpu"), probe_once)
-        run = common.Run(folder, config) if s.is_trained(row.run) else None
-    chain = [] if run else [training(s, row)]
+    trained = train.is_done(plan.parse([*row.flags, *s.here, "--out", str(folder)]))
+    chain = [] if trained else [training(s, row)]
 
     flags = [str(folder), *(["--imagenet"] if s["IMAGENET"] else []), *s.flags("EVAL_FLAGS"), *s.here, *s.device]
     args = evaluate.parse_args(flags)
-    if not (run and evaluate.is_scored(run, args)):
+    if not (trained and evaluate.is_done(args)):
         chain.append(Step("04_eval.py", flags, log, gpus="one"))
 
     for name in row.analyses:
         flags = [name, str(folder), *s.flags(f"FLAGS.{name}"), *s.here, *s.device]
         args = analyze.parse_args(flags)
-        if not (run and common.is_current(folder / "analysis" / f"{name}.json", analyze.made_from(run, args))):
+        if not (trained and analyze.is_done(args)):
             # Circuits alone are shared out among a run's GPUs.
             chain.append(
                 Step("05_analyze.py", flags, log, f"{name} of {row.run}", "all" if name == "circuits" else "one")
@@ -135,7 +121,7 @@ def chain_of(s: Variables, row: Row, data: common.Domains) -> list[Step]:
 
 def report(s: Variables, *flags: str | Path) -> None:
     """It needs no dataset. Runs from before stage 02 left copies out are audited for them first."""
-    configs = [common.read_json(path) for path in s.work.glob("runs/*/config.json")]
+    configs = [files.read_json(path) for path in s.work.glob("runs/*/config.json")]
     if folds := {config.get("fold", 0) for config in configs if config["mixture"] and "drops_copies" not in config}:
         Machine(s).run([Step("02_make_splits.py", ["--fold", *sorted(folds), "--work", s.work], "splits")])
     must(s, Step("06_report.py", [*flags, *s.here, *(["--published"] if s.name == "paper" else [])], "report"))
@@ -160,7 +146,7 @@ def prepare(s: Variables, names: Sequence[str], skip_missing: bool = False) -> l
     read_domains(s)
     rows = plan.rows_of(s, names)
     if skip_missing and (missing := plan.describe_missing(s, rows)):
-        common.warn(f"some runs are left out, as {missing}")
+        cli.warn(f"some runs are left out, as {missing}")
         rows = [row for row in rows if not plan.missing_paths(s, row)]
     commands = {name: command for row in rows for name, command in plan.sources(s, row).items()}
     for name, command in commands.items():
@@ -177,8 +163,7 @@ def run_experiments(s: Variables, goals: Sequence[str]) -> None:
     rows = prepare(s, list(dict.fromkeys(names)))
     for goal in set(goals) - {"reproduce", *(row.experiment for row in rows)}:
         raise UserError(f"{goal} has no runs with these domains and variables: see docs/make.md")
-    folds = {fold: common.Domains(s.work, fold=fold) for fold in s.folds}
-    chains = [chain_of(s, row, folds[row.fold]) for row in plan.by_run(rows)]
+    chains = [chain_of(s, row) for row in plan.by_run(rows)]
     plan.store(s, rows, names)
     all_well = Machine(s, rows).run(*chains)
     report(s)  # on whatever exists
@@ -216,14 +201,7 @@ def list_jobs(s: Variables) -> None:
 
 def accept(s: Variables) -> None:
     """Record today's behaviour as that of every run that was trained with another."""
-    count = 0
-    for path in sorted(s.work.glob("runs/*/config.json")):
-        config = common.read_json(path)
-        if "behaviour" in config and config["args"]["objective"] in common.OBJECTIVES:
-            now = probe_once(train.implied()["args"] | config["args"])
-            if not common.same_behaviour(config["behaviour"], now):
-                train.write_config(path.parent, config | {"behaviour": now})
-                count += 1
+    count = sum(train.accept(path.parent) for path in sorted(s.work.glob("runs/*/config.json")))
     print(f"{count} runs in {s.work} now count as trained with today's code")
 
 

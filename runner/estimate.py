@@ -10,11 +10,13 @@ from pathlib import Path
 import open_clip
 import torch
 
-import common
 import results
-from clipstudy import plan
-from clipstudy.variables import Variables
+from clipstudy import (
+    files,
+)
 from results import Row
+from runner import plan
+from runner.variables import Variables
 
 WEB_ROWS = {"cc3m": 3_300_000, "cc12m": 12_400_000}  # until they have been read
 
@@ -54,7 +56,7 @@ def logged_speed(runs: Path) -> float | None:
     """From each log's later half, as loaders begin with a head start. Their batches come in bursts, so time counts."""
     speeds = []
     for log in runs.glob("*/log.jsonl"):
-        processes = common.read_json(log.with_name("config.json"))["hardware"]["processes"]
+        processes = files.read_json(log.with_name("config.json"))["hardware"]["processes"]
         rates = [json.loads(line)["samples_per_s"] for line in log.read_text().splitlines()]
         if len(rates) > 1:
             speeds.append(statistics.harmonic_mean(rates[len(rates) // 2 :]) / processes)

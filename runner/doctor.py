@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-import common
-from clipstudy import estimate
-from clipstudy.variables import Variables
+from clipstudy import (
+    files,
+)
+from runner import estimate
+from runner.variables import Variables
 
 PHOTOS = 64
 TIMED_STEPS = 96  # on a GPU, whose loaders have up to 24 batches ready as it starts
@@ -60,10 +62,10 @@ def check(s: Variables, run_experiments: Callable[[Variables, Sequence[str]], No
     timed |= {"BASE_SOURCE": f"{folder}/base.tsv", "TRAIN_FLAGS": "--snapshot-every 0 --log-every 2"}
     run_experiments(Variables(shared | timed), ["quick"])
 
-    config = common.read_json(next(folder.glob("timed/runs/*/config.json")))
+    config = files.read_json(next(folder.glob("timed/runs/*/config.json")))
     rate = estimate.logged_speed(folder / "timed/runs")
     measured = {"model": config["args"]["model"], "device": config["hardware"]["device"], "samples_per_s": rate}
-    common.write_json(s.work / "doctor.json", measured)
+    files.write_json(s.work / "doctor.json", measured)
     shutil.rmtree(folder)
     print(f"\nAll stages work here. {config['versions']}, {config['hardware']}, {config['args']['precision']}")
     print(f"{s['MODEL']} trains at {rate:,.1f} samples/s for each process, loading 500 x 375 JPEGs.")

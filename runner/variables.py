@@ -13,7 +13,11 @@ from typing import Any
 import common
 import results
 import study
-from common import UserError
+from clipstudy import (
+    cli,
+    naming,
+)
+from clipstudy.cli import UserError
 
 CHOICES = {"BUDGET": ("", "paper", "natural"), "WARM": ("yes", "no"), "CKA": ("yes", "no")}
 
@@ -58,7 +62,7 @@ class Variables:
     def numbers(self, name: str, kind: type, low: float, high: float = math.inf) -> list[Any]:
         """Read as numbers, so that 0.10 and 0.1 name the same run."""
         try:
-            return list(dict.fromkeys(map(common.number(kind, low, high), self.words(name))))
+            return list(dict.fromkeys(map(cli.number(kind, low, high), self.words(name))))
         except (ValueError, argparse.ArgumentTypeError) as error:
             raise UserError(f'{name} cannot be "{self[name]}": {error}') from None
 
@@ -126,14 +130,14 @@ class Variables:
         found = []
         for part in filter(str.strip, text.split(",")):
             try:
-                found.append(common.resolve(part, self.other_domains, "test domain"))
+                found.append(naming.resolve(part, self.other_domains, "test domain"))
             except UserError:
-                found += [common.resolve(word, self.other_domains, "test domain") for word in part.split()]
+                found += [naming.resolve(word, self.other_domains, "test domain") for word in part.split()]
         return list(dict.fromkeys(found))
 
     def spelled(self, domains: Sequence[str]) -> str:
         """As in the names of runs, where they have no comma or space."""
-        slugs = common.domain_slugs(self.domains)
+        slugs = naming.domain_slugs(self.domains)
         return ",".join(slugs[domain] for domain in domains)
 
     @property
