@@ -759,11 +759,13 @@ class Mixture:
     captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned ones name no domain")
     imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap it in for random rows")
     keep_classes: int | None = option(None, "keep{}", type=int, help="with it: seen classes that the test domain keeps")
-    budget: str = option(
-        "paper",
-        "{}",
-        choices=["paper", "natural", "fit"],
-        help="natural: cut to the natural domain's size. fit only continues a study that has such runs",
+    budget: str = option("paper", "{}", metavar="paper|natural", help="natural: cut to the natural domain's size")
+    half: str | None = option(
+        None,
+        "half{}",
+        weigh=only_this_half,
+        choices=["A", "B"],
+        help="the test domain keeps only this half of its seen classes",
     )
 
     def withholds(self, domains: Sequence[str]) -> bool:
@@ -809,6 +811,8 @@ def parse_mixture(args: argparse.Namespace, data: Domains | Outline) -> Mixture:
         raise UserError(f"--allow must be between 0 and 1, not {args.allow}")
     if args.allow and test not in domains:
         raise UserError("--allow needs a --test-domain that is among the --domains")
+    if args.half and test not in domains:
+        raise UserError("--half needs a --test-domain that is among the --domains")
     if args.keep_classes is not None and args.keep_classes < 0:
         raise UserError(f"--keep-classes must be at least 0, not {args.keep_classes}")
     if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
