@@ -36,7 +36,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
-from scipy.fft import dctn
 from timm.data import ImageNetInfo
 
 import common
@@ -889,17 +888,6 @@ def digest_sources(args: argparse.Namespace, read: object) -> str:
 # ---- Checking images ---------------------------------------------------------------------------------------------
 
 
-def look(image: Image.Image) -> np.ndarray:
-    """A perceptual fingerprint: the 12 x 12 lowest frequencies of the grey image, less its mean.
-
-    Each is weighted by its frequency. Unweighted, all line drawings look alike: a smudge on a white page.
-    """
-    grey = np.asarray(image.convert("L").resize((32, 32), Image.Resampling.BICUBIC), np.float64)
-    weighted = (dctn(grey, norm="ortho")[:12, :12] * np.hypot(*np.indices((12, 12)))).ravel()[1:]
-    largest = np.abs(weighted).max()
-    return np.asarray(np.round(weighted * 127 / largest) if largest > 1 else 0 * weighted, np.int8)
-
-
 class Check(NamedTuple):
     """What opening an image showed."""
 
@@ -913,7 +901,7 @@ def check_image(root: Path, row: Json) -> Check:
         image = imaging.decode_image(imaging.read_sample(root, row))
     except (OSError, ValueError) as error:
         return Check(fault=f"{getattr(error, 'strerror', None) or error}")
-    return Check((imaging.pixel_hash(image) + look(image).tobytes()).hex(), image.width * image.height)
+    return Check((imaging.pixel_hash(image) + imaging.look(image).tobytes()).hex(), image.width * image.height)
 
 
 def check_chunk(root: Path, saved: Path, numbered: tuple[int, list[Json]]) -> list[tuple[Json, Check]]:

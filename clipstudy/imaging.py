@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin
+from scipy.fft import dctn
 
 from clipstudy.files import Json
 
@@ -60,3 +61,14 @@ def decode_image(data: bytes) -> Image.Image:
 
 def pixel_hash(image: Image.Image) -> bytes:
     return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:8]
+
+
+def look(image: Image.Image) -> np.ndarray:
+    """A perceptual fingerprint: the 12 x 12 lowest frequencies of the grey image, less its mean.
+
+    Each is weighted by its frequency. Unweighted, all line drawings look alike: a smudge on a white page.
+    """
+    grey = np.asarray(image.convert("L").resize((32, 32), Image.Resampling.BICUBIC), np.float64)
+    weighted = (dctn(grey, norm="ortho")[:12, :12] * np.hypot(*np.indices((12, 12)))).ravel()[1:]
+    largest = np.abs(weighted).max()
+    return np.asarray(np.round(weighted * 127 / largest) if largest > 1 else 0 * weighted, np.int8)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
 
 from clipstudy.cli import UserError
+
+# A file name has at most 255 bytes, including the longest text that we put around a run's or a mixture's name.
+LONGEST_RUN_NAME = 255 - len("runs-" + ".log")
+LONGEST_MIXTURE_NAME = 255 - len("." + ".audit.json.part")
 
 
 def in_fold(name: str, fold: int) -> str:
@@ -23,6 +29,18 @@ CG_HIGH = "CG high"
 def slug(name: str) -> str:
     """A name as it appears in file names and Make targets."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def shorten(name: str, limit: int = LONGEST_RUN_NAME) -> str:
+    """Return a name that can be part of a file name. A name of at most `limit` bytes does not change.
+
+    A longer name becomes its first 100 bytes and a hash of the whole name, so different names stay different.
+    """
+    encoded = os.fsencode(name)
+    if len(encoded) <= limit:
+        return name
+    start = encoded[:100].decode(errors="ignore")  # the cut may fall inside a character
+    return f"{start}-{hashlib.sha256(encoded).hexdigest()[:12]}"
 
 
 def name_key(name: str) -> str:
