@@ -15,12 +15,16 @@ from typing import IO, Any
 from clipstudy.cli import UserError
 
 Json = dict[str, Any]
-FORMAT = 1  # of every stored file; docs/formats.md
+FORMAT = 1  # the format version of a stored file, unless its writer gives another (docs/formats.md)
+RERUN = "rerun the stage that writes it"
 
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Write `path` whole or not at all. The scratch name is fixed, so a rerun replaces what a kill left."""
+    """Open a file for writing, so that `path` gets either all that is written or none of it.
+
+    The scratch file always has the same name, so a rerun replaces the one that a killed job left behind.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.part")
     try:
@@ -33,41 +37,63 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps a failed write
         if not isinstance(cause, OSError):
             raise
-        raise UserError(f"cannot write {path}: {cause}. What was saved before is intact; mend it and rerun") from error
+        raise UserError(f"cannot write {path}: {cause}. What was saved before is intact. Fix this and rerun") from error
     finally:
         scratch.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    """An unchanged file is left alone."""
+    """Write a file atomically. A file that already holds `data` is left alone, and keeps its time stamp."""
     if not (path.is_file() and path.read_bytes() == data):
         with atomic(path) as file:
             file.write(data)
 
 
-def write_json(path: Path, content: Json, indent: int | None = 1) -> None:
-    write_bytes(path, json.dumps({"format": FORMAT} | content, indent=indent, allow_nan=False).encode() + b"\n")
+def write_json(path: Path, content: Json, indent: int | None = 1, *, version: int = FORMAT) -> None:
+    """Write `content` as JSON, with the version of its format under the key "format"."""
+    text = json.dumps({"format": version} | content, indent=indent, allow_nan=False)
+    write_bytes(path, text.encode() + b"\n")
 
 
-def read_json(path: Path, remedy: str = "rerun the stage that writes it") -> Json:
+def read_json(path: Path, remedy: str = RERUN, *, version: int = FORMAT) -> Json:
+    """Read a file that `write_json` wrote. `remedy` tells the user how to get a missing or damaged file back.
+
+    A format newer than `version` is refused. An older one is returned as it is, so that upgrade.py can convert it.
+    """
     if not path.is_file():
         raise UserError(f"{path} does not exist: {remedy}")
     try:
-        content: Json = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}): delete it and {remedy}") from error
-    if content.get("format") != FORMAT:
-        raise UserError(f"{path} has format {content.get('format')}, but this clipstudy reads {FORMAT}: upgrade it")
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise UserError(f'{path} is damaged (it has no "format" number): delete it and {remedy}')
+    if content["format"] > version:
+        raise UserError(
+            f"{path} has format {content['format']}, so a newer clipstudy wrote it. "
+            f"This clipstudy reads formats up to {version}: upgrade it"
+        )
     return content
 
 
+def read_json_if_exists(path: Path, remedy: str = RERUN, *, version: int = FORMAT) -> Json:
+    """Read a file as `read_json` does, but return an empty dict if the file is missing."""
+    if not path.exists():
+        return {}
+    return read_json(path, remedy, version=version)
+
+
 def digest(content: Any) -> str:
+    """Return a short hash of anything that JSON can hold. The order of a dict's keys does not change it."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @contextlib.contextmanager
 def lock(path: Path, wait: bool = False) -> Iterator[None]:
-    """Be the only job that holds `path`. A POSIX lock dies with its process, and loader workers do not inherit it."""
+    """Lock `path`, so that only one job at a time does the work that it guards.
+
+    This is a POSIX lock: it ends when its process ends, and the data loader's workers do not inherit it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "ab") as file:
         try:
@@ -78,7 +104,7 @@ def lock(path: Path, wait: bool = False) -> Iterator[None]:
 
 
 def file_state(path: str | Path) -> tuple[int, int]:
-    """Its size, and when it was written. Zeros if it is missing."""
+    """Return a file's size and the time it was last written, or zeros if the file is missing."""
     try:
         status = os.stat(path)
     except OSError:
@@ -88,6 +114,6 @@ def file_state(path: str | Path) -> tuple[int, int]:
 
 @functools.cache
 def file_hash(path: str, state: tuple[int, int]) -> str:
-    """Read once for each `state`, as all of a study's runs may start from it."""
+    """Return a file's SHA-256. The file is read once for each `state`, because many runs may start from one file."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
