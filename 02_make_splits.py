@@ -94,11 +94,52 @@ def training_cells(data: Domains, drop_copies: bool) -> dict[Cell, np.ndarray]:
     return cells
 
 
+def cell_weights(mixture: Mixture, data: Domains) -> np.ndarray:
+    """Multiply the weights that the mixture's options give each cell. Returns [domains, classes]."""
+    weights = np.ones((len(data.domains), len(data.classes)))
+    for option in common.MIXTURE_OPTIONS:
+        value = getattr(mixture, option.name)
+        if not option.metadata["weigh"] or value == option.default:
+            continue
+        flag = cli.flag_of(option.name)
+        if mixture.test_domain is None:
+            raise UserError(f"{flag} weights the cut to size, and only a mixture with a --test-domain is cut")
+        factors = np.asarray(option.metadata["weigh"](value, mixture, data), float)
+        if factors.shape != weights.shape:
+            raise UserError(
+                f"{flag} must give one weight for each domain and class, with shape {weights.shape}, "
+                f"but its weights have shape {factors.shape}"
+            )
+        if not (np.isfinite(factors).all() and (factors >= 0).all()):
+            raise UserError(f"{flag} {value} gives a weight that is negative or not finite")
+        weights *= factors
+    return weights
+
+
+def shares_to_keep(sizes: np.ndarray, weights: np.ndarray, total: int) -> np.ndarray:
+    """Find the share of its rows that each cell keeps, in proportion to its weight, so that `total` rows are kept.
+
+    A cell cannot keep more rows than it has. Such a cell keeps them all, and the other cells share the rest.
+    """
+    shares = np.ones(len(sizes))
+    is_open = sizes > 0
+    while is_open.any():
+        rest = total - sizes[~is_open].sum()
+        shares[is_open] = rest / (weights * sizes)[is_open].sum() * weights[is_open]
+        is_full = shares > 1
+        if not is_full.any():
+            break
+        shares[is_full] = 1
+        is_open &= ~is_full
+    return shares
+
+
 def cell_sizes(mixture: Mixture, data: Domains, cells: dict[Cell, np.ndarray]) -> dict[Cell, int]:
     """How many of its first rows each cell keeps. Every array here has an entry for each cell."""
     domains, labels = map(np.array, zip(*cells, strict=True))
     sizes = np.array([len(rows) for rows in cells.values()])
-    pool = sizes * np.isin(domains, mixture.domains)
+    weights = cell_weights(mixture, data)[[data.domains.index(domain) for domain in domains], labels]
+    pool = sizes * np.isin(domains, mixture.domains) * (weights > 0)
     if mixture.test_domain is None:
         return dict(zip(cells, pool, strict=True))
 
@@ -121,11 +162,11 @@ def cell_sizes(mixture: Mixture, data: Domains, cells: dict[Cell, np.ndarray]) -
 
     # Held-out cells that are let in only in part get their rows first. The others share what is left.
     protected = pool * held_out * (mixture.allow < 1)
-    allowed = np.ceil(mixture.allow * (budget / total) * protected).astype(int)
+    allowed = np.ceil(mixture.allow * shares_to_keep(pool, weights, budget) * protected).astype(int)
     others, left = pool - protected, budget - allowed.sum()
     if left < 0:
         raise UserError(f"{mixture.name}: its held-out cells alone need more than the budget of {budget:,} rows")
-    kept = np.ceil(min(1, left / others.sum()) * others).astype(int)
+    kept = np.ceil(shares_to_keep(others, weights, left) * others).astype(int)
     while kept.sum() > left:  # rounding up left too many, so the cells give up a row in turn
         kept[np.flatnonzero(kept)[: kept.sum() - left]] -= 1
 

@@ -201,7 +201,7 @@ def test_the_search_for_copies_equals_comparing_every_pair(seed, tmp_path):
 
 
 def unit_looks(images):
-    looks = np.array([STAGES[1].look(image) for image in images], np.float32)
+    looks = np.array([imaging.look(image) for image in images], np.float32)
     return looks / np.linalg.norm(looks, axis=1, keepdims=True)
 
 
@@ -221,3 +221,14 @@ def test_pacs_sketches_match_their_copies_and_hardly_each_other():
     )
     print(f"{matches} matching pairs among {len(images)} sketches; {found:.2%} of copies found")
     assert matches <= 10 and found > 0.99
+
+
+def test_each_half_keeps_the_size_and_only_its_own_classes_in_the_test_domain(work):
+    data = common.Domains(work)
+    for half, labels in data.seen_halves().items():
+        stage(2, *MIXTURE, "--half", half, "--work", work)
+        (path,) = work.glob(f"splits/all_test-sketch_half*{half}.json")
+        rows = np.array(read(path)["rows"]["domains"])
+        assert len(rows) == len(chosen(work, "all_test-sketch")["domains"])
+        assert set(data.label[rows[data.domain[rows] == 2]]) == set(labels)
+        assert len(set(data.label[rows[data.domain[rows] == 0]])) == 8
