@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -110,10 +111,18 @@ def require_package(name: str, remedy: str = "") -> None:
         raise UserError(f"this needs the optional package {name}: pip install {remedy or name}")
 
 
+class Parser(argparse.ArgumentParser):
+    """A parser that takes a word such as -90% as a value and not as a flag, as argparse does from Python 3.14."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+
 def new_parser(doc: str | None, **options: Any) -> argparse.ArgumentParser:
     """Make a parser whose help starts with the script's docstring, and which takes no shortened flags."""
     formatter = argparse.RawDescriptionHelpFormatter
-    return argparse.ArgumentParser(description=doc, formatter_class=formatter, allow_abbrev=False, **options)
+    return Parser(description=doc, formatter_class=formatter, allow_abbrev=False, **options)
 
 
 def add_work_args(parser: argparse.ArgumentParser) -> None:

@@ -48,3 +48,9 @@ def test_under_make_progress_is_whole_lines_twice_a_second_after_two_seconds(siz
     assert all(line.startswith("progress: reading: ") and "\r" not in line for line in lines)
     if sized:
         assert lines[1].startswith("progress: reading: 50% 20/40 [00:02<00:02,")
+
+
+def test_a_value_may_start_with_a_minus_and_a_digit():
+    parser = cli.new_parser("")
+    parser.add_subparsers().add_parser("domains").add_argument("--natural")
+    assert parser.parse_args(["domains", "--natural", "-90%"]).natural == "-90%"
