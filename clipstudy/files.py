@@ -6,8 +6,11 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import io
 import json
 import os
+import shutil
+import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -101,6 +104,37 @@ def lock(path: Path, wait: bool = False) -> Iterator[None]:
         except (BlockingIOError, PermissionError):
             raise UserError(f"another job is running, and holds {path}: wait for it, or stop it") from None
         yield
+
+
+@contextlib.contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """Give an empty folder in which to build `target`, and delete that folder afterwards.
+
+    The caller renames its finished work to `target`. So whatever has that name is complete, even after a kill.
+    """
+    if target.exists() and any(target.iterdir()):
+        raise UserError(f"{target} is not empty, and nothing is overwritten: choose another --out")
+    scratch = target.with_name(f".{target.name}.writing")
+    with lock(target.with_name(f".{target.name}.lock")):
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed job may have left it
+        try:
+            scratch.mkdir()
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_in_scratch(path: Path, data: bytes) -> None:
+    """Write a file, and make its folders. This is fast but not atomic, so use it only inside `scratch_beside`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+
+
+def add_to_tar(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    """Add a file to a tar that is open for writing."""
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    tar.addfile(member, io.BytesIO(data))
 
 
 def file_state(path: str | Path) -> tuple[int, int]:
