@@ -1,22 +1,25 @@
-"""Reading what stage 02 stored: the rows of each mixture (its split), and the lists of copies (the audits).
+"""The files in WORK/splits: each mixture's rows (its split), and the lists of copies (the audits).
 
+    MIXTURE.json                 the rows that stage 02 chose
+    MANIFEST[_foldK].audit.json  the rows of a manifest that are copies of test images, for one fold
+    MIXTURE.audit.json           the withheld images that still have a copy among a mixture's rows
+
+A split that an earlier version made, and that has runs, is `frozen`: its rows are used as they are.
 This module does not import torch, so results.py can use it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from clipstudy import current, files, naming
+from clipstudy import copy_search, current, files, imaging, naming
 from clipstudy.cli import UserError, listing
 from clipstudy.files import Json
-
-if TYPE_CHECKING:
-    from clipstudy.manifests import DomainManifest, Manifest
+from clipstudy.manifests import BASE_PREFIX, DomainManifest, Manifest
 
 RERUN = "run 02_make_splits.py with the same mixture flags"
 
@@ -25,9 +28,38 @@ def split_path(work: Path, mixture_name: str) -> Path:
     return work / "splits" / f"{mixture_name}.json"
 
 
+def audit_path(work: Path, name: str, fold: int = 0) -> Path:
+    """Name the audit of a manifest in a fold, or of a mixture, whose name already has its fold."""
+    return work / "splits" / f"{naming.in_fold(name, fold)}.audit.json"
+
+
+def lock_path(work: Path) -> Path:
+    return work / "splits" / ".lock"
+
+
 def rows_digest(split: Json) -> str:
     """Compute the digest by which a run's config.json names the rows of its mixture."""
     return files.digest(split["rows"]["domains"])
+
+
+def manifest_digests(work: Path) -> dict[str, str]:
+    return {path.parent.name: files.read_json(path)["digest"] for path in work.glob("manifests/*/manifest.json")}
+
+
+def current_splits(work: Path) -> dict[str, Json]:
+    """Read the splits that were made from today's manifests, by the mixture's name."""
+    digests = manifest_digests(work)
+    found = {}
+    for path in sorted(work.glob("splits/[!.]*.json")):
+        if path.name.endswith(".audit.json"):
+            continue
+        split = files.read_json(path)
+        if "rows" in split and split["manifests"].items() <= digests.items():
+            found[path.stem] = split
+    return found
+
+
+# ---- The runs of a work folder --------------------------------------------------------------------------------------
 
 
 def has_begun(run_folder: Path) -> bool:
@@ -35,9 +67,168 @@ def has_begun(run_folder: Path) -> bool:
     return any((run_folder / name).exists() for name in ("last.pt", "model.pt", "eval.json", "analysis"))
 
 
+def begun_runs(work: Path) -> list[Json]:
+    """Read the config.json of each run in WORK/runs that trains on a mixture, and has begun."""
+    paths = sorted(work.glob("runs/[!.]*/config.json"))
+    configs = [files.read_json(path) for path in paths if has_begun(path.parent)]
+    return [config for config in configs if config["mixture"]]
+
+
 def base_names(config: Json) -> list[str]:
     """List the manifests of the base sets that a run trains on."""
-    return [name for name in config["data"] if name.startswith("base-")]
+    return [name for name in config["data"] if name.startswith(BASE_PREFIX)]
+
+
+def dataset_of_run(work: Path, config: Json) -> DomainManifest:
+    """Open the dataset, with the classes that this run holds out."""
+    data = DomainManifest(work)
+    data.fold = config["fold"]
+    data.info["held_out"] = config["data"]["held_out"]
+    data.held_out = np.isin(data.classes, data.info["held_out"])
+    return data
+
+
+# ---- Making audits --------------------------------------------------------------------------------------------------
+
+
+def search(manifest: Manifest, data: DomainManifest) -> Json:
+    """Search a manifest's training rows for copies, and return its audit. docs/formats.md describes the keys."""
+    copies = copy_search.find_copies(manifest, np.flatnonzero(manifest.index["train"]), data)
+    same_cell = copy_search.find_same_cell_copies(data) if manifest is data else copy_search.Copies({})
+    return {
+        "checked": manifest.info["checked"] and data.info["checked"],
+        "rows": list(copies.originals),
+        "originals": list(copies.originals.values()),
+        "copied": copies.copied(),
+        "matches": describe_matches(copies, manifest, data),
+        "same_cell": {"rows": list(same_cell.originals), "matches": describe_matches(same_cell, manifest, data)},
+    }
+
+
+def describe_matches(copies: copy_search.Copies, manifest: Manifest, data: DomainManifest) -> list[Json]:
+    """Name the file of each copy, and that of the test image that it is most like."""
+    matches = []
+    for row, originals in copies.originals.items():
+        matches.append({"train": imaging.describe(Path(), manifest[row]), "test": data[originals[0]]["path"]})
+    return matches
+
+
+def copied_by(rows: Any, audit: Json) -> set[int]:
+    """Find the withheld images that have a copy among these rows of a manifest. `audit` is the manifest's."""
+    copied: set[int] = set()
+    for place in np.flatnonzero(np.isin(audit["rows"], rows)):
+        copied.update(audit["originals"][place])
+    return copied
+
+
+def search_code() -> str:
+    return current.code_digest(search, copied_by)
+
+
+def audit_sources(digests: Mapping[str, str], held_out: Sequence[str]) -> Json:
+    """Describe what a current audit is made from. `digests` are those of the dataset and of the manifests searched."""
+    return {"manifests": dict(digests), "held_out": list(held_out), "code": search_code()}
+
+
+def manifest_audit_sources(manifest: Manifest, data: DomainManifest) -> Json:
+    digests = {data.name: data.info["digest"], manifest.name: manifest.info["digest"]}
+    return audit_sources(digests, data.info["held_out"])
+
+
+def copies_in(manifest: Manifest, data: DomainManifest) -> Json:
+    """Return a manifest's audit for the fold of `data`: the stored one if it is current, or else a new search."""
+    path = audit_path(data.work, manifest.name, data.fold)
+    made_from = manifest_audit_sources(manifest, data)
+    if current.is_current(path, made_from):
+        return files.read_json(path)
+    return {"made_from": made_from} | search(manifest, data)
+
+
+def write_split_audit(split: Json, data: DomainManifest, audits: Mapping[str, Json]) -> None:
+    """Record which withheld images have a copy among a split's rows. `audits` are those of its manifests, by name."""
+    copied: set[int] = set()
+    for name, rows in split["rows"].items():
+        copied |= copied_by(rows, audits[name])
+    audit = {
+        "made_from": audit_sources(split["manifests"], data.info["held_out"]),
+        "mixture": rows_digest(split),
+        "checked": all(audits[name]["checked"] for name in split["rows"]),
+        "copied": sorted(copied),
+    }
+    files.write_json(audit_path(data.work, split["mixture"]["name"]), audit, indent=None)
+
+
+def audit_runs(work: Path, configs: Sequence[Json] | None = None) -> None:
+    """Make the audits that these runs are missing, by default for all of WORK/runs. No image is read.
+
+    A run is passed over if its split or one of its manifests is gone or has changed. It then gets no verdict.
+    """
+    digests = manifest_digests(work)
+    for config in begun_runs(work) if configs is None else configs:
+        if audit_of_run(work, config) is not None:
+            continue
+        split = files.read_json_if_exists(split_path(work, config["mixture"]["name"]))
+        if not split or rows_digest(split) != config["data"]["mixture"]:
+            continue
+        names = [*split["rows"], *base_names(config)]
+        if any(name not in digests or digests[name] != config["data"].get(name) for name in names):
+            continue
+
+        data = dataset_of_run(work, config)
+        with files.lock(lock_path(work), wait=True):
+            audits = {}
+            for name in names:
+                audits[name] = copies_in(data if name == data.name else Manifest(work, name), data)
+                files.write_json(audit_path(work, name, data.fold), audits[name])
+            write_split_audit(split, data, audits)
+
+
+# ---- Reading audits -------------------------------------------------------------------------------------------------
+
+
+def current_copies(work: Path) -> dict[str, Json]:
+    """Read the audits of today's manifests that today's code made, by a name such as `domains_fold1`."""
+    digests = manifest_digests(work)
+    found = {}
+    for path in sorted(work.glob("splits/[!.]*.audit.json")):
+        audit = files.read_json(path)
+        made_from = audit.get("made_from", {})
+        if "rows" not in audit or made_from.get("code") != search_code():  # a mixture's audit has no rows
+            continue
+        if made_from["manifests"].items() <= digests.items():
+            found[path.name.removesuffix(".audit.json")] = audit
+    return found
+
+
+class RunAudit(NamedTuple):
+    checked: bool  # False if stage 01 never opened the images (--skip-images), so that copies cannot be found
+    copied: list[int]  # the held-out rows of the manifest `domains` that have a copy among the run's training images
+
+
+def audit_of_run(work: Path, config: Json) -> RunAudit | None:
+    """Tell which withheld images a run trained on copies of. Returns None if the run has no current audit."""
+    recorded = config["data"]
+
+    def read_if_current(path: Path, manifest_names: Sequence[str]) -> Json:
+        audit = files.read_json_if_exists(path)
+        digests = {name: recorded.get(name) for name in ["domains", *manifest_names]}
+        return audit if audit.get("made_from") == audit_sources(digests, recorded["held_out"]) else {}
+
+    added = ["imagenet-sketch"] if "imagenet-sketch" in recorded else []
+    audit = read_if_current(audit_path(work, config["mixture"]["name"]), added)
+    if audit.get("mixture") != recorded["mixture"]:
+        return None
+    checked = audit["checked"]
+    copied = set(audit["copied"])
+
+    for name in base_names(config):
+        audit = read_if_current(audit_path(work, name, config["fold"]), [name])
+        if not audit:
+            return None
+        checked = checked and audit["checked"]
+        trained_on = np.setdiff1d(audit["rows"], config["left_out"].get(name, []))
+        copied |= copied_by(trained_on, audit)
+    return RunAudit(checked, sorted(copied))
 
 
 # ---- The rows that a run trains on ----------------------------------------------------------------------------------
@@ -61,9 +252,10 @@ def run_rows(data: DomainManifest, mixture: Any, bases: Sequence[Manifest], save
         drops_copies = saved["drops_copies"]
         left_out = {base.name: saved["left_out"].get(base.name, []) for base in bases}
     else:
-        drops_copies = mixture.withholds(data.domains) and split.get("copies") != "kept"
-        if drops_copies and "copies" not in split:
-            refuse_copies(mixture_sources, data, mixture.name)
+        keeps_copies = split.get("copies") == "kept"
+        if not keeps_copies:
+            refuse_copies(mixture_sources, data, mixture, split.get("frozen", False))
+        drops_copies = mixture.withholds(data.domains) and not keeps_copies
         left_out = {base.name: listed_copies(base, data) if drops_copies else [] for base in bases}
 
     sources: dict[Manifest, Any] = {}
@@ -76,8 +268,6 @@ def run_rows(data: DomainManifest, mixture: Any, bases: Sequence[Manifest], save
 
 def open_split(split: Json, data: DomainManifest, mixture: Any) -> dict[Manifest, np.ndarray]:
     """Open the manifests of a stored split, and check that it was made from them and for this mixture."""
-    from clipstudy.manifests import Manifest
-
     # An option that was added after the split was made has its default.
     is_same_mixture = type(mixture)(**split["mixture"]) == mixture
     sources = {}
@@ -100,73 +290,32 @@ def refuse_withheld_rows(rows: np.ndarray, data: DomainManifest, mixture: Any) -
         raise UserError(f"the split {mixture.name} holds withheld images; {RERUN}:{listing(paths)}")
 
 
-def refuse_copies(sources: dict[Manifest, np.ndarray], data: DomainManifest, mixture_name: str) -> None:
-    from clipstudy import copy_search
+def refuse_copies(sources: dict[Manifest, np.ndarray], data: DomainManifest, mixture: Any, is_frozen: bool) -> None:
+    """Check that a new run's mixture has none of the copies that stage 02 leaves out today.
 
-    if any(copy_search.find_copies(manifest, rows, data)[0] for manifest, rows in sources.items()):
+    A frozen split may keep the copies within a cell. They are not copies of what it withholds.
+    """
+    for manifest, rows in sources.items():
+        audit = copies_in(manifest, data)
+        if mixture.withholds(data.domains) and np.isin(audit["rows"], rows).any():
+            what = "withheld images"
+        elif not is_frozen and np.isin(audit["same_cell"]["rows"], rows).any():
+            what = "test images"
+        else:
+            continue
         raise UserError(
-            f"{split_path(data.work, mixture_name)} holds copies of withheld images: run 02_make_splits.py again. "
-            "If it already has runs, its rows cannot change. Then use another --work, or give stage 02 --keep-copies "
-            "(SPLIT_FLAGS=--keep-copies with Make) to train more runs on the same rows"
+            f"{split_path(data.work, mixture.name)} holds copies of {what}, so no new run starts on it. If it has no "
+            "runs, delete it and run 02_make_splits.py again. If it has runs, its rows cannot change: use another "
+            "--work, or give stage 02 --keep-copies (SPLIT_FLAGS=--keep-copies with Make) to train more runs on them"
         )
 
 
 def listed_copies(base: Manifest, data: DomainManifest) -> list[int]:
-    """Read the rows of a base set that stage 02 found to be copies of held-out images."""
-    from clipstudy import copy_search
-
-    path, made_from = copy_search.copies_file(base, data)
-    if not current.is_current(path, made_from):
+    """Read the rows of a base set that stage 02 found to be copies. A search takes too long to be made here."""
+    path = audit_path(data.work, base.name, data.fold)
+    if not current.is_current(path, manifest_audit_sources(base, data)):
         raise UserError(
             f"{base.name} has not been searched for copies of the held-out images: "
-            f"run 02_make_splits.py --base {base.name.removeprefix('base-')} --fold {data.fold}"
+            f"run 02_make_splits.py --base {base.name.removeprefix(BASE_PREFIX)} --fold {data.fold}"
         )
     return list(files.read_json(path)["rows"])
-
-
-# ---- What the report reads ------------------------------------------------------------------------------------------
-
-
-def manifest_infos(work: Path) -> dict[str, Json]:
-    return {path.parent.name: files.read_json(path) for path in sorted(work.glob("manifests/*/manifest.json"))}
-
-
-def current_splits(work: Path) -> dict[str, Json]:
-    """Read the splits that were made from today's manifests, by the mixture's name."""
-    digests = {name: info["digest"] for name, info in manifest_infos(work).items()}
-    found = {}
-    for path in sorted(work.glob("splits/[!.]*.json")):
-        if path.name.endswith(".audit.json"):
-            continue
-        split = files.read_json(path)
-        if "rows" in split and split["manifests"].items() <= digests.items():
-            found[path.stem] = split
-    return found
-
-
-def current_copies(work: Path) -> dict[str, Json]:
-    """Read the lists of copies that were made from today's manifests, by a name such as `domains_fold1`."""
-    contents = {name: info["content"] for name, info in manifest_infos(work).items()}
-    found = {}
-    for path in sorted(work.glob("splits/[!.]*.audit.json")):
-        audit = files.read_json(path)
-        sources = {name: value for name, value in audit.get("made_from", {}).items() if name in contents}
-        if "rows" in audit and sources and sources.items() <= contents.items():
-            found[path.name.removesuffix(".audit.json")] = audit
-    return found
-
-
-class RunAudit(NamedTuple):
-    checked: bool  # False if stage 01 never opened the images (--skip-images), so that copies cannot be found
-    copied: list[int]  # the held-out rows of the manifest `domains` that have a copy among the run's training images
-
-
-def audit_of_run(work: Path, config: Json) -> RunAudit | None:
-    """Tell which held-out images a run trained on copies of. Returns None if the run has no current audit."""
-    names = [naming.in_fold(base, config["fold"]) for base in base_names(config)]
-    paths = [work / "splits" / f"{name}.audit.json" for name in [config["mixture"]["name"], *names]]
-    audits = [files.read_json(path) if path.exists() else {} for path in paths]
-    if audits[0].get("mixture") != config["data"]["mixture"] or not all("copied" in audit for audit in audits):
-        return None
-    copied = [row for audit in (audits[:1] if config["drops_copies"] else audits) for row in audit["copied"]]
-    return RunAudit(all(audit["checked"] for audit in audits), copied)

@@ -1,7 +1,7 @@
 """Bringing a work folder that an earlier version stored to today's form.
 
 This is the only module that knows about older formats. Every stage calls `upgrade` first, so the other modules read
-today's form only. The upgrade adds keys to JSON files. It never touches weights, and never renames a folder.
+today's form only. The upgrade adds keys and small files. It never touches weights, and never renames a folder.
 
 Each file shows by its own keys whether it is old, and is replaced in one step. So an upgrade that was killed continues
 at the next command, and an old run that is copied into the folder later is upgraded then.
@@ -10,12 +10,16 @@ at the next command, and an old run that is copied into the folder later is upgr
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clipstudy import files, naming, splits
+import numpy as np
+
+from clipstudy import cli, copy_search, files, manifests, splits
 from clipstudy.cli import UserError
 from clipstudy.files import Json
+from clipstudy.manifests import Manifest
+from clipstudy.sequences import chunks, evenly
 
 # What a run did before there was such a setting, or such an option of a mixture.
 EARLIER_SETTINGS = {
@@ -28,6 +32,9 @@ EARLIER_SETTINGS = {
 }
 EARLIER_OPTIONS = {"budget": "paper", "half": None}
 
+EARLIER_NEAR_COPY = 0.97  # the first search for copies compared whole fingerprints only, at this cosine
+SHAPES_CHECKED = 2000  # of a run's images in each manifest, to see whether they are square
+
 
 def upgrade(work: Path, other_runs: Sequence[Path] = ()) -> None:
     """Bring the folder `work` to today's form. `other_runs` are folders of its runs that are not in WORK/runs.
@@ -36,28 +43,32 @@ def upgrade(work: Path, other_runs: Sequence[Path] = ()) -> None:
     """
     if not (old_manifests(work) or old_runs(work, other_runs)):
         return
-    if not os.access(work, os.W_OK):
-        raise read_only_error(work)
+    require_writable(work)
 
     # Another process may have done the work while this one waited, so the old files are listed again.
     with files.lock(work / ".upgrade.lock", wait=True):
-        for path in old_manifests(work):
-            upgrade_manifest(path)
-        for path in old_runs(work, other_runs):
-            upgrade_run(work, path)
+        for path, info in old_manifests(work).items():
+            upgrade_manifest(path, info)
+        upgrade_runs(work, old_runs(work, other_runs))
 
 
-def read_only_error(folder: Path) -> UserError:
-    return UserError(
-        f"{folder} was stored by an earlier version of clipstudy, so its JSON files must be upgraded once, but it is "
-        "read-only. Make it writable, or use a writable copy of it. The upgrade does not change any weights"
-    )
+def require_writable(folder: Path) -> None:
+    if not os.access(folder, os.W_OK):
+        raise UserError(
+            f"{folder} was stored by an earlier version of clipstudy, so its JSON files must be upgraded once, but it "
+            "is read-only. Make it writable, or use a writable copy of it. The upgrade does not change any weights"
+        )
 
 
-def replace_json(path: Path, content: Json, indent: int | None = 1) -> None:
-    if not os.access(path.parent, os.W_OK):
-        raise read_only_error(path.parent)
-    files.write_json(path, content, indent)
+def read_all(paths: Iterable[Path]) -> dict[Path, Json]:
+    """Read the files that can be read. A missing or damaged file is reported by the stage that needs it."""
+    contents = {}
+    for path in paths:
+        try:
+            contents[path] = files.read_json(path)
+        except UserError:
+            continue
+    return contents
 
 
 def with_defaults(content: Json, defaults: Json) -> Json:
@@ -68,60 +79,175 @@ def with_defaults(content: Json, defaults: Json) -> Json:
 # ---- Manifests ------------------------------------------------------------------------------------------------------
 
 
-def old_manifests(work: Path) -> list[Path]:
-    paths = sorted(work.glob("manifests/*/manifest.json"))
-    return [path for path in paths if "content" not in files.read_json(path)]
+def old_manifests(work: Path) -> dict[Path, Json]:
+    """Read each manifest.json that an earlier version wrote."""
+    old = {}
+    for path, info in read_all(sorted(work.glob("manifests/*/manifest.json"))).items():
+        if "content" not in info or not path.with_name("files.npy").exists():
+            old[path] = info
+    return old
 
 
-def upgrade_manifest(path: Path) -> None:
-    info = files.read_json(path)
-    replace_json(path, with_defaults(info, {"content": info["digest"]}))
+def upgrade_manifest(path: Path, info: Json) -> None:
+    require_writable(path.parent)
+    states_path = path.with_name("files.npy")
+    if not states_path.exists():
+        # A size and a time of -1 match no file, so the pixels decide whether an image has changed.
+        rows = evenly(range(info["rows"]), manifests.FILES_COMPARED)
+        with files.atomic(states_path) as file:
+            np.save(file, np.array([(row, -1, -1) for row in rows], manifests.FILE_STATE))
+    files.write_json(path, with_defaults(info, {"content": info["digest"]}))
 
 
 # ---- Runs -----------------------------------------------------------------------------------------------------------
 
 
-def old_runs(work: Path, other_runs: Sequence[Path]) -> list[Path]:
-    """List the config.json of each run that an earlier version began."""
-    paths = sorted(work.glob("runs/*/config.json"))
+def old_runs(work: Path, other_runs: Sequence[Path]) -> dict[Path, Json]:
+    """Read the config.json of each run that an earlier version made. With --out, a run often lies directly in WORK."""
+    paths = [*work.glob("runs/[!.]*/config.json"), *work.glob("*/config.json")]
     paths += [folder / "config.json" for folder in other_runs]
-    return [path for path in dict.fromkeys(paths) if path.is_file() and is_old_run(files.read_json(path))]
+    old = {}
+    for path, config in read_all(sorted(paths)).items():
+        if is_old_trained_run(config) or unrecorded_weights(config):
+            old[path] = config
+    return old
 
 
-def is_old_run(config: Json) -> bool:
-    is_trained_here = "pretrained" not in config
-    return is_trained_here and "left_out" not in config
+def is_old_trained_run(config: Json) -> bool:
+    return bool(config.get("mixture")) and "left_out" not in config
 
 
-def upgrade_run(work: Path, path: Path) -> None:
-    config = files.read_json(path)
-    # In `code`, None stands for a version that left no copy of itself.
-    config = with_defaults(config, {"fold": 0, "drops_copies": False, "code": [None]})
+def upgrade_runs(work: Path, configs: dict[Path, Json]) -> None:
+    begun = []
+    shapes = Shapes(work)
+    for path, config in configs.items():
+        require_writable(path.parent)
+        record_weights(config)
+        if not is_old_trained_run(config):
+            continue
+        add_later_keys(config)
+        config["left_out"] = {name: rows_left_out(work, name, config) for name in splits.base_names(config)}
+        if splits.has_begun(path.parent):
+            begun.append(config)
+            if config["args"].get("crop") == 0 and not shapes.are_square(config):
+                # It squashed those images, and today's code crops them. No code's behaviour equals an empty list.
+                config["sample_behaviour"] = []
+
+    if begun:
+        cli.note(f"upgrading the runs that an earlier version stored in {work}. Their weights do not change")
+        freeze_splits(work, begun)
+        splits.audit_runs(work, begun)
+
+    # The configs are written last, because they tell the next command whether there is still work to do.
+    for path, config in configs.items():
+        files.write_json(path, config)
+
+
+def add_later_keys(config: Json) -> None:
+    config.setdefault("fold", 0)
+    config.setdefault("drops_copies", False)
+    config.setdefault("code", [None])  # None stands for a version that left no copy of its code
     config["args"] = with_defaults(config["args"], EARLIER_SETTINGS)
     config["mixture"] = with_defaults(config["mixture"], EARLIER_OPTIONS)
-    config["left_out"] = {}
-    for name in splits.base_names(config):
-        config["left_out"][name] = rows_left_out(work, name, config) if config["drops_copies"] else []
 
-    # The config is written last, because it is what tells the next command that this run is done.
-    if splits.has_begun(path.parent):
-        freeze_split(work, config)
-    replace_json(path, config)
+
+def unrecorded_weights(config: Json) -> tuple[str, str] | None:
+    """Find weights from elsewhere that a run has no fingerprint of. Returns the key in its `data`, and their name."""
+    recorded = config.get("data", {})
+    if recorded.get("weights") == "":
+        key = "weights"
+        source = config["args"]["model"]
+    elif recorded.get("init", "").startswith("local-dir:"):
+        key = "init"
+        source = recorded["init"]
+    else:
+        return None
+    is_missing = source.startswith("local-dir:") and not Path(source.removeprefix("local-dir:")).is_dir()
+    return None if is_missing else (key, source)
+
+
+def record_weights(config: Json) -> None:
+    """Give a run the fingerprint that its weights from elsewhere have now."""
+    unrecorded = unrecorded_weights(config)
+    if unrecorded:
+        from clipstudy import weight_files  # it imports torch, which nothing else here needs
+
+        key, source = unrecorded
+        config["data"][key] = weight_files.fingerprint_weights(source)
 
 
 def rows_left_out(work: Path, base_name: str, config: Json) -> list[int]:
-    """Find the rows of a base set that a run did not train on. It left out the copies that were known at the time."""
-    path = work / "splits" / f"{naming.in_fold(base_name, config['fold'])}.audit.json"
-    return list(files.read_json(path)["rows"]) if path.exists() else []
+    """Find the rows of a base set that a run did not train on. Those are the copies that the first search found."""
+    digests = splits.manifest_digests(work)
+    has_its_data = all(digests.get(name) == config["data"][name] for name in ("domains", base_name))
+    if not (config["drops_copies"] and has_its_data):
+        return []
+
+    data = splits.dataset_of_run(work, config)
+    base = Manifest(work, base_name)
+    made_from = {"domains": data.info["content"], base_name: base.info["content"]}
+    made_from |= {"held_out": data.info["held_out"], "near": EARLIER_NEAR_COPY}
+    audit = files.read_json_if_exists(splits.audit_path(work, base_name, data.fold))
+    if audit.get("made_from") == made_from:
+        return list(audit["rows"])
+
+    # Today's search has replaced that list, as it has when an old run is copied into an upgraded folder.
+    withheld = copy_search.withheld_rows(data)
+    if not (data.info["checked"] and base.info["checked"] and len(withheld)):
+        return []
+    originals = copy_search.whole_directions(data.fingerprints[withheld])
+    copies: set[int] = set()
+    for rows in cli.progress(chunks(np.arange(len(base)), copy_search.ROWS_AT_ONCE), f"upgrading a run on {base_name}"):
+        pairs = copy_search.similar_pairs(
+            copy_search.whole_directions(base.fingerprints[rows]), originals, EARLIER_NEAR_COPY
+        )
+        copies.update(rows[pairs[:, 0]].tolist())
+    return sorted(copies)
 
 
-def freeze_split(work: Path, config: Json) -> None:
-    """Mark a run's split as frozen. Stage 02 then keeps its rows, although today's rules might choose others."""
-    path = splits.split_path(work, config["mixture"]["name"])
-    if not path.exists():
-        return
-    split = files.read_json(path)
-    is_old = "made_from" not in split and not split.get("frozen")
-    if is_old and splits.rows_digest(split) == config["data"]["mixture"]:
-        split["mixture"] = with_defaults(split["mixture"], EARLIER_OPTIONS)
-        replace_json(path, split | {"frozen": True}, indent=None)
+class Shapes:
+    """Tells whether a run's images are square. Many runs share their images, so each image is opened only once."""
+
+    def __init__(self, work: Path) -> None:
+        self.work = work
+        self.is_square: dict[tuple[str, int], bool] = {}  # by manifest and row
+
+    def are_square(self, config: Json) -> bool:
+        """Check an even sample of the run's images. If they cannot be read, the run is taken as it is."""
+        try:
+            rows = files.read_json(splits.split_path(self.work, config["mixture"]["name"]))["rows"]
+            for name in [*rows, *splits.base_names(config)]:
+                manifest = Manifest(self.work, name)
+                for row in evenly(rows.get(name, range(len(manifest))), SHAPES_CHECKED):
+                    if (name, row) not in self.is_square:
+                        height, width, _ = manifest.pixels(row).shape
+                        self.is_square[name, row] = height == width
+                    if not self.is_square[name, row]:
+                        return False
+        except (UserError, IndexError):
+            pass
+        return True
+
+
+# ---- Splits ---------------------------------------------------------------------------------------------------------
+
+
+def freeze_splits(work: Path, configs: Sequence[Json]) -> None:
+    """Mark the splits of these runs as frozen. Stage 02 then keeps their rows, where today's rules might differ."""
+    trained_on = {(config["mixture"]["name"], config["data"]["mixture"]) for config in configs}
+    # The budget `fit` is gone, so its splits cannot be made again. A study that has such runs keeps them all.
+    uses_fit = any(config["mixture"]["budget"] == "fit" for config in configs)
+
+    for name, split in splits.current_splits(work).items():
+        if "frozen" in split:
+            continue
+        mixture = with_defaults(split["mixture"], EARLIER_OPTIONS)
+        if (name, splits.rows_digest(split)) in trained_on or (uses_fit and mixture["budget"] == "fit"):
+            require_writable(work / "splits")
+            split |= {"mixture": mixture, "fold": fold_in_name(name), "frozen": True}
+            files.write_json(splits.split_path(work, name), split, indent=None)
+
+
+def fold_in_name(mixture_name: str) -> int:
+    _, separator, number = mixture_name.rpartition("_fold")
+    return int(number) if separator and number.isdecimal() else 0

@@ -1,11 +1,9 @@
-"""02_make_splits.py: the rows of each mixture, the audit and the export."""
+"""02_make_splits.py: the rows of each mixture, and the export. test_copies.py has the search for copies."""
 
 import argparse
 import collections
 import csv
 import hashlib
-import io
-import itertools
 import math
 import random
 import shutil
@@ -14,11 +12,9 @@ import tarfile
 import numpy as np
 import pytest
 from helpers import (
-    CLASSES,
     MIXTURE,
     STAGES,
     domains_args,
-    encoded,
     picture,
     read,
     reference,
@@ -27,14 +23,12 @@ from helpers import (
     stage,
     write,
 )
-from PIL import Image
 
 import common
 from clipstudy import (
-    copy_search,
-    imaging,
     manifests,
 )
+from clipstudy.splits import current_splits
 
 splits = STAGES[2]
 
@@ -150,12 +144,115 @@ def test_the_export_is_what_open_clips_trainer_reads(work, world):
     assert list(zip(dataset.images, dataset.captions, strict=True)) == expected
 
 
-def test_a_cut_that_empties_a_cell_is_refused(world, tmp_path):
-    tree = shutil.copytree(world / "tree", tmp_path / "tree")
-    for path in tree.glob("photo/*/[1-9].jpg"):
+def listed_dataset(work, sizes, held_out="c0"):
+    """A dataset without images. `sizes` maps each domain to the number of training images of each class."""
+    for domain, counts in sizes.items():
+        for split in ("train", "test"):
+            lines = [
+                f"{domain}/c{label}/{split}{i}.jpg {label}\n"
+                for label, count in enumerate(counts)
+                for i in range(count if split == "train" else 1)
+            ]
+            write(work / f"{domain}_{split}.txt", "".join(lines))
+    stage(1, "domains", "--root", work, "--held-out", held_out, "--skip-images", "--work", work)
+    return common.Domains(work)
+
+
+def cell_counts(data, name):
+    counts = np.zeros((len(data.domains), len(data.classes)), int)
+    rows = chosen(data.work, name)["domains"]
+    np.add.at(counts, (data.domain[rows], data.label[rows]), 1)
+    return dict(zip(data.domains, counts.tolist(), strict=True))
+
+
+def test_a_rare_class_keeps_a_row_that_the_largest_cell_gives_up(tmp_path):
+    data = listed_dataset(tmp_path, {"a": [2, 90, 200], "real": [20, 20, 20], "t": [9, 29, 29]})
+    stage(2, "--domains", "all", "--test-domain", "t", "--budget", "natural", "--work", tmp_path)
+    # The share is 60/410. Rounded up, a keeps 1, 14 and 30, t 5 each, and real 3 each: 64. The first four lose one.
+    assert cell_counts(data, "all_test-t_natural") == {"a": [1, 13, 28], "real": [3, 3, 3], "t": [0, 4, 5]}
+
+
+def test_a_budget_with_fewer_rows_than_cells_is_refused(tmp_path):
+    listed_dataset(tmp_path, {"a": [5, 5, 5], "real": [1, 1, 1], "t": [5, 5, 5]})
+    message = refused(2, "--domains", "all", "--test-domain", "t", "--budget", "natural", "--work", tmp_path)
+    assert "8 cells" in message and "only 3 rows" in message
+
+
+def test_a_natural_domain_without_training_images_is_named_as_the_cause(work):
+    index = np.load(work / "manifests/domains/index.npy")
+    index["train"][index["domain"] == 1] = False
+    np.save(work / "manifests/domains/index.npy", index)
+    message = refused(2, *MIXTURE, "--budget", "natural", "--work", work)
+    assert "photo, has no training images" in message and "test split" in message and "--budget" not in message
+
+
+def test_an_unknown_budget_is_refused(work):
+    assert "no budget 'fit'. Choose paper or natural" in refused(2, *MIXTURE, "--budget", "fit", "--work", work)
+
+
+def weigh_with(monkeypatch, weights):
+    """Makes --half give these weights, [domains, classes]."""
+    (option,) = [option for option in common.MIXTURE_OPTIONS if option.name == "half"]
+    monkeypatch.setattr(option, "metadata", {**option.metadata, "weigh": lambda *_: weights})
+    return ["--domains", "all", "--test-domain", "t", "--half", "A", "--budget", "natural"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [
+        ([[2, 2], [1, 1], [1, 3.5]], {"a": [40, 40], "real": [25, 25], "t": [0, 70]}),  # the share is weight / 4
+        ([[99, 0], [1, 1], [1, 0.5]], {"a": [80, 0], "real": [50, 50], "t": [0, 20]}),  # a has only 80 to give
+    ],
+)
+def test_weights_change_each_cells_share_and_not_the_size(weights, expected, tmp_path, monkeypatch):
+    data = listed_dataset(tmp_path, {"a": [80, 80], "real": [100, 100], "t": [80, 80]})
+    flags = weigh_with(monkeypatch, weights)
+    stage(2, *flags, "--work", tmp_path)
+    assert cell_counts(data, "all_test-t_natural_halfA") == expected
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([1, 1], "shape (3, 2)"),
+        ([[1, -1]] * 3, "negative or not finite"),
+        ([[1, math.nan]] * 3, "negative or not finite"),
+        ([[0, 0], [1, 0], [0, 0]], "weight of 0"),
+    ],
+)
+def test_bad_weights_are_refused(weights, message, tmp_path, monkeypatch):
+    listed_dataset(tmp_path, {"a": [8, 8], "real": [9, 9], "t": [8, 8]})
+    assert message in refused(2, *weigh_with(monkeypatch, weights), "--work", tmp_path)
+
+
+def test_domains_named_by_negative_numbers_work(tmp_path):
+    listed_dataset(tmp_path, {"-15": [4, 4], "-90%": [4, 4], "real": [4, 4]})
+    stage(2, "--domains", "-90%,-15", "--test-domain", "-90%", "--work", tmp_path)
+    stage(2, "--table", write(tmp_path / "t.tsv", "domains\ttest_domain\n-90%\t-15\n"), "--work", tmp_path)
+    found = {
+        split["mixture"]["test_domain"]: split["mixture"]["domains"] for split in current_splits(tmp_path).values()
+    }
+    assert found == {"-90%": ["-15", "-90%", "real"], "-15": ["-90%", "real"]}
+
+
+def test_twenty_domains_with_long_names_work(tmp_path):
+    names = [f"a_long_name_for_the_style_number_{i}" for i in range(20)]
+    listed_dataset(tmp_path, dict.fromkeys(names, [2, 2]) | {"real": [40, 40]})
+    for left_out in names[-2:]:
+        domains = ",".join(name for name in names if name != left_out)
+        stage(2, "--domains", domains, "--test-domain", left_out, "--work", tmp_path)
+    assert {split["mixture"]["test_domain"] for split in current_splits(tmp_path).values()} == set(names[-2:])
+
+
+def test_only_a_run_with_weights_fixes_a_mixtures_rows(work, run, monkeypatch):
+    before = chosen(work, "all_test-sketch")
+    usual = splits.cut
+    monkeypatch.setattr(splits, "cut", lambda sizes, weights, total: usual(sizes, weights, total - 1))
+    assert "has runs that were trained on other rows" in refused(2, *MIXTURE, "--work", work)
+    for path in run.glob("*.pt"):  # as if it had crashed before its first step
         path.unlink()
-    stage(1, *domains_args(tree, tmp_path / "work"))
-    assert "leaves nothing of these cells" in refused(2, *MIXTURE, "--budget", "natural", "--work", tmp_path / "work")
+    stage(2, *MIXTURE, "--work", work)
+    assert len(chosen(work, "all_test-sketch")["domains"]) == len(before["domains"]) - 1
 
 
 def test_a_budget_too_small_for_the_held_out_cells_is_refused(world, tmp_path):
@@ -170,57 +267,6 @@ def test_flags_hold_wherever_a_table_leaves_them_open(work):
     table = write(work / "t.csv", "domains,test_domain,allow\nall,sketch,\nall,cartoon,1\n")
     stage(2, "--table", table, "--allow", 0.5, "--captions", "aligned", "--work", work)
     assert chosen(work, "all_test-sketch_allow0.5_aligned") and chosen(work, "all_test-cartoon_allow1_aligned")
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_search_for_copies_equals_comparing_every_pair(seed, tmp_path):
-    """Few distinct images, of which two are blank, filed at random."""
-    rng = random.Random(seed)
-    images = [picture(i, rng.choice(CLASSES)) for i in range(60)]
-    images += [encoded(Image.new("RGB", (32, 32), colour)) for colour in ("white", "black")] * 3
-    for domain, name, i in itertools.product(("cartoon", "photo", "sketch"), CLASSES, range(3)):
-        write(tmp_path / "tree" / domain / name / f"{i}.jpg", rng.choice(images))
-    stage(1, *domains_args(tmp_path / "tree", tmp_path))
-    data = common.Domains(tmp_path)
-    looks, hashes = data.fingerprints["look"].astype(float), data.fingerprints["exact"]
-
-    def is_copy(a, b):
-        near = looks[a] @ looks[b] > copy_search.NEAR_COPY * np.linalg.norm(looks[a]) * np.linalg.norm(looks[b])
-        elsewhere = (data.domain[a], data.label[a]) != (data.domain[b], data.label[b])
-        return (
-            elsewhere
-            and data.held_out[data.label[b]]
-            and data[b]["domain"] != "photo"
-            and (near or hashes[a] == hashes[b])
-        )
-
-    pairs = [(a, b) for a in np.flatnonzero(data.train) for b in range(len(data)) if is_copy(a, b)]
-    closest, copied = copy_search.find_copies(data, np.flatnonzero(data.train), data)
-    assert pairs and set(closest.items()) <= set(pairs)
-    assert (set(closest), set(copied)) == ({a for a, _ in pairs}, {b for _, b in pairs})
-
-
-def unit_looks(images):
-    looks = np.array([imaging.look(image) for image in images], np.float32)
-    return looks / np.linalg.norm(looks, axis=1, keepdims=True)
-
-
-def test_sparse_line_drawings_do_not_match_each_other():
-    images = [Image.open(io.BytesIO(picture(0, name, "quickdraw"))) for name in STAGES[0].PICTOGRAMS]
-    assert np.triu(unit_looks(images) @ unit_looks(images).T, 1).max() < copy_search.NEAR_COPY
-
-
-def test_pacs_sketches_match_their_copies_and_hardly_each_other():
-    with tarfile.open(reference("data/pacs64.tar.gz")) as tar:
-        images = [imaging.decode_image(tar.extractfile(m).read()) for m in tar if m.isfile() and "/sketch/" in m.name]
-    copies = [imaging.decode_image(encoded(image.resize((48, 48)), "JPEG", quality=70)) for image in images]
-    looks = unit_looks(images)
-    matches, found = (
-        np.sum(np.triu(looks @ looks.T, 1) >= copy_search.NEAR_COPY),
-        np.mean((looks * unit_looks(copies)).sum(1) >= copy_search.NEAR_COPY),
-    )
-    print(f"{matches} matching pairs among {len(images)} sketches; {found:.2%} of copies found")
-    assert matches <= 10 and found > 0.99
 
 
 def test_each_half_keeps_the_size_and_only_its_own_classes_in_the_test_domain(work):
