@@ -1,4 +1,4 @@
-"""Reading a manifest, which is stage 01's list of a dataset's images, and its image cache."""
+"""Reading a manifest, which is stage 01's list of a dataset's images, and reading its image cache."""
 
 from __future__ import annotations
 
@@ -13,41 +13,69 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import open_clip
 from PIL import Image
 
-from clipstudy import (
-    cli,
-    files,
-    imaging,
-)
-from clipstudy.cli import UserError, listing
+from clipstudy import cli, files, imaging
+from clipstudy.cli import UserError
 from clipstudy.files import Json
 from clipstudy.sequences import evenly
 
-FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # of an image; see 01_build_captions.py
-BASE_PREFIX = "base-"  # and the name that --base takes: a base set's manifest
-FILE_STATE = np.dtype([("row", "<i8"), ("size", "<i8"), ("modified", "<i8")])  # of a file, and its first row
-PLACE = np.dtype([("start", "<i8"), ("height", "<i4"), ("width", "<i4")])  # of an image, in a Cache
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}  # what datasets call each
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "crossval"), "val")
-FILES_COMPARED = 1_000_000  # before a run, by size and time; of more, an even sample
-IMAGES_COMPARED = 500  # of the files that differ so, by their pixels: this many, and an even sample of as many
+BASE_PREFIX = "base-"  # `--base cc3m` means the manifest base-cc3m
+
+# The records of a manifest's binary files.
+INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("label", "<i4"), ("domain", "<i2"), ("train", "?")])  # a row
+FINGERPRINT = np.dtype([("exact", "<u8"), ("look", "i1", 143)])  # an image's imaging.pixel_hash and imaging.look
+FILE_STATE = np.dtype([("row", "<i8"), ("size", "<i8"), ("modified", "<i8")])  # a file, and the first row in it
+PLACE = np.dtype([("start", "<i8"), ("height", "<i4"), ("width", "<i4")])  # an image in a Cache
+
+# The words that datasets use for their splits, and the split that each word means.
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "crossval": "val",
+}
+
+# Before a run starts, the dataset is compared with its manifest.
+FILES_COMPARED = 1_000_000  # by size and time. Of a larger dataset, an evenly spaced sample is compared
+IMAGES_COMPARED = 500  # of the files that differ, this many are decoded, and also an equally large sample of the rest
 
 
 def mapped(path: Path) -> np.ndarray:
-    """As a plain array, since NumPy's own class for a mapped file is slow to index."""
+    """Map a .npy file into memory. The result is a plain array, because np.memmap is slow to index."""
     return np.asarray(np.load(path, mmap_mode="r"))
 
 
+def save_array(path: Path, array: np.ndarray) -> None:
+    with files.atomic(path) as file:
+        np.save(file, array)
+
+
+@functools.cache
+def most_open_archives() -> int:
+    """Return how many tars may stay open: a quarter of the process's limit on open files.
+
+    That limit is raised first, because CC12M has more tars than the usual limit allows.
+    """
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(10_240, hard_limit) if hard_limit > 0 else 10_240  # "no limit" is -1
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, wanted), hard_limit))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+
+
 class Cache(NamedTuple):
-    """A dataset's images, end to end. The file is mapped, so every run on a machine reads one copy in its memory."""
+    """A dataset's images, one after another. The file is mapped, so all runs on a machine share one copy in memory."""
 
     values: np.ndarray  # uint8
     places: np.ndarray  # [images] of PLACE
 
     def pixels(self, row: int) -> np.ndarray:
-        """uint8 [h, w, 3]. An entry with a shape is raw pixels, and one without is an image file."""
+        """Return one image as uint8 [h, w, 3]. An entry with a height is raw pixels, and any other is an image file."""
         start, height, width = self.places[row].tolist()
         if height:
             return self.values[start : start + height * width * 3].reshape(height, width, 3)
@@ -56,20 +84,23 @@ class Cache(NamedTuple):
 
 
 class Manifest:
-    """A dataset's rows, read in place: memory does not grow with the rows that have been read."""
+    """A dataset's rows and images. `manifest[row]` reads one row from disk, so a large dataset needs little memory."""
 
     def __init__(self, work: Path, name: str, data_root: Path | None = None) -> None:
-        self.work, self.name, self.data_root = work, name, data_root
+        self.work = work
+        self.name = name
+        self.data_root = data_root
         self.folder = work / "manifests" / name
+
         command = f"base --name {name.removeprefix(BASE_PREFIX)}" if name.startswith(BASE_PREFIX) else name
-        self.info = files.read_json(
-            self.folder / "manifest.json",
-            f"run 01_build_captions.py {command} first, or name the study's folder with --work",
-        )
-        self.index = mapped(self.folder / "index.npy")  # start, length, label, domain, train
+        remedy = f"run 01_build_captions.py {command} first, or name the study's folder with --work"
+        self.info = files.read_json(self.folder / "manifest.json", remedy)
+        self.index = mapped(self.folder / "index.npy")  # [rows] of INDEX
         self.file = io.FileIO(self.folder / "rows.jsonl")
+
+        # Caches and tars stay open, because opening a file is slow on a network disk.
         self.cache = functools.cache(self.open_cache)
-        self.archive = functools.lru_cache(most_open_archives())(io.FileIO)  # opening is slow on a network's disks
+        self.archive = functools.lru_cache(most_open_archives())(io.FileIO)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Manifest, (self.work, self.name, self.data_root)  # a spawned worker reopens the files
@@ -79,52 +110,68 @@ class Manifest:
 
     def __getitem__(self, row: int) -> Json:
         entry = self.index[row]
-        content: Json = json.loads(os.pread(self.file.fileno(), int(entry["length"]), int(entry["start"])))
+        line = os.pread(self.file.fileno(), int(entry["length"]), int(entry["start"]))
+        content: Json = json.loads(line)
         return content
 
     @functools.cached_property
     def root(self) -> Path:
-        """The images' folder. Under --data-root, it is the longest tail of the old path that holds the same file."""
-        built = Path(os.path.abspath(self.work / self.info["root"]))
-        tails = [self.data_root.joinpath(*built.parts[i:]) for i in range(1, len(built.parts) + 1) if self.data_root]
-        first, size = self[0]["path"], self.info["first_file_bytes"]
-        for folder in [*tails, built]:
-            if (folder / first).is_file() and size in (None, (folder / first).stat().st_size):
-                if tails and folder is built:
-                    cli.warn(f"{self.name} is not under {self.data_root}; reading it from {built}")
+        """Find the folder that holds the images.
+
+        If it was /old/data/pacs and --data-root is /new, the places tried are /new/old/data/pacs, /new/data/pacs,
+        /new/pacs, /new, and lastly the old place. The first that holds the manifest's first file is used.
+        """
+        old_root = Path(os.path.abspath(self.work / self.info["root"]))
+        new_roots = []
+        if self.data_root:
+            for start in range(1, len(old_root.parts) + 1):
+                new_roots.append(self.data_root.joinpath(*old_root.parts[start:]))
+
+        first_path = self[0]["path"]
+        for folder in [*new_roots, old_root]:
+            file = folder / first_path
+            if file.is_file() and self.info["first_file_bytes"] in (None, file.stat().st_size):
+                if new_roots and folder is old_root:
+                    cli.warn(f"{self.name} is not under {self.data_root}; reading it from {old_root}")
                 return folder.absolute()
-        where = f"{built} or under {self.data_root}" if self.data_root else built
+        where = f"{old_root} or under {self.data_root}" if self.data_root else old_root
         raise UserError(
-            f"{self.name}'s first file, {first}, is not in {where}, or has changed. "
+            f"{self.name}'s first file, {first_path}, is not in {where}, or has changed. "
             "If the dataset moved, pass --data-root; if it changed, rerun 01_build_captions.py"
         )
 
+    # ---- Images
+
     def cache_file(self, scaled: bool) -> Path:
-        """Of the exact pixels, which stage 01 keeps if they fit in memory, or of its scaled-down JPEGs."""
-        kind, content = "scaled" if scaled else "decoded", self.info.get("content", self.info["digest"])
-        return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"{kind}-{content}.bin"
+        """Return the path of the cache of scaled-down JPEGs, or of the cache of exact pixels."""
+        kind = "scaled" if scaled else "decoded"
+        return self.work / "cache" / f"{self.name}-{self.info['digest']}" / f"{kind}-{self.info['content']}.bin"
 
     def open_cache(self, scaled: bool) -> Cache | None:
+        """Open a cache, or return None if there is none. Reading its last image shows that it is not cut short."""
         path = self.cache_file(scaled)
-        if not (path.exists() and path.with_suffix(".npy").exists()):
+        places_path = path.with_suffix(".npy")
+        if not (path.exists() and places_path.exists()):
             return None
-        with contextlib.suppress(ValueError, EOFError):  # either file may be cut short
-            cache = Cache(np.asarray(np.memmap(path, np.uint8, "r")), mapped(path.with_suffix(".npy")))
-            last = cache.pixels(len(self) - 1)
-            if scaled or self.is_as_checked(len(self) - 1, Image.fromarray(last)):
+        last_row = len(self) - 1
+        with contextlib.suppress(ValueError, EOFError):
+            cache = Cache(np.asarray(np.memmap(path, np.uint8, "r")), mapped(places_path))
+            pixels = cache.pixels(last_row)
+            if scaled or self.is_as_checked(last_row, Image.fromarray(pixels)):
                 return cache
         raise UserError(f"{path} is damaged: delete it, and rerun the command of 01_build_captions.py that made it")
 
     def pixels(self, row: int, scaled: bool = False) -> np.ndarray:
-        """uint8 [h, w, 3], read-only."""
+        """Return a row's image as read-only uint8 [h, w, 3], from the cache if there is one."""
         cache = self.cache(scaled=scaled)
         return cache.pixels(row) if cache else np.asarray(self.read_image(row))
 
     def image(self, row: int) -> Image.Image:
+        """Return a row's image at its full size, from the decoded cache if there is one."""
         return Image.fromarray(self.pixels(row)) if self.cache(scaled=False) else self.read_image(row)
 
     def read_image(self, row: int) -> Image.Image:
-        """From the dataset's own file."""
+        """Read a row's image from the dataset's own file."""
         sample = self[row]
         try:
             if "member" in sample:
@@ -134,76 +181,84 @@ class Manifest:
         except (OSError, ValueError) as error:
             raise UserError(
                 f"cannot read {imaging.describe(self.root, sample)}: {error}. "
-                "Restore it, or give 01_build_captions.py --drop-unreadable and another --work"
+                "Restore it, or run 01_build_captions.py with --drop-unreadable and another --work"
             ) from error
+
+    # ---- Whether the images are still those that stage 01 saw
 
     @functools.cached_property
     def fingerprints(self) -> np.ndarray:
+        """Map the images' fingerprints into memory: [rows] of FINGERPRINT."""
         return np.memmap(self.folder / "fingerprints.bin", FINGERPRINT, "r")
 
     def is_as_checked(self, row: int, image: Image.Image) -> bool:
+        """Say whether `image` has exactly the pixels that stage 01 saw for this row."""
         return bool(imaging.pixel_hash(image) == self.fingerprints["exact"][row].tobytes())
 
-    def suspect_rows(self) -> list[int]:
-        """A row of each file that may have changed since stage 01, the likeliest first."""
-        recorded = self.folder / "files.npy"
-        if recorded.exists():
-            states = evenly(mapped(recorded), FILES_COMPARED).tolist()
-        else:  # a manifest without that record: only the pixels can tell
-            states = [(row, None, None) for row in evenly(range(len(self)), FILES_COMPARED)]
-        suspects = []
-        for row, size, modified in states:
-            size_now, modified_now = files.file_state(os.path.join(self.root, self[row]["path"]))
-            if (size_now, modified_now) != (size, modified):
-                same_size = size_now > 0 and size in (None, size_now)
-                suspects.append((same_size, -modified_now, row))
-        return [row for _, _, row in sorted(suspects)]
-
     def checked_image(self, row: int) -> Image.Image:
-        """From its file, which must be as stage 01 found it."""
+        """Read a row's image from its file, and refuse it if its pixels have changed since stage 01."""
         image = self.read_image(row)
         if self.info["checked"] and not self.is_as_checked(row, image):
-            raise UserError(
-                f"{imaging.describe(self.root, self[row])} has changed since 01_build_captions.py checked it"
-            )
+            place = imaging.describe(self.root, self[row])
+            raise UserError(f"{place} has changed since 01_build_captions.py checked it")
         return image
 
+    def suspect_rows(self) -> list[int]:
+        """Return one row of each file that may have changed since stage 01.
+
+        The likeliest come first: files that are missing or have another size, and then the newest files.
+        """
+        record = self.folder / "files.npy"
+        if record.exists():
+            states = evenly(mapped(record), FILES_COMPARED).tolist()
+        else:  # without the record, only the pixels can show a change
+            states = [(row, None, None) for row in evenly(range(len(self)), FILES_COMPARED)]
+
+        suspects = []
+        for row, old_size, old_time in states:
+            size, time = files.file_state(os.path.join(self.root, self[row]["path"]))
+            if (size, time) != (old_size, old_time):
+                has_same_size = size > 0 and old_size in (None, size)
+                suspects.append((has_same_size, -time, row))
+        return [row for _, _, row in sorted(suspects)]
+
     def require_unchanged(self) -> None:
-        """A mere copy of a dataset has new times, so the pixels decide."""
-        suspects, faults = self.suspect_rows() if self.info["checked"] else [], []
-        for row in [*suspects[:IMAGES_COMPARED], *evenly(suspects[IMAGES_COMPARED:], IMAGES_COMPARED)]:
+        """Refuse a dataset whose images have changed. Copying a dataset changes its times, so the pixels decide."""
+        if not self.info["checked"]:
+            return
+        suspects = self.suspect_rows()
+        likeliest = suspects[:IMAGES_COMPARED]
+        sample_of_rest = evenly(suspects[IMAGES_COMPARED:], IMAGES_COMPARED)
+        errors = []
+        for row in likeliest + sample_of_rest:
             try:
                 self.checked_image(row)
             except UserError as error:
-                faults.append(str(error))
-        if faults:
+                errors.append(str(error))
+        if errors:
             raise UserError(
                 f"restore the images of {self.name}, or study the new ones in another --work (WORK= with Make):"
-                f"{listing(sorted(faults))}"
+                f"{cli.listing(sorted(errors))}"
             )
 
 
 def open_bases(args: argparse.Namespace) -> list[Manifest]:
-    """The base set that --base names, unless that is `none`."""
-    return [] if args.base == "none" else [Manifest(args.work, BASE_PREFIX + args.base, args.data_root)]
-
-
-@functools.cache
-def most_open_archives() -> int:
-    """A quarter of the files that a process may have open. That limit is raised, as CC12M has more tars."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(10_240, hard if hard > 0 else 10_240)), hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+    """Return the base set that --base names, as a list that is empty for `--base none`."""
+    if args.base == "none":
+        return []
+    return [Manifest(args.work, BASE_PREFIX + args.base, args.data_root)]
 
 
 def caption(sample: Json, style: str) -> str:
-    """Only the multi-domain dataset has aligned captions."""
+    """Return a sample's caption in a style. A base set has no aligned captions, so it always gives its usual ones."""
     return str(sample.get(style, sample["caption"]))
 
 
 def imagenet_classes() -> list[str]:
-    renamed = {27: "eft", 638: "maillot", 744: "projectile", 836: "sunglass"}  # as in the authors' code
+    """Return the names of ImageNet's classes. Four differ from open_clip's, as they do in the authors' code."""
+    import open_clip  # here, so that reading a manifest does not import torch
+
+    renamed = {27: "eft", 638: "maillot", 744: "projectile", 836: "sunglass"}
     return [renamed.get(label, name) for label, name in enumerate(open_clip.IMAGENET_CLASSNAMES)]
 
 
@@ -233,9 +288,9 @@ class DomainManifest(Manifest):
         return DomainManifest, (self.work, self.data_root)
 
     def rows(self, domain: str, train: bool) -> np.ndarray:
-        """The rows of a domain's training images, or of its test images."""
+        """Return the rows of a domain's training images, or of its test images."""
         return np.flatnonzero((self.domain == self.domains.index(domain)) & (self.train == train))
 
     def held_out_rows(self, domain: str) -> np.ndarray:
-        """The rows of a domain's held-out classes, in both the training and the test split."""
+        """Return the rows of a domain's held-out classes, in both the training and the test split."""
         return np.flatnonzero((self.domain == self.domains.index(domain)) & self.held_out[self.label])

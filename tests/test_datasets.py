@@ -16,17 +16,18 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from helpers import STAGES, encoded, picture, reference, refused, rows_of, stage, write, write_tar
+from helpers import encoded, picture, reference, refused, rows_of, stage, write, write_tar
 from PIL import Image
 
 import common
 from clipstudy import (
     imaging,
+    naming,
     weight_files,
 )
 from clipstudy.cli import UserError
+from clipstudy.folders import is_image
 
-build = STAGES[1]
 IMAGE = picture(0)
 
 
@@ -303,7 +304,7 @@ def write_lists(root, name, numbers, line="{domain}/{folder}/{i}.jpg {label}", i
             paths.setdefault(split, []).append(f"{images}{domain}/{folder}/{i}.jpg")
     for path, lines in lists.items():
         write(root / "data" / path, "".join(lines))
-    return {split: sorted(own) for split, own in paths.items()}
+    return {split: sorted(listed) for split, listed in paths.items()}
 
 
 KFOLD = {"train": range(1, 10), "crossval": [0], "test": range(10)}
@@ -396,6 +397,179 @@ def test_domains_without_lists_stop_it_until_they_are_split_or_skipped(tmp_path)
     data = built(tmp_path, "dog", "--unlisted", "split")
     assert [len(data.rows(domain, train=True)) for domain in data.domains] == [14, 2, 2]
     assert data.classes == ["mug", "dog"]
+
+
+# ---- Domains and classes that are named like splits, or like each other
+
+
+@pytest.mark.parametrize("word", ["train", "test", "val"])
+@pytest.mark.parametrize("role", ["class", "domain", "both"])
+@pytest.mark.parametrize("as_a_table", [False, True])
+@pytest.mark.parametrize("layout", ["{domain}/{split}/{class}", "{split}/{domain}/{class}", "{domain}/{class}/{split}"])
+def test_a_split_is_known_by_its_position(layout, as_a_table, role, word, tmp_path):
+    domains = ["photo", "sketch" if role == "class" else word]
+    classes = ["dog", "mug" if role == "domain" else word]
+    records = {"train": [], "test": []}
+    for domain, name, split in itertools.product(domains, classes, records):
+        folder = layout.format(**{"domain": domain, "class": name, "split": split})
+        tree(tmp_path, folder, count=2)
+        records[split] += [[f"{folder}/{i}.jpg", domain, name] for i in range(2)]
+    table = write(tmp_path / "t.csv", as_table(",", ("path", "domain", "class"), records["train"] + records["test"]))
+    data = built(tmp_path, "dog", *(["--table", table] if as_a_table else ["--layout", layout]))
+    assert paths_by_split(data) == [sorted(path for path, _, _ in rows) for rows in records.values()]
+
+
+@pytest.mark.parametrize("label", ["train", "Train", "1"])
+def test_a_class_folder_called_train_in_a_table_is_no_split(label, tmp_path):
+    cells = list(itertools.product(("photo", "sketch"), {"dog": "0", "train": label}.items()))
+    tree(tmp_path, *(f"{domain}/{folder}" for domain, (folder, _) in cells), count=10)
+    records = [[f"{domain}/{folder}/{i}.jpg", domain, name] for domain, (folder, name) in cells for i in range(10)]
+    data = built(
+        tmp_path, "0", "--table", write(tmp_path / "t.csv", as_table(",", ("path", "domain", "class"), records))
+    )
+    assert data.counts.tolist() == [[[3, 7]] * 2] * 2
+
+
+def test_a_class_called_train_gets_the_same_70_30_split_in_any_layout(tmp_path):
+    cells = list(itertools.product(("photo", "sketch"), ("dog", "train")))
+    tree(tmp_path / "flat", *(f"{domain}/{name}" for domain, name in cells), count=10)
+    tree(tmp_path / "deep", *(f"{domain}/train/{name}" for domain, name in cells), count=10)
+    flat = paths_by_split(built(tmp_path / "flat", "dog"))
+    deep = paths_by_split(built(tmp_path / "deep", "dog", "--layout", "{domain}/{split}/{class}"))
+    assert [[path.replace("/train/", "/", 1) for path in paths] for paths in deep] == flat
+
+
+def test_split_folders_are_never_taken_for_a_held_out_class_called_train(tmp_path):
+    tree(tmp_path, *map("/".join, itertools.product(("photo", "sketch"), ("train", "test"), ("dog", "train"))))
+    data = built(tmp_path, "train", "--layout", suggested(refused(1, *command(tmp_path, "train"))))
+    assert folders_held_out(data) == {"sketch/train/train", "sketch/test/train"}
+
+
+def test_a_domain_may_have_the_name_of_a_held_out_class(tmp_path):
+    tree(tmp_path, *map("/".join, itertools.product(["images"], ("photo", "toy"), ("dog", "toy"))))
+    assert folders_held_out(built(tmp_path, "toy", "--layout", "images/{domain}/{class}"), "toy") == {"images/toy/toy"}
+
+
+@pytest.mark.parametrize("name", ["{domain}_{split}.txt", "lists/{split}_{domain}.txt", "{split}/{domain}.txt"])
+def test_the_lists_of_a_domain_called_validation(name, tmp_path):
+    expected = {"train": [], "test": []}
+    for domain, (i, split) in itertools.product(("photo", "validation"), enumerate(expected)):
+        paths = [f"{domain}/{folder}/{i}.jpg" for folder in ("dog", "mug")]
+        tree(tmp_path, f"{domain}/dog", f"{domain}/mug", count=2)
+        write(tmp_path / "data" / name.format(domain=domain, split=split), f"{paths[0]} 0\n{paths[1]} 1\n")
+        expected[split] += paths
+    assert paths_by_split(built(tmp_path, "dog")) == list(expected.values())
+
+
+def words_in_captions(data, domain, name):
+    """All the words that the captions of one cell use."""
+    rows = [row for row in rows_of(data.work, "domains") if row["domain"] == domain]
+    captions = [row[key] for row in rows if data.classes[row["label"]] == name for key in ("caption", "aligned")]
+    return set(re.findall(r"[a-z]+", " ".join(captions).lower()))
+
+
+@pytest.mark.parametrize(
+    ("domain", "other_class", "terms"),
+    [
+        ("train", "train", {"image", "picture"}),
+        ("Train", "TRAIN", {"image", "picture"}),
+        ("toys", "toy", {"image", "picture"}),
+        ("sky", "skies", {"image", "picture"}),
+        ("toy_train", "train", {"image", "picture"}),
+        ("painting", "Paintings", {"image", "picture"}),
+        ("sketch", "drawing", {"image", "picture", "sketch"}),
+        ("sketch", "picture", {"image", "sketch", "drawing"}),
+        ("training", "train", {"image", "picture", "training"}),
+        ("sketch", "picture frame", {"image", "picture", "sketch", "drawing"}),
+    ],
+)
+def test_no_caption_names_another_class(domain, other_class, terms, tmp_path):
+    tree(tmp_path, *map("/".join, itertools.product(("photo", domain), ("dog", other_class))), count=40)
+    template_words = {"a", "an", "of", "depicting", "depicted", "in", "showing", "is", "visible", "dog"}
+    assert words_in_captions(built(tmp_path, "dog"), domain, "dog") - template_words == terms
+
+
+def test_terms_give_words_to_a_domain_that_is_named_like_a_class(tmp_path, capsys):
+    tree(tmp_path, *map("/".join, itertools.product(("photo", "train"), ("dog", "train"))), count=20)
+    built(tmp_path, "dog")
+    assert "--terms 'train=WORD'" in capsys.readouterr().err
+    assert "render" in words_in_captions(built(tmp_path, "dog", "--terms", "train=render"), "train", "dog")
+    assert "--terms" not in capsys.readouterr().err
+
+
+def test_visdas_lists_name_domains_and_the_message_says_so(tmp_path):
+    for domain in ("train", "validation"):
+        tree(tmp_path, f"{domain}/horse", f"{domain}/train", count=10)
+        lines = [f"{domain}/{name}/{i}.jpg {n}\n" for n, name in enumerate(("horse", "train")) for i in range(10)]
+        write(tmp_path / f"data/{domain}.txt", "".join(lines))
+    message = refused(1, *command(tmp_path, "horse", "--natural", "validation"))
+    for words in ("the natural domain, validation, has no training images", "validation.txt", "move the lists out"):
+        assert words in message
+    for path in list(tmp_path.glob("data/*.txt")):
+        path.unlink()
+    assert built(tmp_path, "horse", "--natural", "validation").counts.tolist() == [[[3, 7]] * 2] * 2
+
+
+@pytest.mark.parametrize("folder", ["", "imagenet-r/"])
+def test_domains_in_file_names_lead_to_a_table(folder, tmp_path):
+    for wnid, domain in itertools.product(("n01443537", "n01484850"), ("art", "photo")):
+        write(tmp_path / f"data/{folder}{wnid}/{domain}_0.jpg", IMAGE)
+    assert "--table (TABLE= with Make)" in refused(1, *command(tmp_path, "goldfish"))
+
+
+def test_domains_that_start_with_a_minus(tmp_path):
+    domains = ["+90%", "-15", "-90%", "15"]
+    tree(tmp_path, *map("/".join, itertools.product(domains, ("dog", "mug"))), count=20)
+    for domain in domains:
+        data = built(tmp_path, "dog", "--natural", domain, "--terms", f"{domain}=marked")
+        assert (data.natural, data.domains) == (domain, domains)
+        assert [name for name in domains if "marked" in words_in_captions(data, name, "dog")] == [domain]
+
+
+def test_a_domains_sign_is_never_ignored():
+    assert naming.resolve("ROT-15", ["rot+15", "rot-15"], "domain") == "rot-15"
+    with pytest.raises(UserError, match="unknown domain '15'"):
+        naming.resolve("15", ["0", "-15"], "domain")
+
+
+def test_every_domain_has_its_own_part_in_a_runs_name():
+    domains = ["1.5", "1_5", "-15", "+90%", "写真", "素描"]
+    slugs = naming.domain_slugs(domains)
+    assert [naming.resolve(slugs[name], domains, "domain") for name in domains] == domains
+    assert len(set(slugs.values())) == len(domains)
+
+
+def test_only_a_name_that_cannot_be_a_file_name_is_shortened(tmp_path):
+    assert naming.shorten("a" * 246) == "a" * 246
+    names = {naming.shorten(name) for name in ("a" * 247, "a" * 248, "写" * 83, "写" * 84)}
+    for name in names:
+        write(tmp_path / f"runs-{name}.log", "")
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_twenty_domains_with_long_names(tmp_path):
+    domains = ["photo", *(f"photographs_from_the_camera_trap_at_location_{i}" for i in range(19))]
+    tree(tmp_path, *map("/".join, itertools.product(domains, ("dog", "mug"))))
+    built(tmp_path, "dog")
+    stage(2, "--domains", ",".join(domains[:-1]), "--work", tmp_path / "work")
+    assert len(list(tmp_path.glob("work/splits/photo+photographs*[0-9a-f].json"))) == 1
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("train", "test", "val")])
+@pytest.mark.parametrize("list_is", ["empty", "missing"])
+def test_a_domain_without_validation_images_is_read_if_no_image_is_lost(list_is, splits, tmp_path):
+    paths = write_lists(tmp_path, "{domain}_{split}.txt", {split: [i] for i, split in enumerate(splits)})
+    write(tmp_path / "data/sketch_val.txt", "")
+    if list_is == "missing":
+        (tmp_path / "data/sketch_val.txt").unlink()
+    if list_is == "empty" or "test" not in splits:
+        assert "sketch_" in refused(1, *command(tmp_path, "dog"))  # the list may have been lost in a download
+
+    for path in tmp_path.glob("data/sketch/*/*.jpg"):
+        if int(path.stem) >= splits.index("val"):
+            path.unlink()
+    test_paths = paths.get("test") or [path for path in paths["val"] if path.startswith("photo")]
+    assert paths_by_split(built(tmp_path, "dog")) == [paths["train"], test_paths]
 
 
 # ---- Tables
@@ -544,8 +718,8 @@ def test_a_tree_an_extra_level_a_table_and_parquet_give_the_same(world, tmp_path
 
 def test_parquets_own_splits_and_label_order_are_kept(world, tmp_path):
     files, classes = sorted(world.glob("tree/*/[sc]*/[01].jpg")), ["star", "crown"]
-    for split, own in (("train", files[::2]), ("test", files[1::2])):
-        write_hub_parquet(tmp_path / f"hub/{split}-00000.parquet", own, classes)
+    for split, part in (("train", files[::2]), ("test", files[1::2])):
+        write_hub_parquet(tmp_path / f"hub/{split}-00000.parquet", part, classes)
     assert "00_get_data.py parquet" in refused(1, *command(tmp_path, "star"), "--root", tmp_path / "hub")
     stage(0, "parquet", "--source", tmp_path / "hub", "--out", tmp_path / "data")
     data = built(tmp_path, "star")
@@ -643,7 +817,7 @@ RED = Image.new("RGB", (16, 16), (200, 0, 0))
 )
 def test_whatever_pillow_can_give_the_pixels_of_is_read(data):
     assert np.abs(np.asarray(imaging.decode_image(data), int) - np.asarray(RED)).max() < 4
-    assert build.is_image("a.AVIF")
+    assert is_image("a.AVIF")
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

@@ -6,8 +6,10 @@ import io
 import itertools
 import json
 import random
+import runpy
 import shutil
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -30,7 +32,11 @@ from PIL import Image
 
 import common
 from clipstudy import (
+    cli,
+    current,
     files,
+    image_checks,
+    imagenet,
     imaging,
     loading,
 )
@@ -150,7 +156,7 @@ def test_missing_lists_never_change_the_test_set_in_silence(tmp_path, monkeypatc
     for path in tmp_path.glob("*.txt"):
         path.unlink()
     monkeypatch.setattr(common, "HELD_OUT", ["zebra"])
-    assert "lacks DomainNet's lists" in refused(1, "domains", "--root", tmp_path, "--work", tmp_path / "work")
+    assert "missing DomainNet's lists" in refused(1, "domains", "--root", tmp_path, "--work", tmp_path / "work")
 
 
 def test_unknown_names_and_folders_are_refused(world, tmp_path):
@@ -179,7 +185,7 @@ def opened(tmp_path_factory, monkeypatch):
 def test_checking_resumes(world, tmp_path, monkeypatch, opened):
     tree = shutil.copytree(world / "tree", tmp_path / "tree")
     command = [*domains_args(tree, tmp_path), "--decode-share", 0]  # count the checking alone
-    monkeypatch.setattr(build, "CHUNK", 100)
+    monkeypatch.setattr(image_checks, "CHUNK", 100)
     last = write(tree / "sketch/umbrella/7.jpg", b"")
     with pytest.raises(SystemExit, match="the file is empty"):
         stage(1, *command)
@@ -197,8 +203,9 @@ def header(work, name="domains"):
 
 
 def add_run(work, name="domains"):
-    config = {"format": files.FORMAT, "data": {name: header(work, name)["digest"]}}
+    config = {"format": files.FORMAT, "data": {name: header(work, name)["digest"]}, "left_out": {}}
     write(work / "runs/some_run/config.json", json.dumps(config))
+    write(work / "runs/some_run/model.pt", "weights")
 
 
 def edit(path, old, new):
@@ -315,12 +322,113 @@ def test_a_stored_digest_that_is_not_the_contents_stays(small, tmp_path):
     assert header(work)["digest"] == "0" * 16 and "made_from" in header(work)
 
 
-def test_an_edit_of_the_stage_itself_rebuilds(small, tmp_path, monkeypatch, opened):
+def test_a_run_that_crashed_before_its_first_step_locks_no_manifest(small, tmp_path):
+    work = tmp_path / "data/work"
+    stage(1, *small)
+    add_run(work)
+    (work / "runs/some_run/model.pt").unlink()
+    stage(1, *small, "--held-out", "mug")
+    assert header(work)["held_out"] == ["mug"]
+
+
+def run_edited_stage(path, old, new, monkeypatch, *arguments):
+    """Run a copy of stage 01 in which `old` is replaced with `new`."""
+    shutil.copy(build.__file__, path)
+    edit(path, old, new)
+    monkeypatch.setattr(sys, "argv", [str(path), *map(str, arguments)])
+    runpy.run_path(str(path), run_name="__main__")
+
+
+def test_a_comment_in_the_stage_changes_nothing(small, tmp_path, monkeypatch, opened, capsys):
+    run_edited_stage(tmp_path / "a.py", "SEED = 42", "SEED = 42  # one comment", monkeypatch, *small)
+    assert opened() >= 12
+    run_edited_stage(tmp_path / "b.py", "SEED = 42", "SEED = 42  # another", monkeypatch, *small)
+    assert opened() == 0 and "is up to date" in capsys.readouterr().out
+
+
+def test_new_captions_are_written_without_decoding_an_image(small, tmp_path, monkeypatch, opened):
+    command = [*small, "--decode-share", 0]
+    template = ["+ full_stop\n\n\ndef caption_rows", '+ "!"\n\n\ndef caption_rows']
+    run_edited_stage(tmp_path / "unchanged.py", "", "", monkeypatch, *command)
+    opened()
+    run_edited_stage(tmp_path / "fork.py", *template, monkeypatch, *command)
+    assert opened() == 0
+    assert all(row["caption"].endswith("!") for row in rows_of(tmp_path / "data/work", "domains"))
+
+    run_edited_stage(tmp_path / "fork.py", *template, monkeypatch, *command, "--work", tmp_path / "fresh")
+    assert opened() == 12
+    assert snapshot(tmp_path / "data/work/manifests") == snapshot(tmp_path / "fresh/manifests")
+
+
+def test_only_new_and_overwritten_images_are_decoded_again(small, tmp_path, opened):
+    command = [*small, "--decode-share", 0]
+    stage(1, *command)
+    write(tmp_path / "data/photo/dog/new.jpg", picture(98))
+    write(tmp_path / "data/sketch/mug/0.jpg", picture(99))
+    opened()
+    stage(1, *command)
+    assert opened() == 2
+    stage(1, *command, "--work", tmp_path / "fresh")
+    assert snapshot(tmp_path / "data/work/manifests") == snapshot(tmp_path / "fresh/manifests")
+
+
+def test_images_in_a_tar_keep_their_own_fingerprints(tmp_path, opened):
+    members = {f"{i}.jpg": picture(i) for i in range(3)} | {f"{i}.txt": b"x" for i in range(3)}
+    write_tar(tmp_path / "set/1.tar", members)
+    base(tmp_path / "set", tmp_path / "work", "--decode-share", 0)
+    write_tar(tmp_path / "set/0.tar", {"0.jpg": picture(9), "0.txt": b"x"})
+    opened()
+    base(tmp_path / "set", tmp_path / "work", "--decode-share", 0)
+    assert opened() == 1
+    manifest = Manifest(tmp_path / "work", "base-b")
+    assert [manifest.is_as_checked(row, manifest.read_image(row)) for row in range(4)] == [True] * 4
+
+
+def test_an_edit_of_the_checking_code_decodes_every_image_again(small, tmp_path, monkeypatch, opened):
     stage(1, *small)
     opened()
-    monkeypatch.setattr(build, "__file__", write(tmp_path / "fork.py", "# another text"))
+    edited = shutil.copy(imaging.__file__, tmp_path / "imaging.py")
+    edit(edited, "(32, 32)", "(48, 48)")
+    monkeypatch.setattr(imaging, "__file__", str(edited))
+    monkeypatch.setattr(current, "code_digest", current.code_digest.__wrapped__)  # it remembers its answers
     stage(1, *small)
     assert opened() == 12
+
+
+def test_a_manifest_that_todays_code_reads_differently_stays_usable(tmp_path):
+    """The stored captions call every image of the domain `train` a train, as they did before that was fixed."""
+    for i, (domain, name, n) in enumerate(itertools.product(("train", "photo"), ("train", "mug"), range(3))):
+        write(tmp_path / "data" / domain / name / f"{n}.jpg", picture(i))
+    work = tmp_path / "work"
+    command = ["domains", "--root", tmp_path / "data", "--natural", "photo", "--held-out", "mug", "--work", work]
+    stage(1, *command, "--terms", "train=train")
+    add_run(work)
+    message = refused(1, *command)
+    assert "`make report`" in message and "CHANGELOG.md" in message and "captions or order changed" in message
+    stage(1, *command, "--terms", "train=train")
+
+
+@pytest.mark.parametrize("form", ["tree", "table", "tars"])
+def test_each_phase_of_reading_shows_its_total(form, small, tmp_path, monkeypatch):
+    totals = {}
+
+    def record(items, description, **options):
+        totals[description] = options.get("total") or (len(items) if isinstance(items, list) else None)
+        return items
+
+    monkeypatch.setattr(cli, "progress", record)
+    if form == "tree":
+        stage(1, *small)
+        phases = ["looking for changes in data", "finding domains and classes", "writing captions", "checking domains"]
+        assert totals == dict.fromkeys([*phases, "caching"], 12) | {"listing data": None}
+    elif form == "table":
+        base(write(tmp_path / "t.tsv", "filepath\ttitle\n" + "data/photo/dog/0.jpg\tx\n" * 5), tmp_path / "work")
+        assert totals == {"reading t.tsv": 6, "checking base-b": 5, "caching": 5}
+    else:
+        for i in range(3):
+            write_tar(tmp_path / f"set/{i}.tar", {"0.jpg": picture(i), "0.txt": b"x"})
+        base(tmp_path / "set", tmp_path / "work")
+        assert totals["reading set"] == 3
 
 
 # ---- Base sets
@@ -422,8 +530,8 @@ def test_imagenet_captions(tmp_path):
 
 
 def test_real_imagenet_records_ids_and_mapping(tmp_path):
-    assert list(build.imagenet_labels()) == reference("data/imagenet_wnids.txt").read_text().split()
-    assert len(build.read_mapping(reference("data/in_to_dn_mapping.json"))) == 1000 - 550
+    assert list(imagenet.labels()) == reference("data/imagenet_wnids.txt").read_text().split()
+    assert len(imagenet.read_mapping(reference("data/in_to_dn_mapping.json"))) == 1000 - 550
     source = reference("data/imagenet_captions_sample.json")
     assert len(base(source, tmp_path, "--images", tmp_path, "--skip-images", "--split", "none")) == 3
 
