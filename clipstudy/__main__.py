@@ -1,8 +1,13 @@
-"""Usage: clipstudy TARGET [VARIABLE=VALUE ...]   as with Make: reproduce, quick, main, plan, report ...
-       clipstudy STAGE [FLAGS ...]             a script: {stages}
+"""Run a study or a single stage, in the current folder.
 
-Both work in the current folder, with the interpreter that clipstudy is installed in. On several GPUs:
+    clipstudy TARGET [VARIABLE=VALUE ...]    does what `make TARGET` does: reproduce, quick, main, plan, report ...
+    clipstudy STAGE [FLAGS ...]              runs one script. Add --help to see its flags
 
+The stages are {stages}.
+
+Examples:
+
+    clipstudy reproduce STUDY=small
     torchrun --nproc_per_node 4 -m clipstudy train --base cc3m --domains all
 """
 
@@ -10,7 +15,7 @@ import os
 import sys
 from pathlib import Path
 
-# In a clone, the scripts lie beside this package. A wheel has them in a folder inside it.
+# In a clone, the scripts lie beside this package. A wheel has them in a folder inside the package.
 PACKAGE = Path(__file__).resolve().parent
 SCRIPTS = PACKAGE / "scripts" if (PACKAGE / "scripts").is_dir() else PACKAGE.parent
 
@@ -25,22 +30,30 @@ STAGES = {
 }
 
 
+def means_a_stage(name: str, arguments: list[str]) -> bool:
+    """Say whether a command names a stage's script, and not a target of the runner."""
+    if name != "report":
+        return name in STAGES
+    # `report` is both. The script takes flags, and the target takes variables.
+    if arguments:
+        return arguments[0].startswith("-")
+    return Path("work/manifests").is_dir()  # stages that were run by hand write here by default
+
+
 def main() -> None:
-    arguments = sys.argv[1:]
-    if not arguments or arguments[0] in ("help", "-h", "--help"):
+    words = sys.argv[1:]
+    if not words or words[0] in ("help", "-h", "--help"):
         print(__doc__.format(stages=", ".join(STAGES)))
         return
-    name, rest = arguments[0].replace("_", "-"), arguments[1:]
-    # `report` is a target too, unless it is given flags, or there is a folder of runs made by hand to report on.
-    is_target = name == "report" and not (rest[0].startswith("-") if rest else Path("work/manifests").is_dir())
-    if name in STAGES and not is_target:
-        os.execv(sys.executable, [sys.executable, str(SCRIPTS / STAGES[name]), *rest])
 
-    search_path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
+    name = words[0].replace("_", "-")
+    if means_a_stage(name, words[1:]):
+        os.execv(sys.executable, [sys.executable, str(SCRIPTS / STAGES[name]), *words[1:]])
+
+    search_path = [str(SCRIPTS), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}
     # -P keeps a file in the current folder, such as a user's own results.py, from replacing one of ours.
-    os.execve(
-        sys.executable, [sys.executable, "-P", "-m", "runner", *arguments], os.environ | {"PYTHONPATH": search_path}
-    )
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "runner", *words], environment)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,10 @@ def test_the_wheel_runs_a_stage_and_a_study_in_any_folder(work, small, tmp_path)
     site = tmp_path / "site packages"
     install = ["pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, ROOT]
     subprocess.run([sys.executable, "-m", *install], check=True)
+    shipped = {path.name for path in (site / "clipstudy/scripts").iterdir()}
+    assert shipped >= {"runner", "styles.tsv", *(path.name for path in ROOT.glob("*.py"))}
+    for name in ("results.py", "study.py", "common.py", "runner.py"):
+        (tmp_path / name).write_text("raise SystemExit('the user has a file of this name')")
 
     def call(*command):
         options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "timeout": 600}
