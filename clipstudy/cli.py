@@ -92,7 +92,8 @@ def progress(items: Iterable[Any] | None, description: str, **options: Any) -> t
 
     The runner sets CLIPSTUDY_PROGRESS=1, and then gets plain lines in place of a bar.
     """
-    options = {"desc": description, "disable": not is_leader(), "leave": False, "delay": QUIET_SECONDS} | options
+    defaults: dict[str, Any] = {"desc": description, "disable": not is_leader(), "leave": False, "delay": QUIET_SECONDS}
+    options = defaults | options
     if os.environ.get("CLIPSTUDY_PROGRESS") == "1":
         # The time is checked at each item (miniters), so that tqdm's monitor thread never has to write a line.
         options |= {"delay": QUIET_SECONDS, "mininterval": 0.5, "miniters": 1}

@@ -79,7 +79,7 @@ def get(download: Download, folder: Path, mirror: str | None) -> Path:
     With `mirror`, the only address is <mirror>/<name>. So a copy of `folder` on any web server is a mirror.
     """
     target = folder / download.name
-    with files.lock(folder / ".lock"):
+    with files.lock(folder / f".{download.name}.lock"):
         if target.exists():
             problem = find_problem(download, target)
             if not problem:
