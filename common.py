@@ -1,7 +1,7 @@
-"""What the stages share. The study comes first: the class split, models, losses, objectives and mixtures.
-The plumbing follows: messages, files, tables, torchrun, manifests, copies, images and finished runs.
+"""What the stages share: the class split, setups and mixtures, models, losses, objectives and the torchrun launch.
 
-Importing this module registers MODEL_CONFIGS with open_clip, and Conv-tiny's tower with timm. It does nothing else.
+Importing this module registers MODEL_CONFIGS with open_clip, and our convolutional towers with timm. It does nothing
+else. General plumbing, such as files and messages, is in the library `clipstudy`.
 """
 
 from __future__ import annotations
@@ -9,17 +9,12 @@ from __future__ import annotations
 import argparse
 import collections
 import copy
-import ctypes
 import dataclasses
 import functools
 import itertools
-import logging
 import math
 import os
-import platform
 import random
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,20 +25,11 @@ import timm
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from open_clip.modified_resnet import AttentionPool2d, ModifiedResNet
-from open_clip.transformer import ResidualAttentionBlock
-from PIL import Image
+from open_clip.modified_resnet import ModifiedResNet
 from torch import Tensor, nn
 
-from clipstudy import (
-    cli,
-    hardware,
-    naming,
-    outside,
-    parallel,
-    weight_files,
-)
-from clipstudy.cli import UserError
+from clipstudy import cli, fast_paths, hardware, naming, optimizers, outside, parallel, weight_files
+from clipstudy.cli import UserError, listing
 from clipstudy.files import Json
 from clipstudy.manifests import DomainManifest
 from clipstudy.run_folder import Run
@@ -51,7 +37,7 @@ from clipstudy.sequences import chunks
 
 # ---- The class split ------------------------------------------------------------------------------------------------
 
-# DomainNet's. A model never trains on these classes in its test domain, and is scored on them there.
+# These are for DomainNet. A model never trains on the held-out classes in its test domain, and is scored on them there.
 NATURAL = "real"
 HELD_OUT = (
     "aircraft carrier", "axe", "banana", "barn", "bed", "candle", "lion", "mountain", "necklace", "penguin",
@@ -62,7 +48,7 @@ FOLD_SEED = 0
 
 
 def fold_classes(named: Sequence[str], eligible: Sequence[str], fold: int) -> list[str]:
-    """The classes that a fold holds out. Fold 0 has the named ones; each further fold takes as many of the others."""
+    """Choose the classes that a fold holds out. Fold 0 has the named ones. Each later fold takes as many others."""
     if fold == 0:
         return list(named)
     others = [name for name in eligible if name not in named]
@@ -91,18 +77,18 @@ class Domains(DomainManifest):
         return Domains, (self.work, self.data_root, self.fold)  # a loader process reopens the files
 
     def seen_halves(self) -> dict[str, list[int]]:
-        """The seen classes' labels, in two random halves of equal size. With an odd number, one is in neither."""
+        """Split the seen classes' labels into two random halves of equal size. An odd one out is in neither."""
         labels = np.flatnonzero(~self.held_out).tolist()
         random.Random(FOLD_SEED).shuffle(labels)
         size = len(labels) // 2
         return {"A": labels[:size], "B": labels[size : 2 * size]}
 
 
-# ---- Setups ---------------------------------------------------------------------------------------------------------
+# ---- Setups and mixtures --------------------------------------------------------------------------------------------
 
 
 def setup_domains(setup: str, domains: Sequence[str], natural: str, test: str) -> set[str]:
-    """The domains that a setup trains on. The test domain's held-out classes are withheld in all four."""
+    """Give the domains that a setup trains on. All four withhold the held-out classes of the test domain."""
     return {
         naming.NATURAL_ONLY: {natural},
         naming.LEAVE_OUT: set(domains) - {test},
@@ -111,8 +97,130 @@ def setup_domains(setup: str, domains: Sequence[str], natural: str, test: str) -
     }[setup]
 
 
+def option(
+    default: Any,
+    in_name: str,
+    choose: Callable[..., np.ndarray] | None = None,
+    weigh: Callable[..., np.ndarray] | None = None,
+    **flag: Any,
+) -> Any:
+    """Define an option of a mixture. Any value but `default` adds `in_name` to the mixture's name.
+
+    `flag` is passed to argparse. An option can change the mixture in two ways:
+
+    weigh(value, mixture, data) gives each cell a weight, [domains, classes], before the mixture is cut to size. A cell
+        with a weight of 2 keeps twice as large a share of its rows as a cell with a weight of 1. The size is unchanged.
+    choose(rows, value, data) returns the rows to keep, after the cut.
+    """
+    metadata = {"in_name": in_name, "choose": choose, "weigh": weigh, "flag": flag}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def only_this_half(half: str, mixture: Mixture, data: Domains) -> np.ndarray:
+    """Weigh the cells so that the test domain keeps one half of its seen classes. Other domains keep every class."""
+    weights = np.ones((len(data.domains), len(data.classes)))
+    test = data.domains.index(str(mixture.test_domain))
+    weights[test] = data.held_out  # whether those are trained on is decided by --allow
+    weights[test, data.seen_halves()[half]] = 1
+    return weights
+
+
+@dataclasses.dataclass
+class Mixture:
+    """The training data that was asked for. 02_make_splits.py turns it into rows. Each option is also a flag."""
+
+    name: str
+    domains: list[str]
+    test_domain: str | None = option(
+        None, "test-{}", help="withhold this domain's held-out classes, and cut the mixture to the size of --budget"
+    )
+    allow: float = option(
+        0.0, "allow{:g}", type=float, help="the fraction of the test domain's held-out images to train on (default: 0)"
+    )
+    captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned captions name no domain")
+    imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap random rows for ImageNet-Sketch")
+    keep_classes: int | None = option(
+        None, "keep{}", type=int, help="with --imagenet-sketch: how many seen classes the test domain keeps"
+    )
+    budget: str = option(
+        "paper", "{}", metavar="paper|natural", help="the mixture's size: by the paper's rule, or the natural domain's"
+    )
+    half: str | None = option(
+        None, "half{}", weigh=only_this_half, choices=["A", "B"], help="the test domain keeps half of its seen classes"
+    )
+
+    def withholds(self, domains: Sequence[str]) -> bool:
+        """Tell whether any of the dataset's domains has held-out cells that this mixture does not train on."""
+        return self.test_domain is not None or self.domains != domains
+
+
+MIXTURE_OPTIONS = [field for field in dataclasses.fields(Mixture) if field.metadata]
+
+
+class Outline(NamedTuple):
+    """The facts about a dataset that are needed to name a mixture. A Domains has them too."""
+
+    domains: list[str]
+    natural: str
+    fold: int = 0
+
+
+def add_mixture_args(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("mixture")
+    group.add_argument("--domains", metavar="all|A,B", help="the domains to train on; the natural one is always added")
+    for field in MIXTURE_OPTIONS:
+        group.add_argument(cli.flag_of(field.name), default=field.default, **field.metadata["flag"])
+
+
+def parse_mixture(args: argparse.Namespace, data: Domains | Outline) -> Mixture:
+    """Turn the flags into a mixture with a name. Flags that contradict each other are refused."""
+    if not args.domains:
+        raise UserError(f"name the mixture: --domains all, or some of {', '.join(data.domains)}")
+    domains = data.domains
+    if args.domains.strip() != "all":
+        domains = naming.resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
+    test = naming.resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
+
+    if test == data.natural:
+        raise UserError(f"{test} is the natural domain: choose another --test-domain")
+    if not 0 <= args.allow <= 1:
+        raise UserError(f"--allow must be between 0 and 1, not {args.allow}")
+    for name in ("allow", "half"):
+        if getattr(args, name) and test not in domains:
+            raise UserError(f"--{name} needs a --test-domain that is among the --domains")
+    if args.keep_classes is not None and args.keep_classes < 0:
+        raise UserError(f"--keep-classes must be at least 0, not {args.keep_classes}")
+    if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
+        raise UserError("--keep-classes needs --imagenet-sketch, a --test-domain among the --domains, and no --allow")
+
+    options = {field.name: getattr(args, field.name) for field in MIXTURE_OPTIONS}
+    mixture = Mixture("", domains, **options)
+    mixture.test_domain = test
+    if not test:  # nothing is cut, so the budget does not matter
+        mixture.budget = "paper"
+    mixture.name = mixture_name(mixture, data)
+    return mixture
+
+
+def mixture_name(mixture: Mixture, data: Domains | Outline) -> str:
+    slugs = naming.domain_slugs(data.domains)
+    domains = sorted(slugs[domain] for domain in mixture.domains)
+    parts = ["all" if mixture.domains == data.domains else "+".join(domains)]
+    for field in MIXTURE_OPTIONS:
+        value = getattr(mixture, field.name)
+        if value != field.default:
+            text = slugs.get(value, naming.slug(value)) if isinstance(value, str) else value
+            parts.append(field.metadata["in_name"].format(text))
+    return naming.shorten(naming.in_fold("_".join(parts), data.fold), naming.LONGEST_MIXTURE_NAME)
+
+
+def run_name(args: argparse.Namespace, mixture: Mixture) -> str:
+    return naming.shorten(f"{naming.slug(args.model)}_{args.objective}_{args.base}_{mixture.name}_seed{args.seed}")
+
+
 # ---- Models ---------------------------------------------------------------------------------------------------------
 
+# Any of open_clip's models can be trained. These are added to them.
 TINY_TEXT = {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 1}
 SWIN = {"timm_model_name": "swin_tiny_patch4_window7_224", "timm_pool": "", "timm_proj": "linear", "image_size": 224}
 SWIN_MICRO = {"img_size": 32, "window_size": 4, "embed_dim": 24, "depths": [1, 2], "num_heads": [2, 4]}
@@ -151,15 +259,6 @@ MODEL_CONFIGS: dict[str, Json] = {
 # open_clip.add_model_config reads only files, and a copied stage has none beside it.
 open_clip.factory._MODEL_CONFIGS.update(MODEL_CONFIGS)
 
-PROMPTS = (
-    *open_clip.OPENAI_IMAGENET_TEMPLATES,
-    *(
-        f"{style} of {article} {{}}.".format
-        for style in ("a clipart", "an infograph", "a quickdraw")
-        for article in ("a", "the")
-    ),
-)
-
 
 class ConvTiny(nn.Sequential):
     """A tower that learns from a few thousand small images in a few epochs, after cifar10-airbench (Jordan 2024)."""
@@ -172,12 +271,13 @@ class ConvTiny(nn.Sequential):
         whiten = nn.Conv2d(3, 24, 2, stride=2, bias=False).requires_grad_(False)
         whiten.weight.copy_(torch.cat([filters, -filters]))
 
-        # The stem has nothing to learn, which spares the backward pass through the largest maps.
+        # The stem has nothing to learn, so the backward pass skips the largest feature maps.
         layers = collections.OrderedDict[str, nn.Module]()
         layers["stem"] = nn.Sequential(whiten, nn.BatchNorm2d(24, affine=False), nn.GELU())
         for i, (before, width) in enumerate(itertools.pairwise((24, 32, 64, 96)), 1):
-            first, second = (nn.Conv2d(channels, width, 3, padding=1, bias=False) for channels in (before, width))
-            for conv in (first, second):  # so that the block starts as the identity
+            first = nn.Conv2d(before, width, 3, padding=1, bias=False)
+            second = nn.Conv2d(width, width, 3, padding=1, bias=False)
+            for conv in (first, second):  # each starts as the identity
                 nn.init.dirac_(conv.weight.data[: conv.in_channels])
             layers[f"block{i}a"] = nn.Sequential(first, nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.GELU())
             layers[f"block{i}b"] = nn.Sequential(second, nn.BatchNorm2d(width), nn.GELU())
@@ -185,7 +285,7 @@ class ConvTiny(nn.Sequential):
         super().__init__(layers)
 
     def forward_intermediates(self, x: Tensor, **_: Any) -> tuple[Tensor, list[Tensor]]:
-        """The last feature map, as open_clip asks a timm model for it."""
+        """Give the last feature map, in the form in which open_clip asks a timm model for it."""
         for layer in list(self)[:-1]:
             x = layer(x)
         return x, [x]
@@ -196,27 +296,8 @@ class ConvTiny(nn.Sequential):
 
 @timm.models.register_model
 def conv_tiny(num_classes: int, **_: Any) -> ConvTiny:
-    """open_clip builds any tower that timm knows."""
+    """Build the tower for timm. open_clip can then use it, like any tower that timm knows."""
     return ConvTiny(num_classes)
-
-
-class OneQueryPool(AttentionPool2d):
-    """open_clip's attention pool, for the only query whose answer it returns.
-
-    With one query, the key and value projections move off the positions: q.(Wx + b) = (qW).x + q.b, and the
-    weighted sum of (Wx + b) is W(the weighted sum of x) + b.
-    """
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.flatten(2).transpose(1, 2)
-        x = torch.cat([x.mean(1, keepdim=True), x], 1) + self.positional_embedding.to(x.dtype)  # [n, positions, c]
-        heads = (self.num_heads, -1)
-        query = self.q_proj(x[:, 0]).unflatten(1, heads)  # [n, heads, d]
-        query = query * query.shape[-1] ** -0.5
-        scores = torch.einsum("nhd,hdc->nhc", query, self.k_proj.weight.unflatten(0, heads)) @ x.transpose(1, 2)
-        scores = scores + (query * self.k_proj.bias.view(heads)).sum(-1, keepdim=True)
-        pooled = torch.einsum("nhc,hdc->nhd", scores.softmax(-1) @ x, self.v_proj.weight.unflatten(0, heads))
-        return self.c_proj(pooled.flatten(1) + self.v_proj.bias)
 
 
 class Classifier(nn.Module):
@@ -229,99 +310,20 @@ class Classifier(nn.Module):
 
 
 def create_model(name: str, method: Clip | None = None, outputs: int = 0, **options: Any) -> Any:
-    """An open_clip model, untrained unless `options` say otherwise. Its weights keep open_clip's names."""
+    """Create an open_clip model for the objective `method`. It is untrained, unless open_clip's `options` say so."""
     method = method or find_objective("clip")
     model = open_clip.create_model(name, **options | method.model_options)
     return method.wrap(with_fast_paths(model), outputs)
 
 
-def with_fast_paths(model: Any) -> Any:
-    """Make an open_clip model faster, in place. It computes the same, and its weights keep their names."""
-    if isinstance(model.visual, ModifiedResNet):
-        model.visual.attnpool.__class__ = OneQueryPool
-    model.visual.to(memory_format=torch.channels_last)
-    return model
-
-
 def encode_image(visual: nn.Module, images: Tensor) -> Tensor:
-    """Unnormalised fp32 features. Some of open_clip's towers return their tokens too."""
+    """Compute unnormalised fp32 features, [n, dimensions]. Some of open_clip's towers return their tokens too."""
     output = visual(images)
     if isinstance(output, dict):
         output = output["pooled"]
     elif isinstance(output, tuple):
         output = output[0]
     return output.float()
-
-
-class Prefixes(NamedTuple):
-    """A batch's distinct captions as a grid [captions, length], and the distinct beginnings among them."""
-
-    words: Tensor  # [prefixes]: each prefix's last token
-    positions: Tensor  # [prefixes]: where that token stands in its caption
-    layout: Tensor  # [captions * length]: the prefix that ends in each cell of the grid
-    cells: Tensor  # [prefixes]: the first cell in which each prefix ends
-    ends: Tensor  # [captions]: the cell of each end token
-    order: Tensor  # [n]: the distinct caption of each of the batch's rows
-
-
-def text_length(tokens: Tensor, device: torch.device) -> int:
-    """The longest caption's. On a GPU it is rounded up, as cuDNN plans its attention anew for every shape."""
-    length = int(tokens.argmax(1).max()) + 1  # the end token has the highest id
-    return min(tokens.shape[1], 16 * math.ceil(length / 16)) if device.type == "cuda" else length
-
-
-def find_prefixes(tokens: Tensor, device: torch.device) -> Prefixes:
-    """Worked out on the host, so that the device is never waited for."""
-    length = text_length(tokens, device)
-    captions, order = np.unique(tokens[:, :length].numpy(), axis=0, return_inverse=True)
-    if device.type == "cuda":  # for the same reason the grid keeps the batch's height; a repeat adds no prefix
-        captions = np.pad(captions, ((0, len(tokens) - len(captions)), (0, 0)), "edge")
-    last = captions.argmax(1)
-
-    # In sorted captions, a position is a new prefix from where the caption first differs from the one above.
-    new = np.arange(length) <= last[:, None]
-    new[1:] &= np.logical_or.accumulate(captions[1:] != captions[:-1], axis=1)
-    # Number the new ones. Any other cell takes the number above it.
-    numbers = np.where(new, new.cumsum().reshape(new.shape) - 1, 0)
-    layout = np.maximum.accumulate(numbers)
-
-    cells = np.flatnonzero(new)
-    ends = np.arange(len(captions)) * length + last
-    arrays = captions[new], cells % length, layout.ravel(), cells, ends, order.ravel()
-    return Prefixes(*(torch.from_numpy(array).to(device, non_blocking=True) for array in arrays))
-
-
-def encode_text(model: Any, tokens: Tensor) -> Tensor:
-    """model.encode_text(tokens, normalize=True) for host `tokens` [n, context], with each distinct prefix done once.
-
-    Under a causal mask a position depends only on the tokens up to it. So padding needs no work, and captions
-    share all the work on a common beginning. Only attention sees the captions laid out in rows.
-    """
-    device = model.logit_scale.device
-    causal = type(model) is open_clip.CLIP and model.attn_mask is not None and model.text_pool_type == "argmax"
-    if not causal or any(type(block) is not ResidualAttentionBlock for block in model.transformer.resblocks):
-        return F.normalize(model.encode_text(tokens.to(device)).float(), dim=-1)
-
-    prefixes = find_prefixes(tokens, device)
-    count, needed = len(prefixes.ends), prefixes.cells
-    length = len(prefixes.layout) // count
-    x = model.token_embedding(prefixes.words)  # [prefixes, width]
-    x = x + model.positional_embedding.index_select(0, prefixes.positions)
-    for block in model.transformer.resblocks:
-        attention = block.attn
-        qkv = F.linear(block.ln_1(x), attention.in_proj_weight, attention.in_proj_bias)
-        qkv = qkv.index_select(0, prefixes.layout).view(count, length, 3, attention.num_heads, -1)
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each [captions, heads, length, d]
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(count * length, -1)
-        if block is model.transformer.resblocks[-1]:  # from here on, only the end token matters
-            needed = prefixes.ends
-            x = x.index_select(0, prefixes.layout[needed])
-        x = x + block.ls_1(attention.out_proj(mixed.index_select(0, needed)))
-        x = x + block.ls_2(block.mlp(block.ln_2(x)))
-    x, projection = model.ln_final(x), model.text_projection
-    if projection is not None:
-        x = projection(x) if isinstance(projection, nn.Linear) else x @ projection
-    return F.normalize(x.float(), dim=-1).index_select(0, prefixes.order)
 
 
 @functools.cache
@@ -333,34 +335,54 @@ def tokenizer(model_name: str) -> Any:
         raise UserError(f"{model_name}'s tokenizer needs a package that is missing: pip install {package}") from error
 
 
+# A prompt turns a class name into a sentence. A model is scored with OpenAI's 80 prompts, and six more.
+Prompts = Sequence[Callable[[str], str]]
+PROMPTS = (
+    *open_clip.OPENAI_IMAGENET_TEMPLATES,
+    "a clipart of a {}.".format,
+    "a clipart of the {}.".format,
+    "an infograph of a {}.".format,
+    "an infograph of the {}.".format,
+    "a quickdraw of a {}.".format,
+    "a quickdraw of the {}.".format,
+)
+
+
 @functools.cache
-def prompt_tokens(model_name: str, class_name: str) -> Tensor:
-    return tokenizer(model_name)([prompt(class_name) for prompt in PROMPTS])
+def prompt_tokens(model_name: str, class_name: str, prompts: Prompts) -> Tensor:
+    return tokenizer(model_name)([prompt(class_name) for prompt in prompts])
+
+
+def class_tokens(model_name: str, classes: Sequence[str], prompts: Prompts | None = None) -> list[Tensor]:
+    """Tokenise each class's prompts, as [prompts, context]. Names that the model cannot tell apart are refused."""
+    tokens = [prompt_tokens(model_name, name, tuple(prompts or PROMPTS)) for name in classes]
+    first_name: dict[tuple[int, bytes], str] = {}
+    clashes = set()
+    for name, sentences in zip(classes, tokens, strict=True):
+        for number, sentence in enumerate(sentences.numpy()):
+            other = first_name.setdefault((number, sentence.tobytes()), name)
+            if other != name:
+                clashes.add(f"{other!r} and {name!r}")
+    if clashes:
+        raise UserError(
+            f"{model_name} reads only {tokens[0].shape[1]} tokens of a caption, and ignores capitals, so it gets the "
+            f"same tokens for these classes. Give them short, different names (CLASS_NAMES):{listing(sorted(clashes))}"
+        )
+    return tokens
 
 
 @torch.no_grad()
-def class_embeddings(model: Any, model_name: str, classes: Sequence[str]) -> Tensor:
-    """[classes, dimensions]: the normalised mean of each class's normalised prompts."""
+def class_embeddings(model: Any, model_name: str, classes: Sequence[str], prompts: Prompts | None = None) -> Tensor:
+    """Embed each class as the normalised mean of its normalised prompts: [classes, dimensions]."""
     means = []
-    for names in chunks(classes, 16):
-        features = encode_text(model, torch.cat([prompt_tokens(model_name, name) for name in names]))
-        means.append(features.view(len(names), len(PROMPTS), -1).mean(1))
+    for some_classes in chunks(class_tokens(model_name, classes, prompts), 16):
+        features = encode_text(model, torch.cat(some_classes))
+        means.append(features.unflatten(0, (len(some_classes), -1)).mean(1))
     return F.normalize(torch.cat(means), dim=-1)
 
 
-def for_inference(visual: nn.Module) -> Any:
-    """Fold a ResNet's BatchNorm into the convolution before it, in place."""
-    if isinstance(visual, ModifiedResNet):
-        for parent in list(visual.modules()):
-            children = list(parent.named_children())
-            for (first, conv), (second, norm) in zip(children, children[1:], strict=False):
-                if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                    setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
-                    setattr(parent, second, nn.Identity())
-    return visual
-
-
-# ---- Losses, of unit-length features [batch, dimensions] ---------------------------------------------------------
+# ---- Losses ---------------------------------------------------------------------------------------------------------
+# `images` and `texts` are features of length 1, [batch, dimensions]. `ignored` marks pairs to skip, [batch, batch].
 
 
 def clip_loss(images: Tensor, texts: Tensor, scale: Tensor, ignored: Tensor | None = None) -> Tensor:
@@ -385,7 +407,10 @@ class BlipHeads(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        width, heads = model.transformer.width, model.transformer.resblocks[0].attn.num_heads
+        if not fast_paths.has_plain_text_tower(model):
+            raise UserError("--objective blip needs CLIP's own kind of text tower: choose a --model such as ViT-B-32")
+        width = model.transformer.width
+        heads = model.transformer.resblocks[0].attn.num_heads
         with torch.no_grad():
             _, grid = self.grid(model.visual.eval(), torch.zeros(1, 3, *model.visual.image_size))
         channels = grid.shape[-1]
@@ -394,11 +419,12 @@ class BlipHeads(nn.Module):
             nn.TransformerDecoderLayer(width, heads, 4 * width, 0, "gelu", batch_first=True, norm_first=True)
             for _ in range(min(2, model.transformer.layers))
         )
-        self.norm, self.match = nn.LayerNorm(width), nn.Linear(width, 2)
+        self.norm = nn.LayerNorm(width)
+        self.match = nn.Linear(width, 2)
 
     @staticmethod
     def grid(visual: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Image features, and the last feature map as [n, positions, channels]."""
+        """Compute the image features, and the last feature map as [n, positions, channels]."""
         output = visual.forward_intermediates(images, indices=1)
         return output["image_features"], output["image_intermediates"][0].flatten(2).transpose(1, 2)
 
@@ -409,23 +435,22 @@ class BlipHeads(nn.Module):
 
     @staticmethod
     def hard_negatives(similarity: Tensor) -> tuple[Tensor, Tensor]:
-        """A wrong caption for each image, and a wrong image for each caption, drawn by the softmax of `similarity`."""
+        """Draw a wrong caption for each image, and a wrong image for each caption, by the softmax of `similarity`."""
         others = similarity.float().fill_diagonal_(-math.inf)
         # The largest logit after Gumbel noise is a draw from the softmax, and needs no wait for the device.
         noise = -torch.empty(2, *others.shape, device=others.device).exponential_().clamp_(min=1e-20).log()
         wrong_text, wrong_image = (torch.stack([others, others.T]) + noise).argmax(2)
         return wrong_text, wrong_image
 
-    def matching(self, words: Tensor, memory: Tensor, real: Tensor, similarity: Tensor) -> Tensor:
+    def matching(self, words: Tensor, memory: Tensor, is_token: Tensor, similarity: Tensor) -> Tensor:
         """Tell the n true pairs from 2n false ones, by the decoder's state at the start token."""
-        n, device = len(words), words.device
-        own = torch.arange(n, device=device)
+        right = torch.arange(len(words), device=words.device)
         wrong_text, wrong_image = self.hard_negatives(similarity)
-        texts, images = torch.cat([own, wrong_text, own]), torch.cat([own, own, wrong_image])
-        states = self.decode(
-            words.index_select(0, texts), memory.index_select(0, images), tgt_key_padding_mask=~real[texts]
-        )
-        is_true = torch.arange(3 * n, device=device) < n
+        texts = torch.cat([right, wrong_text, right])
+        images = torch.cat([right, right, wrong_image])
+        padding = ~is_token[texts]
+        states = self.decode(words.index_select(0, texts), memory.index_select(0, images), tgt_key_padding_mask=padding)
+        is_true = torch.arange(len(texts), device=words.device) < len(words)
         return F.cross_entropy(self.match(states[:, 0]).float(), is_true.long())
 
     def captioning(self, model: Any, words: Tensor, memory: Tensor, tokens: Tensor, predicted: Tensor) -> Tensor:
@@ -437,159 +462,145 @@ class BlipHeads(nn.Module):
         return F.cross_entropy(logits.float(), tokens[:, 1:].flatten()[predicted], label_smoothing=0.1)
 
     def forward(self, model: Any, grid: Tensor, tokens: Tensor, similarity: Tensor) -> Tensor:
-        ends = tokens.argmax(1, keepdim=True)  # the end token has the highest id
-        length = text_length(tokens, grid.device)
-        real = torch.arange(length) <= ends  # [n, length]: not padding
-        predicted = real[:, 1:].flatten().nonzero()[:, 0]  # positions that have a next token
-        tokens, real, predicted = (t.to(grid.device, non_blocking=True) for t in (tokens[:, :length], real, predicted))
+        length = fast_paths.text_length(tokens, grid.device)
+        is_token = torch.arange(length) <= tokens.argmax(1, keepdim=True)  # [n, length]; the end token's id is highest
+        predicted = is_token[:, 1:].flatten().nonzero()[:, 0]  # the positions that have a next token
+        tokens = tokens[:, :length].to(grid.device, non_blocking=True)
+        is_token = is_token.to(grid.device, non_blocking=True)
+        predicted = predicted.to(grid.device, non_blocking=True)
+
         words = model.token_embedding(tokens) + model.positional_embedding[:length]  # [n, length, width]
         memory = self.project(grid)  # [n, positions, width]
-        matching = self.matching(words, memory, real, similarity)
+        matching = self.matching(words, memory, is_token, similarity)
         return matching + self.captioning(model, words, memory, tokens, predicted)
 
 
-# With --optimizer muon, these are multiples of --lr. A class's word is in few batches, so it needs larger steps than
-# the rest of the text tower can bear.
-MUON_SCALE, WORD_SCALE = 0.1 / 3e-3, 20
-
-
-class Muon(torch.optim.AdamW):
-    """Muon (Jordan et al. 2024) for the group of weights that has `muon`, and AdamW for the others."""
-
-    def __init__(self, *inputs: Any, **options: Any) -> None:
-        super().__init__(*inputs, **options)
-        self._step_supports_amp_scaling = False  # so that fp16's scaler skips a step that overflows, as we would not
-
-    @staticmethod
-    def orthogonalised(x: Tensor) -> Tensor:
-        """Roughly: three Newton-Schulz steps bring each singular value of [few, many] near 1."""
-        x = x / (x.norm() + 1e-7)
-        for _ in range(3):
-            gram = x @ x.T
-            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-        return x
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weights in group["params"] if group.get("muon") else ():
-                if weights.grad is None:
-                    continue
-                momentum = self.state[weights].setdefault("momentum", torch.zeros_like(weights))
-                self.state[weights].setdefault("step", torch.zeros(()))  # AdamW expects one when it loads a state
-                nesterov = weights.grad.add(momentum.mul_(0.8).add_(weights.grad), alpha=0.8)
-                weights.mul_(len(weights) ** 0.5 / weights.norm())  # BatchNorm follows, so only the step's size changes
-                weights.sub_(self.orthogonalised(nesterov.flatten(1)).view(weights.shape), alpha=group["lr"])
-                weights.grad = None  # which AdamW then passes over
-        super().step()
-
-
-# ---- Objectives: each is one class, and docs/forking.md adds another ------------------------------------------------
+# ---- Objectives: each is one class. docs/forking.md shows how to add one --------------------------------------------
 
 
 class MicroBatch(NamedTuple):
-    """What the image tower sees at once. Whatever the objective's `targets` do not name is None."""
+    """The samples that the image tower sees at once. What the objective's `targets` do not name is None."""
 
-    images: Tensor  # normalised [n, 3, h, w]
+    images: Tensor  # normalised pixels [n, 3, h, w]
     tokens: Any  # [n, context], on the host
-    texts: Any  # unit features of the captions [n, dimensions]
+    texts: Any  # the captions' features, of length 1 [n, dimensions]
     labels: Any  # [n]
-    domains: Any = None  # [n]: places in the dataset's list of domains. A base set counts as the natural one
+    domains: Any = None  # [n]: positions in the dataset's list of domains. A base set counts as the natural domain
 
 
 class GlobalBatch(NamedTuple):
-    """A whole step's samples, from every process."""
+    """All the samples of one step, from every process."""
 
-    images: Tensor  # unit features [batch, dimensions]
+    images: Tensor  # features of length 1 [batch, dimensions]
     texts: Any  # likewise
     labels: Any  # [batch]
     ignored: Any = None  # [batch, batch]: true for the pairs that --negatives leaves out of the loss
     domains: Any = None  # [batch]
+    step: int = 0  # counted from 0
+    steps: int = 1  # in the whole run
 
 
 OBJECTIVES: dict[str, Clip] = {}
 
 
 def objective(name: str) -> Callable[[Any], Any]:
-    """Enter a class in OBJECTIVES, which makes it a choice of 03_train.py --objective."""
+    """Register a class in OBJECTIVES, which makes it a choice of 03_train.py --objective."""
 
-    def enter(definition: Any) -> Any:
+    def register(definition: Any) -> Any:
         OBJECTIVES[name] = definition()
         return definition
 
-    return enter
+    return register
 
 
 def find_objective(name: str, settings: Json | None = None) -> Clip:
-    """With a run's settings as its `args`, if they are given."""
+    """Make the objective of this name, with a run's settings as its `args`."""
     if name not in OBJECTIVES:
         raise UserError(
             f"this common.py has no objective {name!r}, only {', '.join(OBJECTIVES)}: use the common.py that defines "
-            "it. A run keeps a copy of its own in code/"
+            "it. Each run keeps a copy of its common.py in code/"
         )
     method = copy.copy(OBJECTIVES[name])
-    method.args = argparse.Namespace(**method.defaults | (settings or {}))
+    method.args = argparse.Namespace(**settings or {})
+    for key, default in method.defaults.items():
+        if getattr(method.args, key, None) is None:
+            setattr(method.args, key, default)
     return method
+
+
+# With --optimizer muon, the convolutions and the token embeddings learn at these multiples of --lr. A class's word is
+# in few batches, so it needs larger steps than the rest of the text tower.
+MUON_SCALE = 0.1 / 3e-3
+WORD_SCALE = 20
 
 
 @objective("clip")
 class Clip:
-    """The contrastive objective. The others inherit from it, and override what differs."""
+    """CLIP's contrastive objective. Every other objective inherits from it, and overrides some of these hooks:
 
-    targets: tuple[str, ...] = ("tokens",)  # what is loaded beside each image: "tokens", "labels", "domains"
+    the model:   wrap, create_heads
+    the loss:    encode, loss
+    the update:  create_optimizer, decayed_rate
+    scoring:     classifier, scores
+
+    Every hook can read the run's settings in `self.args`.
+    """
+
+    targets: tuple[str, ...] = ("tokens",)  # what is loaded with each image: "tokens", "labels", "domains"
     defaults: Json = {}  # 03_train.py's settings, where they differ from CLIP's. A new name becomes a recorded flag
-    args: argparse.Namespace  # the run's settings
     model_options: Json = {}  # for open_clip.create_model
+    prompts: Prompts | None = None  # 04_eval.py --prompts sets these, in place of PROMPTS
+    args: argparse.Namespace
 
     def wrap(self, clip: Any, outputs: int) -> Any:
-        """The model that is saved. `outputs` is the number of labels."""
+        """Build the model that is saved, from an open_clip model. `outputs` is the number of labels."""
         return clip
 
     def create_heads(self, model: Any) -> Any:
-        """A module that only training needs, and that model.pt leaves out."""
+        """Build a module that only training needs, and that is not saved in model.pt."""
         return None
 
     def encode(self, model: Any, heads: Any, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
-        """Unit image features, and the part of the loss that needs no other micro-batch."""
+        """Compute image features of length 1, and any part of the loss that needs no other micro-batch."""
         return F.normalize(model.visual(batch.images).float(), dim=-1), None
 
-    def loss(self, model: Any, batch: GlobalBatch) -> Tensor | None:
-        """The part of the loss that compares all of a step's samples."""
+    def loss(self, model: Any, batch: GlobalBatch) -> Tensor | dict[str, Tensor] | None:
+        """Compute the loss over all of a step's samples. A dict of named terms is summed, and each is logged."""
         return clip_loss(batch.images, batch.texts, model.logit_scale.exp(), batch.ignored)
 
     def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
-        """A group's learning rate is the schedule's, times its `scale`."""
-        plain, decayed, convolutions, words = (list[Tensor]() for _ in range(4))
+        """Build the optimiser. A group's learning rate is the schedule's rate times the group's `scale`."""
         muon = args.optimizer == "muon"
+        kinds = collections.defaultdict(list)
         for name, parameter in module.named_parameters():
             if parameter.ndim < 2 or any(word in name for word in ("bn", "ln", "bias", "logit_scale")):
-                plain.append(parameter)
+                kinds["not decayed"].append(parameter)
             elif muon and parameter.ndim == 4:
-                convolutions.append(parameter)
+                kinds["convolutions"].append(parameter)
             elif muon and "token_embedding" in name:
-                words.append(parameter)
+                kinds["words"].append(parameter)
             else:
-                decayed.append(parameter)
-        groups: list[Json] = [{"params": plain, "weight_decay": 0.0}, {"params": decayed}]
-        if muon:
-            groups += [
-                {"params": convolutions, "muon": True, "scale": MUON_SCALE},
-                {"params": words, "scale": WORD_SCALE},
-            ]
-        optimizer = Muon if muon else torch.optim.AdamW
-        return optimizer(groups, args.lr, (0.9, args.beta2), args.eps, args.weight_decay, fused=True)
+                kinds["decayed"].append(parameter)
+
+        groups: list[Json] = [{"params": kinds["not decayed"], "weight_decay": 0.0}, {"params": kinds["decayed"]}]
+        options = {"lr": args.lr, "betas": (0.9, args.beta2), "eps": args.eps, "weight_decay": args.weight_decay}
+        if not muon:
+            return torch.optim.AdamW(groups, fused=True, **options)
+        groups.append({"params": kinds["convolutions"], "muon": True, "scale": MUON_SCALE})
+        groups.append({"params": kinds["words"], "scale": WORD_SCALE})
+        return optimizers.Muon(groups, pretrained=args.init != "none", fused=True, **options)
 
     def decayed_rate(self, step: int, steps: int, args: argparse.Namespace) -> float:
-        """The learning rate after the warm-up."""
+        """Give the learning rate after the warm-up: half a cosine, down to zero."""
         return args.lr * (1 + math.cos(math.pi * (step - args.warmup) / (steps - args.warmup))) / 2
 
     def classifier(self, model: Any, model_name: str, classes: Sequence[str]) -> Callable[[Tensor], Tensor]:
-        """How a trained model is scored: from unnormalised image features to [n, classes]."""
-        embeddings = class_embeddings(model, model_name, classes)
+        """Build the function that turns unnormalised image features into scores, [n, classes]."""
+        embeddings = class_embeddings(model, model_name, classes, self.prompts)
         return lambda features: F.normalize(features, dim=-1) @ embeddings.T
 
     def scores(self, visual: Any, classify: Callable[[Tensor], Tensor], images: Tensor, domain: int) -> Tensor:
-        """[n, classes], for test images of one domain. `classify` is the classifier above."""
+        """Score test images of one domain, as [n, classes]. `classify` is the function that `classifier` built."""
         features = encode_image(visual, images)
         with torch.autocast(images.device.type, enabled=False):
             return classify(features)
@@ -610,9 +621,9 @@ class Blip(Clip):
 
     def encode(self, model: Any, heads: Any, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         features, grid = heads.grid(model.visual, batch.images)
-        unit = F.normalize(features.float(), dim=-1)
-        similarity = model.logit_scale.exp() * unit @ batch.texts.T
-        return unit, heads(model, grid, batch.tokens, similarity.detach())
+        images = F.normalize(features.float(), dim=-1)
+        similarity = model.logit_scale.exp() * images @ batch.texts.T
+        return images, heads(model, grid, batch.tokens, similarity.detach())
 
 
 @objective("supervised")
@@ -637,7 +648,7 @@ class Supervised(Clip):
         return torch.optim.SGD(module.parameters(), args.lr, 0.9, weight_decay=args.weight_decay, nesterov=True)
 
     def decayed_rate(self, step: int, steps: int, args: argparse.Namespace) -> float:
-        drops = sum(9 * step >= ninths * steps for ninths in (3, 5, 7))
+        drops = sum(9 * step >= ninths * steps for ninths in (3, 5, 7))  # at epochs 30, 50 and 70 of 90
         return args.lr * 0.1**drops
 
     def classifier(self, model: Any, model_name: str, classes: Sequence[str]) -> Callable[[Tensor], Tensor]:
@@ -645,13 +656,14 @@ class Supervised(Clip):
         return lambda features: head(features.relu())[:, -len(classes) :]  # the base set's outputs come first
 
 
-# The remedies of docs/findings.md, for a model that rules out the cells that it never trained on.
+# The next two are the remedies of docs/findings.md. They are for a model that learns to rule out the (domain, class)
+# cells that it never trained on.
 
 MOST_DOMAINS = 100
 
 
 class KnowsCells(Clip):
-    """Keeps a record of the (domain, class) cells that training has met."""
+    """An objective that keeps a record of the (domain, class) cells that training has met."""
 
     targets = ("tokens", "labels", "domains")
 
@@ -660,7 +672,7 @@ class KnowsCells(Clip):
         return clip
 
     def record(self, model: Any, batch: GlobalBatch) -> Tensor:
-        """[batch, classes]: the classes that each image's domain has."""
+        """Record the batch's cells. Returns the classes that each image's domain has so far, [batch, classes]."""
         cells = model.visual.cells
         cells.view(-1).index_fill_(0, batch.domains * cells.shape[1] + batch.labels, True)
         return cells[batch.domains]
@@ -668,47 +680,52 @@ class KnowsCells(Clip):
 
 @objective("present")
 class Present(KnowsCells):
-    """An image must find its class among those that its domain has, so nothing pushes it away from the others."""
+    """An image must find its class among the classes that its domain has. Nothing pushes it away from the others."""
 
     defaults = {"align": 0.0}  # the weight of the second term
 
-    def loss(self, model: Any, batch: GlobalBatch) -> Tensor:
+    def loss(self, model: Any, batch: GlobalBatch) -> dict[str, Tensor]:
         present = self.record(model, batch)
-        member = F.one_hot(batch.labels, present.shape[1]).float()
+        member = F.one_hot(batch.labels, present.shape[1]).float()  # [batch, classes]
         # A class is the mean of its captions from all domains, so a caption's word for the domain gives nothing away.
         classes = F.normalize(member.T @ batch.texts, dim=1)
         logits = model.logit_scale.exp() * batch.images @ classes.T
-        loss = F.cross_entropy(logits.masked_fill(~(present & member.bool().any(0)), -math.inf), batch.labels)
+        candidates = present & member.bool().any(0)
+        terms = {"class": F.cross_entropy(logits.masked_fill(~candidates, -math.inf), batch.labels)}
         if not self.args.align:
-            return loss
+            return terms
 
-        # It must also find its class among the other domains' images.
-        rivals = (batch.domains[:, None] != batch.domains) & present[:, batch.labels]
+        # An image must also find its class among the images of the other domains.
+        rivals = (batch.domains[:, None] != batch.domains) & present[:, batch.labels]  # [batch, batch]
         matches = rivals & (batch.labels[:, None] == batch.labels)
         log_chances = (10 * batch.images @ batch.images.T).masked_fill(~rivals, -1e4).log_softmax(1)
-        each = (log_chances * matches).sum(1) / matches.sum(1).clamp(min=1)
-        return loss - self.args.align * each.sum() / matches.any(1).sum().clamp(min=1)
+        per_image = (log_chances * matches).sum(1) / matches.sum(1).clamp(min=1)
+        terms["align"] = -self.args.align * per_image.sum() / matches.any(1).sum().clamp(min=1)
+        return terms
 
 
 @objective("calibrated")
 class Calibrated(KnowsCells):
-    """CLIP's own training. Afterwards a domain's absent classes get a bonus, after Mai et al. (2024)."""
+    """Trains as CLIP does. In scoring, the classes that a domain never had get a bonus, after Mai et al. (2024)."""
 
     def wrap(self, clip: Any, outputs: int) -> Any:
         clip.visual.register_buffer("means", torch.zeros(MOST_DOMAINS, clip.embed_dim))
         return super().wrap(clip, outputs)
 
-    def loss(self, model: Any, batch: GlobalBatch) -> Tensor | None:
+    def loss(self, model: Any, batch: GlobalBatch) -> Tensor | dict[str, Tensor] | None:
         self.record(model, batch)
-        member = F.one_hot(batch.domains, MOST_DOMAINS).float()
-        means, counts = model.visual.means, member.sum(0)[:, None]
-        means += (member.T @ batch.images.detach() - counts * means) / (counts + 100)  # of the last 100 images or so
+        # Keep each domain's mean feature, over about its last 100 images.
+        member = F.one_hot(batch.domains, MOST_DOMAINS).float()  # [batch, domains]
+        counts = member.sum(0)[:, None]
+        means = model.visual.means
+        means += (member.T @ batch.images.detach() - counts * means) / (counts + 100)
         return super().loss(model, batch)
 
     def scores(self, visual: Any, classify: Callable[[Tensor], Tensor], images: Tensor, domain: int) -> Tensor:
         scores = super().scores(visual, classify, images, domain)
         cells = visual.cells[:, -scores.shape[1] :]  # a base set's classes come first
-        present, absent = cells[domain], cells.any(0) & ~cells[domain]
+        present = cells[domain]
+        absent = cells.any(0) & ~present
         if not (present.any() and absent.any()):
             return scores
         # The bonus makes both groups score the same, on average over the domain's training images.
@@ -716,202 +733,17 @@ class Calibrated(KnowsCells):
         return scores + absent * (usual[present].mean() - usual[absent].mean())
 
 
-# ---- Mixtures, and the names of runs --------------------------------------------------------------------------------
-
-
-def option(
-    default: Any,
-    in_name: str,
-    choose: Callable[..., np.ndarray] | None = None,
-    weigh: Callable[..., np.ndarray] | None = None,
-    **flag: Any,
-) -> Any:
-    """A mixture's option. With another value than `default`, it adds `in_name` to the mixture's name.
-
-    It can change the mixture in two ways, and `flag` is passed to argparse:
-
-    weigh(value, mixture, data) gives each cell a weight, [domains, classes], before the mixture is cut to size. A cell
-        with a weight of 2 keeps twice as large a share of its rows as a cell with a weight of 1. The size is unchanged.
-    choose(rows, value, data) returns the rows to keep, after the cut.
-    """
-    return dataclasses.field(
-        default=default, metadata={"in_name": in_name, "choose": choose, "weigh": weigh, "flag": flag}
-    )
-
-
-def only_this_half(half: str, mixture: Mixture, data: Domains) -> np.ndarray:
-    """Cell weights that leave the test domain with one half of its seen classes. Other domains keep every class."""
-    weights = np.ones((len(data.domains), len(data.classes)))
-    test = data.domains.index(str(mixture.test_domain))
-    weights[test] = data.held_out  # whether those are trained on is decided by --allow
-    weights[test, data.seen_halves()[half]] = 1
-    return weights
-
-
-@dataclasses.dataclass
-class Mixture:
-    """What was asked for. 02_make_splits.py turns it into rows. A stored one that lacks an option has its default."""
-
-    name: str
-    domains: list[str]
-    test_domain: str | None = option(None, "test-{}", help="withhold its held-out classes, and cut to the fixed size")
-    allow: float = option(0.0, "allow{:g}", type=float, help="let them in, up to 1 for the upper bound")
-    captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned ones name no domain")
-    imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap it in for random rows")
-    keep_classes: int | None = option(None, "keep{}", type=int, help="with it: seen classes that the test domain keeps")
-    budget: str = option("paper", "{}", metavar="paper|natural", help="natural: cut to the natural domain's size")
-    half: str | None = option(
-        None,
-        "half{}",
-        weigh=only_this_half,
-        choices=["A", "B"],
-        help="the test domain keeps only this half of its seen classes",
-    )
-
-    def withholds(self, domains: Sequence[str]) -> bool:
-        """Is there a held-out cell, in any of the dataset's domains, that it may be tested on?"""
-        return self.test_domain is not None or self.domains != domains
-
-
-MIXTURE_OPTIONS = [field for field in dataclasses.fields(Mixture) if field.metadata]
-
-
-class Outline(NamedTuple):
-    """As much of a dataset as it takes to name a mixture. A Domains will do as well."""
-
-    domains: list[str]
-    natural: str
-    fold: int = 0
-
-
-def add_mixture_args(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("mixture")
-    group.add_argument("--domains", metavar="all|A,B", help="the domains to train on; the natural one is always in")
-    for field in MIXTURE_OPTIONS:
-        group.add_argument(cli.flag_of(field.name), default=field.default, **field.metadata["flag"])
-
-
-def parse_mixture(args: argparse.Namespace, data: Domains | Outline) -> Mixture:
-    if not args.domains:
-        raise UserError(f"name the mixture: --domains all, or some of {', '.join(data.domains)}")
-    everything = args.domains.strip() == "all"
-    domains = (
-        data.domains if everything else naming.resolve_all(f"{args.domains},{data.natural}", data.domains, "domain")
-    )
-    options: Json = {field.name: getattr(args, field.name) for field in MIXTURE_OPTIONS}
-    test = options["test_domain"] = (
-        naming.resolve(args.test_domain, data.domains, "domain") if args.test_domain else None
-    )
-    if not test:  # nothing is cut
-        options["budget"] = "paper"
-    mixture = Mixture(name="", domains=domains, **options)
-    if test == data.natural:
-        raise UserError(f"{test} is the natural domain: choose another --test-domain")
-    if not 0 <= args.allow <= 1:
-        raise UserError(f"--allow must be between 0 and 1, not {args.allow}")
-    if args.allow and test not in domains:
-        raise UserError("--allow needs a --test-domain that is among the --domains")
-    if args.half and test not in domains:
-        raise UserError("--half needs a --test-domain that is among the --domains")
-    if args.keep_classes is not None and args.keep_classes < 0:
-        raise UserError(f"--keep-classes must be at least 0, not {args.keep_classes}")
-    if args.keep_classes is not None and (not args.imagenet_sketch or test not in domains or args.allow):
-        raise UserError("--keep-classes needs --imagenet-sketch, a --test-domain among the --domains, and no --allow")
-    mixture.name = mixture_name(mixture, data)
-    return mixture
-
-
-def mixture_name(mixture: Mixture, data: Domains | Outline) -> str:
-    slugs = naming.domain_slugs(data.domains)
-    parts = ["all" if mixture.domains == data.domains else "+".join(sorted(map(slugs.__getitem__, mixture.domains)))]
-    for field in MIXTURE_OPTIONS:
-        value = getattr(mixture, field.name)
-        if value != field.default:
-            text = slugs.get(value, naming.slug(value)) if isinstance(value, str) else value
-            parts.append(field.metadata["in_name"].format(text))
-    return naming.in_fold("_".join(parts), data.fold)
-
-
-def run_name(args: argparse.Namespace, mixture: Mixture) -> str:
-    return f"{naming.slug(args.model)}_{args.objective}_{args.base}_{mixture.name}_seed{args.seed}"
-
-
-def run(main: Callable[[], None]) -> None:
-    """Run a stage, turning the faults a user can mend into one message on standard error."""
-    logging.getLogger("open_clip").setLevel(logging.ERROR)  # it warns about every untrained model
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-    warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of each damaged EXIF block
-    try:
-        try:
-            main()
-            if dist.is_initialized():
-                parallel.exchange(None)  # nobody leaves while another still works
-                dist.destroy_process_group()
-        except (UserError, OSError) as error:
-            sys.exit(f"error: {error}")
-        except RuntimeError as error:
-            if str(error).startswith("DataLoader worker"):
-                sys.exit(f"error: {error} If memory or /dev/shm ran out, lower --workers")
-            raise
-        except KeyboardInterrupt:
-            sys.exit("interrupted: run the same command to continue")
-    except BaseException as error:
-        if dist.is_initialized():
-            parallel.abort(error)
-        raise
-
-
-# ---- torchrun ----------------------------------------------------------------------------------------------------
-
-
-def launch(distributed: bool = True, asked: str | None = None) -> torch.device:
-    """Pick this process's device and, under torchrun, join the others."""
-    hardware.refuse_slurm_tasks()
-    device = hardware.choose_device(asked)
-    torch.set_num_threads(hardware.threads())
-    if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32
-    elif platform.libc_ver()[0] == "glibc":
-        # By default each large tensor is fresh memory from the kernel, and faulting it in is a fifth of a step.
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, -1)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if not distributed:
-            raise UserError("this stage runs in one process: start it with python, not torchrun")
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    return device
-
-
-def probe_pixels(number: int) -> np.ndarray:
-    """A fixed image for the stages' probes: blocks of colour, in a frame that is not square."""
-    return np.random.default_rng(number).integers(0, 256, (5, 6, 3), np.uint8).repeat(8, 0).repeat(8, 1)
-
-
-def probe_cell(number: int) -> tuple[int, int]:
-    """That image's class, of four, and its domain, of three. Domain 1 lacks two classes, as a test domain does."""
-    domain = number % 3
-    return number % (2 if domain == 1 else 4), domain
-
-
-def probe_batch(dimensions: int) -> GlobalBatch:
-    """Fixed features of many samples."""
-    images, texts = F.normalize(torch.randn(2, 256, dimensions, generator=torch.Generator().manual_seed(0)), dim=2)
-    labels, domains = torch.tensor([probe_cell(number) for number in range(256)]).T
-    return GlobalBatch(images, texts, labels, None, domains)
-
-
 # ---- Trained models -------------------------------------------------------------------------------------------------
 
 
 def objective_of(run: Run) -> Clip:
-    """The objective that a run was trained with. A model from elsewhere is scored as CLIP is."""
-    settings = run.config["args"]
+    """Make the objective that a run was trained with. A model from elsewhere is scored as CLIP is."""
+    settings = (run.config["mixture"] or {}) | run.config["args"]
     return find_objective("clip" if "pretrained" in run.config else settings["objective"], settings)
 
 
 def load_model(run: Run, device: torch.device, weights: Path | None = None) -> Any:
-    """A run's final model in eval mode, or the snapshot in `weights`."""
+    """Load a run's final model in eval mode, or its snapshot in the file `weights`."""
     if "pretrained" in run.config:
         model = with_fast_paths(outside.load_run(run))
     else:
@@ -922,6 +754,60 @@ def load_model(run: Run, device: torch.device, weights: Path | None = None) -> A
         if run.init:
             model.visual.preprocess_cfg = run.config["preprocess"]
     return model.to(device).eval().requires_grad_(False)
+
+
+# ---- Launching a stage, alone or under torchrun ---------------------------------------------------------------------
+
+
+def launch(distributed: bool = True, asked: str | None = None) -> torch.device:
+    """Choose this process's device. Under torchrun, also connect to the other processes."""
+    hardware.refuse_slurm_tasks()
+    device = hardware.choose_device(asked)
+    hardware.prepare(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if not distributed:
+            raise UserError("this stage runs in one process: start it with python, not torchrun")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+run = parallel.run_stage  # run(main) turns an error that the user can fix into one message, and ends all processes
+
+
+# ---- Fast paths: they compute what open_clip computes, and the weights keep open_clip's names -----------------------
+
+
+def with_fast_paths(model: Any) -> Any:
+    """Make an open_clip model faster, in place."""
+    if isinstance(model.visual, ModifiedResNet):
+        model.visual.attnpool.__class__ = fast_paths.OneQueryPool
+    model.visual.to(memory_format=torch.channels_last)
+    return model
+
+
+def for_inference(visual: nn.Module) -> Any:
+    """Make an image tower faster to score with, in place. It can no longer be trained."""
+    if isinstance(visual, ModifiedResNet):
+        fast_paths.fold_batch_norms(visual)
+    return visual
+
+
+def encode_text(model: Any, tokens: Tensor) -> Tensor:
+    """Compute model.encode_text(tokens, normalize=True), for `tokens` [n, context] that are on the host."""
+    if fast_paths.has_plain_text_tower(model):
+        return fast_paths.encode_prefixes(model, tokens)
+    return F.normalize(model.encode_text(tokens.to(model.logit_scale.device)).float(), dim=-1)
+
+
+# ---- Until stages 04 and 06 have moved ----
+
+from clipstudy import probe_data  # noqa: E402
+
+probe_pixels = probe_data.pixels
+
+
+def probe_batch(dimensions: int) -> GlobalBatch:
+    return GlobalBatch(**probe_data.large_batch(dimensions))
 
 
 def seen_held_out_curve(predictions: Json, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from clipstudy import (
-    cli,
-)
+from clipstudy import cli
 from clipstudy.files import Json
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,9 +14,7 @@ from typing import Any
 
 import torch
 
-from clipstudy import (
-    cli,
-)
+from clipstudy import cli
 from clipstudy.cli import UserError
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,12 +22,12 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 def sharers() -> int:
-    """The processes that share this machine: torchrun's, in each of the runs that Make has going."""
+    """Count the processes that share this machine: torchrun's processes, in each of the runs that Make has started."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * int(os.environ.get("CLIPSTUDY_JOBS", 1))
 
 
 def container_limit(name: str) -> float:
-    """cpu.max in cores, or memory.max in bytes. The system's own counts are those of the whole host."""
+    """Read a container's cpu.max in cores, or its memory.max in bytes. The system's own counts ignore these."""
     try:
         limit, *period = (CGROUP / name).read_text().split()
         return int(limit) / int(period[0]) if period else int(limit)
@@ -36,11 +36,12 @@ def container_limit(name: str) -> float:
 
 
 def slurm_limit(name: str) -> float:
-    """What the job was given on this node. Zero means all of it, and job scripts often empty these."""
+    """Read what SLURM gave the job on this node. Zero or an empty variable means that there is no limit."""
     return float(os.environ.get(f"SLURM_{name}") or 0) or math.inf
 
 
 def host_memory() -> float:
+    """Count the bytes of main memory that this job may use."""
     shares = [slurm_limit(f"MEM_PER_{unit}") * slurm_limit(f"{unit}S_ON_NODE") for unit in ("CPU", "GPU")]
     megabytes = min(slurm_limit("MEM_PER_NODE"), *shares)
     whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -48,18 +49,18 @@ def host_memory() -> float:
 
 
 def cores() -> int:
-    """CPU cores that this process may count on."""
+    """Count the CPU cores that are this process's share."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.ceil(min(allowed, container_limit("cpu.max"), slurm_limit("CPUS_ON_NODE"))) // sharers())
 
 
 def threads() -> int:
-    """torch's own choice knows nothing of a container's or a job's limits."""
+    """Choose the number of threads. torch's own choice ignores the limits of a container or a job."""
     return torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else min(torch.get_num_threads(), cores())
 
 
 def nvidia_gpus() -> str:
-    """What the driver says of the GPUs that this process may use, whether or not torch can. Empty if there are none."""
+    """Ask the driver about this process's GPUs, whether or not torch can use them. Empty if there are none."""
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles"):
         return ""
     if shutil.which("nvidia-smi"):
@@ -83,7 +84,7 @@ def no_cuda(cause: str) -> UserError:
 
 
 def choose_device(asked: str | None) -> torch.device:
-    """A job that was meant for a GPU must not spend its days on a CPU."""
+    """Choose a GPU if there is one. One that cannot be used is an error, or the job would spend days on the CPU."""
     if asked == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or AdamW would take hold of a GPU, to ask about its stream
         return torch.device("cpu")
@@ -107,8 +108,47 @@ def choose_device(asked: str | None) -> torch.device:
     return device
 
 
+def prepare(device: torch.device) -> None:
+    """Set up this process's threads, arithmetic and memory allocator for the device."""
+    torch.set_num_threads(threads())
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32
+    elif platform.libc_ver()[0] == "glibc":
+        # By default each large tensor gets fresh memory from the kernel, which costs a fifth of a training step.
+        trim_threshold = -1  # M_TRIM_THRESHOLD and M_MMAP_MAX, in malloc.h
+        mmap_max = -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+
+
+def best_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    return "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+
+
+def generator(device: torch.device) -> torch.Generator:
+    """Give the generator that random layers draw from on this device."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def compile_tower(visual: Any) -> None:
+    visual.compile()
+    if hasattr(visual, "forward_intermediates"):  # BLIP calls this instead of forward
+        visual.forward_intermediates = torch.compile(visual.forward_intermediates)
+
+
+def keep_off_the_gpu(optimizer: Any) -> None:
+    """Stop an optimiser whose weights are on the CPU from using a GPU.
+
+    Before each step, torch's optimisers ask the GPU whether it is recording a graph. That alone takes memory on the
+    card until the process ends. torch has no switch for it, so this one optimiser gets a check that does nothing.
+    """
+    optimizer._accelerator_graph_capture_health_check = lambda: None
+
+
 def refuse_slurm_tasks() -> None:
-    """Each task would do the whole job alone. A batch script is one process, whatever its SLURM_NTASKS."""
+    """Refuse several tasks of srun, as each would do the whole job. A batch script is always one process."""
     several = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or int(os.environ.get("SLURM_PROCID", 0)) > 0
     if several and "WORLD_SIZE" not in os.environ:
         raise UserError(
@@ -123,4 +163,5 @@ def add_device_arg(parser: Any) -> None:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, PRECISIONS[precision] if precision != "fp32" else None, precision != "fp32")
+    is_mixed = precision != "fp32"
+    return torch.autocast(device.type, PRECISIONS[precision] if is_mixed else None, enabled=is_mixed)

@@ -9,11 +9,7 @@ from typing import Any
 import open_clip
 from safetensors import SafetensorError
 
-from clipstudy import (
-    cli,
-    files,
-    weight_files,
-)
+from clipstudy import cli, files, weight_files
 from clipstudy.cli import UserError
 from clipstudy.files import Json
 from clipstudy.run_folder import Run
@@ -36,7 +32,7 @@ def model_config(name: str) -> Json:
 
 
 def load_outside(name: str, pretrained: str, like: str = "") -> Any:
-    """A model that was not trained here, from a file, an open_clip tag, or a name that brings its own weights.
+    """Load a model that was not trained here, from a file, an open_clip tag, or a name that brings its own weights.
 
     A file records neither its activation nor its preprocessing. `like` names a tag that has the same.
     """
@@ -45,9 +41,11 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
             f"{pretrained} is a folder. Name the file of weights in it or, if it has open_clip_config.json, "
             f"spell it local-dir:{pretrained} for --init or --model"
         )
-    quick, from_file = bool(model_config(name).get("quick_gelu")), Path(pretrained).is_file()
+    quick = bool(model_config(name).get("quick_gelu"))
+    from_file = Path(pretrained).is_file()
     twin = name.removesuffix("-quickgelu") if quick else f"{name}-quickgelu"
-    tags, tag = open_clip.list_pretrained_tags_by_model(name), like if from_file else pretrained
+    tags = open_clip.list_pretrained_tags_by_model(name)
+    tag = like if from_file else pretrained
     if like and not from_file:
         raise UserError("--like goes with a --pretrained file")
     if tag and not open_clip.get_pretrained_cfg(name, tag):
@@ -70,7 +68,8 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
                 f"a checkpoint does not record its activation, and {name} uses {'QuickGELU' if quick else 'GELU'}. "
                 f"If it was trained with the other (OpenAI's use QuickGELU), pass --model {twin}"
             )
-        if not like and (others := [t for t in tags if preprocess(t) != usual]):
+        others = [other for other in tags if preprocess(other) != usual]
+        if not like and others:
             cli.warn(
                 f"images get OpenAI's preprocessing. If these weights are {' or '.join(others)}, pass --like TAG, "
                 "or in training --init TAG"
@@ -86,7 +85,7 @@ def load_outside(name: str, pretrained: str, like: str = "") -> Any:
 
 
 def load_run(run: Run) -> Any:
-    """The model of a run folder that holds results for weights from elsewhere."""
+    """Load the model of a run folder that holds results for weights from elsewhere."""
     source = run.config["pretrained"] or run.model_name
     if run.config["data"]["weights"] not in ("", weight_files.fingerprint_weights(source)):
         raise UserError(f"{source} has moved or changed since {run.folder} was made")

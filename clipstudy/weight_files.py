@@ -16,11 +16,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from clipstudy import (
-    files,
-)
+from clipstudy import files
 from clipstudy.cli import UserError, listing
 from clipstudy.files import Json
+
+# What the libraries raise for a damaged file. Some files that were cut short give an OSError without a file name.
+UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, OSError, SafetensorError)
 
 
 def save_tensors(path: Path, content: Json) -> None:
@@ -28,16 +29,27 @@ def save_tensors(path: Path, content: Json) -> None:
         torch.save(content, file)
 
 
+def require_whole(path: Path) -> None:
+    """Check that a file that we saved was not cut short. It is a zip file, whose index is at its very end."""
+    if not zipfile.is_zipfile(path):
+        raise UserError(
+            f"{path} is damaged, perhaps by a copy that did not finish. Restore it from a backup, or delete "
+            f"{path.parent} to train the run again"
+        )
+
+
 def plain_values() -> list[Any]:
-    """What trainers save beside their weights, and that can be rebuilt without running the file's code."""
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    as_numpy_1_names_them = [(function, f"numpy.core.multiarray.{function.__name__}") for function in (scalar, array)]  # type: ignore[union-attr]
-    number_types = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
-    return [scalar, array, *as_numpy_1_names_them, np.ndarray, np.dtype, *number_types, argparse.Namespace]
+    """List the types that trainers save beside their weights, and that can be rebuilt without running any code."""
+    allowed: list[Any] = [np.ndarray, np.dtype, argparse.Namespace]
+    for example in (np.float64(0), np.zeros(0)):
+        rebuild: Any = example.__reduce__()[0]
+        allowed += [rebuild, (rebuild, f"numpy.core.multiarray.{rebuild.__name__}")]  # the second is NumPy 1's name
+    codes = "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]
+    return allowed + list({type(np.dtype(code)) for code in codes})
 
 
 def load_tensors(path: Path) -> Json:
-    """A .pt or .safetensors file's contents, without running any pickled code."""
+    """Read a .pt or .safetensors file, without running any pickled code."""
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise UserError(
@@ -52,7 +64,7 @@ def load_tensors(path: Path) -> Json:
             return dict(open_clip.factory.load_state_dict(str(path)))
         with torch.serialization.safe_globals(plain_values()):
             return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, TypeError, SafetensorError) as error:
+    except UNREADABLE as error:
         raise UserError(
             f"{path} is damaged, or holds pickled code, which is never run ({type(error).__name__}). "
             "It must be a state dict saved by torch.save or as safetensors"
@@ -67,7 +79,7 @@ TRANSFORMERS = (
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """A state dict, less whatever DistributedDataParallel, torch.compile or open_clip's trainer wrapped around it."""
+    """Read a state dict, without what DistributedDataParallel, torch.compile or open_clip's trainer put around it."""
     content = load_tensors(path)
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content.get(key), dict):
@@ -92,7 +104,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
 
 def fingerprint_weights(source: str) -> str:
-    """The SHA-256 of a file, or of the files in a local-dir:. A tag or a name on the hub stands for itself."""
+    """Hash a file, or the files of a local-dir:. A tag or a name on the hub is its own fingerprint."""
     if source.startswith("local-dir:"):
         paths = sorted(filter(Path.is_file, Path(source.removeprefix("local-dir:")).glob("[!.]*")))
         return files.digest([fingerprint_weights(str(path)) for path in paths if path.suffix != ".md"])

@@ -27,8 +27,11 @@ from helpers import (
 
 from clipstudy import (
     hardware,
+    imaging,
     manifests,
+    memory,
     parallel,
+    progress,
 )
 from clipstudy.manifests import Manifest
 
@@ -103,7 +106,8 @@ def test_a_lost_process_ends_the_other_and_leaves_a_whole_checkpoint(fault, vict
         return plain(self, batches, number, lr)
 
     monkeypatch.setattr(train.Trainer, "step", step)
-    monkeypatch.setattr(train, "STUCK_MINUTES", 0.1)
+    monkeypatch.setattr(progress, "STUCK_MINUTES", 0.1)
+    monkeypatch.setattr(progress, "BRIEF_SECONDS", 0)
     monkeypatch.setattr(torch.distributed, "destroy_process_group", signal.pause)  # as NCCL's may
     codes = on_ranks(2, stage, 3, *TRAIN, "--work", work)
     assert codes[1 - victim] == 1 and codes[victim] == (-signal.SIGKILL if fault == "killed" else 1)
@@ -111,7 +115,7 @@ def test_a_lost_process_ends_the_other_and_leaves_a_whole_checkpoint(fault, vict
 
 
 def test_stage_01_ends_when_a_worker_is_killed(world, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(STAGES[1], "look", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(imaging, "look", lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with forked(stage, 1, *domains_args(world / "tree", tmp_path)) as process:
         process.join(120)
         assert process.exitcode == 1
@@ -152,11 +156,11 @@ def test_a_tar_is_opened_once_and_few_stay_open(tmp_path, monkeypatch):
 def test_captions_are_priced_at_their_length(work):
     args = train.parse_args([*map(str, TRAIN), "--model", "ViT-tiny"])
     train.resolve_settings(args, None, torch.device("cpu"))
-    samples = train.Samples({Manifest(work, "base-web"): range(16)}, args, (32, 32))
-    assert train.usual_length(samples) == 9  # "a very a very fine music_note" has 10, and the next longest 8
-    objective = train.Trainer(args, torch.device("cpu")).objective
-    (image, longest), (_, usual) = train.activation_bytes(objective), train.activation_bytes(objective, 10)
+    samples = train.Samples({Manifest(work, "base-web"): range(16)}, args, {"size": 32})
+    assert memory.usual_length(samples) == 9  # "a very a very fine music_note" has 10, and the next longest 8
+    objective = train.Trainer(train.starting_model(args, 0), args, torch.device("cpu"), 1).objective
+    (image, longest), (_, usual) = memory.activation_bytes(objective), memory.activation_bytes(objective, 10)
     assert usual < longest / 5
     weights = 20 * sum(p.numel() for p in objective.parameters())
-    memory = weights + 1.25 * 16 * (image + longest / 2)
-    assert [train.choose_recompute(objective, 16, memory, n) for n in (None, 10)] == ["micro-batches", "never"]
+    room = weights + 1.25 * 16 * (image + longest / 2)
+    assert [memory.choose_recompute(objective, room, n) for n in (None, 10)] == ["micro-batches", "never"]

@@ -18,9 +18,7 @@ from torch.testing import assert_close
 from torchvision import transforms
 
 import common
-from clipstudy import (
-    parallel,
-)
+from clipstudy import memory, parallel
 from clipstudy.manifests import Manifest
 
 train = STAGES[3]
@@ -41,11 +39,11 @@ def batch(n, size=32, objective="clip"):
     return train.Batch(images, open_clip.tokenize(captions(n)))
 
 
-def trainer(model="RN-tiny", objective="clip", n=8, micro=8, recompute="never", *more):
+def trainer(model="RN-tiny", objective="clip", n=8, micro=8, recompute="never", *more, steps=2000):
     flags = f"--model {model} --objective {objective} --batch-size {n} --micro-batch {micro} --recompute {recompute}"
     args = train.parse_args(["--base", "none", "--precision", "fp32", *flags.split(), *more])
     train.resolve_settings(args, None, CPU)
-    return train.Trainer(args, CPU, outputs=5)
+    return train.Trainer(train.starting_model(args, 5), args, CPU, steps)
 
 
 def gradients(trainer, data):
@@ -221,14 +219,13 @@ def test_drop_path_changes_with_the_step_and_repeats_within_it():
     assert first == again != second
 
 
-@pytest.mark.parametrize(("name", "objective"), [("RN50", "clip")])
-def test_the_defaults_fit_an_11_gb_gpu(name, objective):
-    """By the activations that autograd keeps, which are twice as large here as in mixed precision."""
-    ours = trainer(name, objective, 256, 128)
-    image, text = train.activation_bytes(ours.objective)
+def test_recomputation_follows_the_memory():
+    """RN50, by the activations that autograd keeps. They are twice as large here as in mixed precision."""
+    ours = trainer("RN50", "clip", 256, 128)
+    image, text = memory.activation_bytes(ours.objective)
     assert 50e6 < image < 150e6 and 10e6 < text < 50e6
-    assert train.choose_recompute(ours.objective, 256, 11e9) == "blocks"
-    assert train.choose_recompute(ours.objective, 256, 80e9) == "never"
+    choices = [memory.choose_recompute(ours.objective, gigabytes * 1e9) for gigabytes in (11, 24, 80)]
+    assert choices == ["blocks", "micro-batches", "never"]
 
 
 def test_optimizer_and_schedule_follow_open_clip():
@@ -242,9 +239,9 @@ def test_optimizer_and_schedule_follow_open_clip():
     assert by_name["logit_scale"] == by_name["visual.bn1.weight"] == by_name["ln_final.bias"] == 0
     schedule = cosine_lr(ours.optimizer, 1e-3, 500, 2000)
     for step in (0, 499, 500, 1234, 1999):
-        assert train.learning_rate(step, 2000, ours.objective.args) == pytest.approx(schedule(step))
-    args = trainer(objective="supervised").objective.args
-    rates = [train.learning_rate(step, 90, args) for step in (0, 29, 30, 50, 70)]
+        assert ours.learning_rate(step) == pytest.approx(schedule(step))
+    supervised = trainer(objective="supervised", steps=90)
+    rates = [supervised.learning_rate(step) for step in (0, 29, 30, 50, 70)]
     assert rates == pytest.approx([0.01, 0.01, 1e-3, 1e-4, 1e-5])
 
 
@@ -252,7 +249,7 @@ def test_the_logit_scale_is_clamped():
     ours = trainer()
     ours.model.logit_scale.data.fill_(9)
     ours.step([batch(8)], 0, 1e-3)
-    assert ours.logit_scale() == pytest.approx(100)
+    assert ours.model.logit_scale.exp().item() == pytest.approx(100)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +279,6 @@ def test_folded_batchnorm_equals_the_plain_tower():
 
 def test_class_embeddings_equal_open_clips_classifier(monkeypatch):
     monkeypatch.setattr(common, "PROMPTS", ALL_PROMPTS)
-    monkeypatch.setattr(common, "prompt_tokens", common.prompt_tokens.__wrapped__)
     model, names = (
         common.create_model("RN-tiny").eval(),
         ["dog", "The Eiffel Tower", "t-shirt", "{}", *map(str, range(14))],
@@ -310,7 +306,7 @@ def test_training_pixels_equal_pillows_crop_and_resize(kind, tmp_path):
         1, "base", "--name", "b", "--source", write(tmp_path / "t.tsv", "filepath\ttitle\na.jpg\tx"), "--work", tmp_path
     )
     args = train.parse_args(["--base", "b", "--seed", "4"])
-    images, *_ = train.Samples({Manifest(tmp_path, "base-b"): range(1)}, args, (224, 224))[2, [0]]
+    images, *_ = train.Samples({Manifest(tmp_path, "base-b"): range(1)}, args, {"size": 224})[2, [0]]
     left, top, w, h = train.crop_box(500, 375, 0.9, random.Random("4 2 0"))
     expected = transforms.functional.resized_crop(Image.open(path), top, left, h, w, (224, 224), Image.BICUBIC)
     assert np.abs(images[0].numpy().astype(int) - np.asarray(expected)).max() <= 2
@@ -320,6 +316,16 @@ def test_siglip_loss_equals_open_clips():
     images, texts = F.normalize(torch.randn(2, 9, 5, generator=torch.Generator().manual_seed(0)), dim=-1)
     scale, bias = torch.tensor(7.0), torch.tensor(-3.0)
     assert_close(common.siglip_loss(images, texts, scale, bias), SigLipLoss()(images, texts, scale, bias))
+
+
+def test_sparse_word_gradients_give_the_same_bits_as_dense_ones():
+    sparse, dense = trainer("Conv-tiny", n=32, micro=32), trainer("Conv-tiny", n=32, micro=32)
+    assert sparse.model.token_embedding.sparse
+    dense.model.token_embedding.sparse = False
+    for step, texts in enumerate([captions(32), ["a cat", "a hat"] * 16, captions(32, 1)]):
+        data = [batch(32)._replace(tokens=open_clip.tokenize(texts))]
+        assert_close(sparse.step(data, step, 3e-3), dense.step(data, step, 3e-3))
+    assert_identical(sparse.model.state_dict(), dense.model.state_dict())
 
 
 def test_muon_steps_as_a_plain_one_does_and_adamw_takes_the_rest():

@@ -19,6 +19,7 @@ import results
 from clipstudy import (
     current,
     parallel,
+    starting_weights,
 )
 from clipstudy.manifests import Manifest
 from clipstudy.run_folder import Run
@@ -62,7 +63,7 @@ def test_same_domain_negatives_hold_across_processes_and_micro_batches(objective
 def test_the_base_set_counts_as_the_natural_domain(work):
     data, args = common.Domains(work), train.parse_args(["--base", "web", "--negatives", "same-domain"])
     rows = [data.rows(domain, train=True)[0] for domain in ("sketch", "photo", "cartoon")]
-    samples = train.Samples({Manifest(work, "base-web"): range(2), data: rows}, args, (8, 8))
+    samples = train.Samples({Manifest(work, "base-web"): range(2), data: rows}, args, {"size": 8})
     assert [data.domains[i] for i in samples[0, range(5)].domains] == ["photo", "photo", "sketch", "photo", "cartoon"]
 
 
@@ -97,7 +98,7 @@ def test_augmentation_resumes_to_the_bit_with_any_workers(work, finished):
 def test_each_augmentation_does_what_it_says(work):
     def images(*flags):
         args = train.parse_args(["--base", "web", "--crop", "0", *flags])
-        samples = train.Samples({Manifest(work, "base-web"): range(16)}, args, (32, 32))
+        samples = train.Samples({Manifest(work, "base-web"): range(16)}, args, {"size": 32})
         return torch.cat([samples[epoch, range(16)][0] for epoch in range(20)])
 
     def share(a, b):
@@ -152,7 +153,7 @@ def test_names_on_the_hub():
         "runs/model.pt": "runs/model.pt",
         "openai": "openai",
     }
-    assert {name: train.full_name(name) for name in spelled} == spelled
+    assert {name: starting_weights.full_name(name) for name in spelled} == spelled
 
 
 @pytest.mark.parametrize(("tower", "objective"), [("image", "clip"), ("text", "blip"), ("image", "supervised")])
@@ -246,7 +247,9 @@ def test_present_is_its_definition_image_by_image(seed):
         chances = torch.stack([score for score, _ in rivals]).log_softmax(0)
         if matches := [-chance for chance, (_, c) in zip(chances, rivals, strict=True) if c == label]:
             aligning.append(np.mean(matches))
-    assert method.loss(model, now).item() == pytest.approx(np.mean(naming) + 0.5 * np.mean(aligning), rel=1e-5)
+    assert sum(method.loss(model, now).values()).item() == pytest.approx(
+        np.mean(naming) + 0.5 * np.mean(aligning), rel=1e-5
+    )
 
 
 def test_calibration_levels_absent_and_present_classes_on_the_training_images():
@@ -291,15 +294,11 @@ def test_recipes_get_their_own_contrasts_and_cka_and_calibration_trains_as_clip(
 
 
 @pytest.mark.real_probe
-def test_the_probes_see_what_a_remedy_does_with_absent_cells(monkeypatch):
-    def behaviour(name):
-        args = train.parse_args([*map(str, TRAIN), "--objective", name])
-        train.resolve_settings(args, None, torch.device("cpu"))
-        return train.probe(vars(args)) if name == "present" else STAGES[4].probe.__wrapped__(name)
-
-    before = {name: behaviour(name) for name in ("present", "calibrated")}
+def test_the_probe_sees_what_a_remedy_does_with_absent_cells(monkeypatch):
+    args = train.parse_args([*map(str, TRAIN), "--objective", "present"])
+    train.resolve_settings(args, None, torch.device("cpu"))
+    before = train.probe(vars(args))
     record = common.KnowsCells.record
     monkeypatch.setattr(common.KnowsCells, "record", lambda *inputs: record(*inputs) | True)
-    monkeypatch.setattr(common.Calibrated, "scores", common.Clip.scores)
-    for name, numbers in before.items():
-        assert len(behaviour(name)) == len(numbers) and not current.same_behaviour(behaviour(name), numbers)
+    after = train.probe(vars(args))
+    assert len(after) == len(before) and not current.same_behaviour(after, before)

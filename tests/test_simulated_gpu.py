@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import RUN, STAGES, TRAIN, read, stage
 from simulated_gpu import GPU, simulated_gpu
+from test_train import log
 
 import common
 
@@ -66,7 +67,7 @@ def test_a_step_never_waits_for_the_device(flags, work):
 def test_rounded_captions_give_the_cpus_losses(work, finished):
     with simulated_gpu():
         stage(3, *TRAIN, *ALONE, "--work", work)
-    ours, expected = (torch.load(folder / "last.pt")["log"] for folder in (work / "runs" / RUN, finished))
+    ours, expected = (log(folder) for folder in (work / "runs" / RUN, finished))
     assert ours[0]["loss"] == pytest.approx(expected[0]["loss"], abs=1e-5)
     assert ours[-1]["loss"] == pytest.approx(expected[-1]["loss"], abs=0.02)
 

@@ -38,6 +38,7 @@ from clipstudy import (
     imaging,
     manifests,
     parallel,
+    progress,
 )
 from clipstudy.cli import UserError
 from clipstudy.manifests import Manifest
@@ -126,19 +127,15 @@ def test_a_resume_may_use_more_processes(work):
     ],
 )
 def test_a_resume_with_other_settings_is_refused(change, work, run):
-    (run / "model.pt").unlink()
+    (run / "model.pt").rename(run / "last.pt")
     assert f"{change.split()[0]}: was" in refused(3, *TRAIN, "--work", work, "--out", run, *change.split())
 
 
-def test_a_run_from_before_a_setting_resumes_with_the_old_behaviour(work, finished, monkeypatch):
+def test_a_run_from_before_a_setting_counts_as_having_its_default(work, finished, monkeypatch):
     stop_at(3, *TRAIN, "--work", work)
-    monkeypatch.setitem(train.SETTINGS, "flip", train.Setting(0.5, {"type": float}, older=0.0))
+    monkeypatch.setitem(train.SETTINGS, "flip", train.Setting(0.0, {"type": float}))
     assert "--flip: was 0.0, now 0.5" in refused(3, *TRAIN, "--flip", 0.5, "--work", work)
-    seen = []
-    after_step(monkeypatch, 4, lambda trainer: seen.append(trainer.objective.args.flip))
     stage(3, *TRAIN, "--work", work)
-    stage(3, *TRAIN, "--seed", 1, "--epochs", 1, "--work", work)
-    assert seen == [0.0, 0.5]
     assert_identical(weights(work / "runs" / RUN), weights(finished))
 
 
@@ -205,7 +202,7 @@ def test_a_live_run_is_locked_until_its_process_dies(work, monkeypatch):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(work, finished, capfd):
     def with_little_space():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, 20_000_000))  # a snapshot fits, last.pt does not
-        stage(3, *TRAIN, "--work", work)
+        stage(3, *TRAIN, "--save-minutes", 0, "--work", work)
 
     stop_at(3, *TRAIN, "--work", work)
     with forked(with_little_space) as process:
@@ -268,7 +265,7 @@ def test_warnings_come_once(work, monkeypatch, capsys):
         return load(self, key)
 
     monkeypatch.setattr(train.Samples, "__getitem__", slowly)
-    monkeypatch.setattr(train.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(progress.time, "perf_counter", lambda: clock[0])
     after_step(monkeypatch, 2, lambda trainer: trainer.model.logit_scale.data.fill_(0.1))
     stage(3, *TRAIN, "--work", work, "--warmup", 500, "--batch-size", 8)
     error = capsys.readouterr().err
@@ -310,11 +307,11 @@ def test_decoding_once_changes_no_pixel_and_reads_no_file(world, work, finished,
     assert read(plain / "runs" / RUN / "eval.json") == read(work / "runs" / RUN / "eval.json")
 
 
-@pytest.mark.parametrize(("brief", "steps"), [(0, [6, 12, 18]), (1000, [6, 18])])
+@pytest.mark.parametrize(("brief", "steps"), [(0, [6, 12]), (1000, [])])
 def test_brief_epochs_share_a_checkpoint_and_each_has_its_snapshot(brief, steps, work, monkeypatch):
     saved = []
-    monkeypatch.setattr(train, "BRIEF_SECONDS", brief)
-    monkeypatch.setattr(train, "save_checkpoint", lambda trainer, path, step, log: saved.append(step))
+    monkeypatch.setattr(progress, "BRIEF_SECONDS", brief)
+    monkeypatch.setattr(progress.Progress, "save_checkpoint", lambda self: saved.append(self.step))
     stage(3, *TRAIN, "--epochs", 3, "--work", work)
     assert saved == steps and len([*work.glob("runs/*/epochs/*.pt")]) == 3
 
