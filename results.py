@@ -1,4 +1,4 @@
-"""A study's plan joined with its runs: scores, intervals and verdicts. It imports neither torch nor matplotlib.
+"""From a study's scores to its conclusions: intervals, verdicts, and the paper's claims.
 
     import pandas, results
     table = pandas.DataFrame(results.rows("work/demo"))    # every number, as in report/results.csv
@@ -6,15 +6,15 @@
     study.difference_between("leave-out", "CG low", ["sketch"]).estimate
     results.findings(study)                                # the paper's claims, with their verdicts
 
-docs/conclusions.md has the rules and the methods, and bench/calibration.py measures their error rates.
+This file imports neither torch nor matplotlib. docs/conclusions.md explains the rules and the methods, and
+bench/calibration.py measures how often they go wrong. clipstudy/plans.py reads the plan and the runs.
 """
 
 import collections
-import functools
+import dataclasses
 import itertools
 import json
 import math
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,397 +22,268 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-Json = dict[str, Any]
+from clipstudy import cli, current, files, plans, result_rows, splits, upgrade
+from clipstudy.cli import UserError
+from clipstudy.estimates import Estimate, Unreplicated
+from clipstudy.files import Json
+from clipstudy.naming import CG_HIGH, CG_LOW, LEAVE_OUT, NATURAL_ONLY
+from clipstudy.plans import SETUPS
+from clipstudy.scored_run import ScoredRun
 
-FORMAT = 2  # of plan.json. Every other file has format 1
 REPLICATES = 3  # the fewest that can give a verdict
-TAIL = 0.025  # the chance of a false verdict, each way
-PERMUTATIONS = 20_000
-FEWEST_MIXTURES = 5  # for the fourth claim: no order of four is rare enough
-MOST_COPIED = 0.01  # of the scored images, that a run may have trained on
+TAIL = 0.025  # the chance of a false verdict, in each direction
+MOST_COPIED = 0.01  # the largest share of the scored images that a run may have trained on
 
-# ---- Setups and claims -------------------------------------------------------------------------------------------
-
-NATURAL_ONLY, LEAVE_OUT, CG_LOW, CG_HIGH = "natural-only", "leave-out", "CG low", "CG high"
-# The domains that join the natural one, given all the domains and the test domain.
-SETUPS: dict[str, Callable[[set[str], str], set[str]]] = {
-    NATURAL_ONLY: lambda every, test: set(),
-    LEAVE_OUT: lambda every, test: every - {test},
-    CG_LOW: lambda every, test: {test},
-    CG_HIGH: lambda every, test: every,
-}
-# What is measured, on a test domain: balanced top-1 on either group of classes, the area under the curve between
-# the two, and balanced top-1 when only held-out classes compete.
-MEASURES = HELD_OUT, SEEN, AREA, RECOGNITION = "held-out", "seen", "area", "among held-out"
-CKA = "CKA"  # the fourth claim's measure of sharing
-PER_RUN = AREA, CKA  # one number for a run, and none for an image
-GROUPS = {"held_out": "held-out", "seen": "seen", "all": "all"}
+# What can be measured on a test domain. A function of a run and a test domain is a measure too: see RunMeasure.
+HELD_OUT = "held-out"  # balanced top-1 on the held-out classes
+SEEN = "seen"  # balanced top-1 on the seen classes
+AREA = "area"  # the area under the curve between those two
+RECOGNITION = "among held-out"  # balanced top-1 when the model chooses among the held-out classes only
+CKA = "CKA"  # linear CKA with the other domains, on the held-out classes, in the middle third of the layers
+MEASURES = (HELD_OUT, SEEN, AREA, RECOGNITION)
+GROUPS = {"held_out": "held-out", "seen": "seen", "all": "all"}  # the groups of classes: stored name -> shown name
 
 DIVERSITY = "1. Domain diversity is essential."
 PARTIAL = "2. Seeing part of the test domain can be worse than seeing none."
-OVERLAP = "3. The gap narrows when the test domain's training classes overlap less with those queried."
-SHARING = "4. Generalization goes with representations shared across domains."
-# Pairs of setups, of which the first should score higher.
+OVERLAP = "3. The gap narrows when the test domain's training classes overlap less with the classes queried."
+SHARING_BETWEEN_SETUPS = "4a. The setups that generalize better share more features between domains."
+SHARING_BETWEEN_DOMAINS = "4b. The domain that the model fails on shares the least with the others inside the network."
+
+# Pairs of setups. A claim says that the first setup of each pair scores higher.
 CLAIMED = {DIVERSITY: [(LEAVE_OUT, NATURAL_ONLY), (CG_HIGH, CG_LOW)], PARTIAL: [(LEAVE_OUT, CG_LOW)]}
 CONTRASTS = [*CLAIMED[DIVERSITY], *CLAIMED[PARTIAL], (LEAVE_OUT, CG_HIGH)]
-DIRECTIONS = {"supported": "higher", "contradicted": "lower"}  # a verdict on a difference that nobody claimed
-# A mixture's option -> the experiment that varies it.
-SWEEPS = {"added": "diversity", "allow": "allow", "imagenet_sketch": "overlap"}
+DIRECTIONS = {"supported": "higher", "contradicted": "lower"}  # the verdicts on a difference that nobody claimed
+
+# The keys of config.json that record what the training code did. clipstudy/current.py explains them.
+BEHAVIOURS = {"behaviour": "how the code trains", "sample_behaviour": "how the code prepares images and captions"}
+
+ACCURACY_POINTS = "points of balanced top-1 accuracy on the held-out classes"
 
 
-class ResultsError(Exception):
-    """A fault that the user can mend."""
-
-
-def setup_named(text: str) -> str:
-    """As the report spells it, or as Make does: cg-low."""
-    for setup in SETUPS:
-        if text.lower().replace(" ", "-") == setup.lower().replace(" ", "-"):
-            return setup
-    raise ResultsError(f"unknown setup {text!r}; choose from: natural-only, leave-out, cg-low, cg-high")
-
-
-def listed(items: Iterable[str], most: int = 5) -> str:
-    items = list(dict.fromkeys(items))
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
-# ---- Statistics --------------------------------------------------------------------------------------------------
-
-
-class Estimate(NamedTuple):
-    """A value with its 95 % interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-class Unreplicated(Estimate):
-    """From too few replicates to say how much runs vary. Its interval is every possible value."""
-
-
-class Correlation(NamedTuple):
-    value: float
-    p_above: float  # the chance of one this high, if there were none
-    p_below: float
-
+# ---- Statistics -----------------------------------------------------------------------------------------------------
 
 Sample = tuple[np.ndarray, np.ndarray]  # one test set: values [seeds, images], and labels [images]
 
 
 def student_t(replicates: float, tail: float = TAIL) -> float:
-    """With infinitely many, it is the normal quantile."""
+    """Return the quantile of Student's t for this many replicates. With infinitely many, it is the normal quantile."""
     return float(special.stdtrit(replicates - 1, 1 - tail))
 
 
 def class_balanced(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """[seeds]: the mean over classes of the mean over each one's images."""
-    _, which, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    return np.asarray(values @ (1 / sizes[which]) / len(sizes))
+    """Average values [seeds, images] within each class, and then over the classes. The result is [seeds]."""
+    _, class_of_image, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    return np.asarray(values @ (1 / class_sizes[class_of_image]) / len(class_sizes))
 
 
 def by_replicate(samples: Sequence[Sample], folds: Sequence[int] = ()) -> np.ndarray:
-    """Each replicate's class-balanced mean over the test sets, given each test set's fold.
+    """Return each replicate's class-balanced mean over the test sets. `folds` gives each test set's fold.
 
-    With three folds or more a replicate is a fold, averaged over its seeds. Otherwise it is a seed.
+    With three folds or more, a replicate is a fold, averaged over its seeds. Otherwise a replicate is a seed.
     """
-    scores = [class_balanced(*sample) for sample in samples]
+    scores = [class_balanced(values, labels) for values, labels in samples]  # each [seeds]
     if len(set(folds)) < REPLICATES:
         return np.asarray(np.mean(scores, axis=0))
-    means = np.array([own.mean() for own in scores])
+    means = np.array([by_seed.mean() for by_seed in scores])  # [test sets]
     return np.array([means[np.equal(folds, fold)].mean() for fold in sorted(set(folds))])
 
 
-def replicate_reach(replicates: np.ndarray, tail: float = TAIL, count: int = 0) -> float:
-    """Half of Student's interval for their mean, or for that of `count` replicates that vary as they do."""
+def half_width(replicates: np.ndarray, tail: float = TAIL, count: int = 0) -> float:
+    """Return half the width of Student's interval for the mean of these replicates.
+
+    With `count`, it is the half width for that many replicates, if they varied as much as these do.
+    """
     count = count or len(replicates)
-    return student_t(count, tail) * float(replicates.std(ddof=1)) / math.sqrt(count) if count > 1 else 0.0
+    if count < 2:
+        return 0.0
+    return student_t(count, tail) * float(replicates.std(ddof=1)) / math.sqrt(count)
 
 
 def paired_image_variance(sample: Sample, classes: int) -> float:
-    """How a test set's class-balanced difference varies when each class's images are drawn again.
+    """Estimate how a test set's class-balanced difference would vary if each class's images were drawn again.
 
-    Each class gains two imaginary images, one for each side (Bonett and Price 2012). So a unanimous handful is
-    not certainty, and a class with no image, of the `classes` that should be there, could go either way.
+    Each class gains two imaginary images, one in favour of each side (Bonett and Price 2012). So a handful of images
+    that all agree do not give certainty. If fewer than `classes` classes have images, the rest could go either way.
     """
     values, labels = sample
-    _, which, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    per_image = values.mean(0)
-    mean = np.bincount(which, per_image) / (sizes + 2)
-    square = (np.bincount(which, per_image**2) + 2) / (sizes + 2)
-    missing = max(0, classes - len(sizes))
-    return float((((square - mean**2) / sizes).sum() + missing) / len(sizes) ** 2)
+    _, class_of_image, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    per_image = values.mean(axis=0)  # [images]
+    mean = np.bincount(class_of_image, per_image) / (class_sizes + 2)  # [classes]
+    mean_square = (np.bincount(class_of_image, per_image**2) + 2) / (class_sizes + 2)
+    variances = (mean_square - mean**2) / class_sizes
+    empty_classes = max(0, classes - len(class_sizes))
+    return float((variances.sum() + empty_classes) / len(class_sizes) ** 2)
 
 
 def difference(
     samples: Sequence[Sample], folds: Sequence[int] = (), classes: int = 0, tail: float = TAIL, repeats: int = 1
 ) -> Estimate:
-    """The class-balanced mean of values that are paired differences of hits, in percentage points.
+    """Estimate a difference in balanced accuracy, in points. Each value is one side's hit minus the other side's.
 
-    `folds` gives each sample's fold, and `classes` the number that each should have. `repeats` is the number
-    of samples that an image may be in.
+    `folds` gives each sample's fold. `classes` is the number of classes that each sample should have. `repeats` is the
+    number of samples that one image may be in.
     """
     replicates = by_replicate(samples, folds)
     mean = float(replicates.mean())
     if len(replicates) < REPLICATES:
         return Unreplicated(100 * mean, -100.0, 100.0)
-    reach = replicate_reach(replicates, tail)
-    # Folds share no held-out image, so their spread holds the images' noise, unless a tie hides it. Otherwise that
-    # noise is added, with a quantile of its own (Banerjee 1961): three seeds that agree must not pass for many.
-    if len(set(folds)) < REPLICATES or repeats > 1 or reach < 1e-9:
-        images = repeats * sum(paired_image_variance(sample, classes) for sample in samples) / len(samples) ** 2
-        reach = math.hypot(reach, student_t(math.inf, tail) * math.sqrt(images))
-    return Estimate(100 * mean, 100 * max(-1.0, mean - reach), 100 * min(1.0, mean + reach))
+    width = half_width(replicates, tail)
+
+    # Folds share no held-out image, so their spread already includes the noise of the images, unless they all tie.
+    # Otherwise that noise is added, with its own quantile (Banerjee 1961): three seeds that agree are not many seeds.
+    spread_includes_images = len(set(folds)) >= REPLICATES and repeats == 1 and width >= 1e-9
+    if not spread_includes_images:
+        variances = [paired_image_variance(sample, classes) for sample in samples]
+        image_variance = repeats * sum(variances) / len(samples) ** 2
+        width = math.hypot(width, student_t(math.inf, tail) * math.sqrt(image_variance))
+    return Estimate(100 * mean, 100 * max(-1.0, mean - width), 100 * min(1.0, mean + width))
+
+
+def effective_images(labels: np.ndarray) -> float:
+    """Return the number of equally weighted images whose mean is as noisy as this class-balanced mean (Kish)."""
+    _, class_sizes = np.unique(labels, return_counts=True)
+    return float(len(class_sizes) ** 2 / (1 / class_sizes).sum())
 
 
 def proportion(samples: Sequence[Sample], folds: Sequence[int] = (), shared: bool = False) -> Estimate:
-    """Of hits, in percent: Wilson's interval, at the number of images that would vary as these images and runs do.
+    """Estimate a balanced accuracy, in percent, from hits. `shared` says that the samples have the same images.
 
-    With one replicate it covers the test images alone. `shared` says that the samples have the same images.
+    The interval is Wilson's, for the number of images that would vary as much as these images and runs do together.
+    With one replicate, it covers the noise of the test images only.
     """
-    replicates, z = by_replicate(samples, folds), student_t(math.inf)
+    replicates = by_replicate(samples, folds)
     p = min(1.0, float(replicates.mean()))
-    sizes = [np.unique(labels, return_counts=True)[1] for _, labels in samples]
-    images = [float(len(own) ** 2 / (1 / own).sum()) for own in sizes]  # Kish's effective number
-    from_images = 1 / min(images) / (1 if shared else len(images))
-    from_runs = (replicate_reach(replicates) / z) ** 2 / (p * (1 - p)) if 1e-9 < p < 1 - 1e-9 else 0.0
-    within_spread = len(set(folds)) >= REPLICATES and not shared  # as in `difference`
-    n = 1 / (max(from_images, from_runs) if within_spread else from_images + from_runs)
+    z = student_t(math.inf)
+
+    # Each kind of noise is written as 1 / n, where n is the number of images that would be as noisy.
+    from_images = 1 / min(effective_images(labels) for _, labels in samples)
+    if not shared:
+        from_images /= len(samples)
+    from_runs = 0.0
+    if 1e-9 < p < 1 - 1e-9:
+        from_runs = (half_width(replicates) / z) ** 2 / (p * (1 - p))
+    spread_includes_images = len(set(folds)) >= REPLICATES and not shared  # as in `difference`
+    n = 1 / (max(from_images, from_runs) if spread_includes_images else from_images + from_runs)
+
     centre = (p + z**2 / (2 * n)) / (1 + z**2 / n)
-    reach = z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
-    return Estimate(100 * p, 100 * max(0.0, min(p, centre - reach)), 100 * max(p, min(1.0, centre + reach)))
+    width = z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    low = max(0.0, min(p, centre - width))
+    high = min(1.0, max(p, centre + width))
+    return Estimate(100 * p, 100 * low, 100 * high)
 
 
-def student(replicates: np.ndarray, lowest: float, tail: float = TAIL) -> Estimate:
-    """Student's interval for a mean that lies between `lowest` and 100."""
-    mean, reach = float(replicates.mean()), replicate_reach(replicates, tail)
+def student(
+    replicates: np.ndarray, tail: float = TAIL, lowest: float = -math.inf, highest: float = math.inf
+) -> Estimate:
+    """Estimate the mean of these replicates, with Student's interval cut to the values that are possible."""
+    mean = float(replicates.mean())
     if len(replicates) < REPLICATES:
-        return Unreplicated(mean, lowest, 100.0)
-    return Estimate(mean, max(lowest, mean - reach), min(100.0, mean + reach))
+        return Unreplicated(mean, lowest, highest)
+    width = half_width(replicates, tail)
+    return Estimate(mean, max(lowest, mean - width), min(highest, mean + width))
+
+
+def verdict(estimate: Estimate | None) -> str:
+    """Judge a difference by its interval alone. The verdict of a Score also applies the objections further down."""
+    if estimate and estimate.low > 0:
+        return "supported"
+    if estimate and estimate.high < 0:
+        return "contradicted"
+    return "undecided"
 
 
 def what_would_decide(estimate: Estimate, replicates: np.ndarray, tail: float) -> str:
-    """For planning another study: adding runs to this one until a verdict comes gives false verdicts."""
+    """Say what a new study would need in order to decide a difference of this size.
+
+    It must be a new study, because adding runs to this one until a verdict appears gives false verdicts.
+    """
     if not replicates.any():
         return "its sides tie in every replicate"
-    reach = max(estimate.high - estimate.value, estimate.value - estimate.low)
-    from_images = math.sqrt(max(0, reach**2 - replicate_reach(replicates, tail) ** 2))
+    width = max(estimate.high - estimate.value, estimate.value - estimate.low)
+    from_images = math.sqrt(max(0, width**2 - half_width(replicates, tail) ** 2))
     for count in range(len(replicates) + 1, 200):
-        if math.hypot(from_images, replicate_reach(replicates, tail, count)) < abs(estimate.value):
-            return f"a new study would need about {count} replicates for an effect of this size"
-    return "replicates cannot decide so small an effect, which needs more test images or classes"
-
-
-def correlation_within(groups: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Correlation | None:
-    """The mean of Spearman's correlation within each group of (x, y), where the groups' points match one to one.
-
-    One permutation serves all groups, so a mixture that is high on both axes everywhere counts as one coincidence.
-    """
-    from scipy import stats  # slow to import
-
-    if not groups or any(len(x) < 3 or min(len(set(x)), len(set(y))) < 2 for x, y in groups):
-        return None
-    x, y = stats.zscore(stats.rankdata(groups, axis=2), axis=2).transpose(1, 0, 2)  # each [groups, points]
-    orders = np.random.default_rng(0).permuted(np.tile(np.arange(x.shape[1]), (PERMUTATIONS, 1)), axis=1)
-    value, by_chance = float(np.mean(x * y)), (x[:, None] * y[:, orders]).mean((0, 2))
-    above, below = int((by_chance >= value - 1e-9).sum()), int((by_chance <= value + 1e-9).sum())
-    return Correlation(value, (above + 1) / (PERMUTATIONS + 1), (below + 1) / (PERMUTATIONS + 1))
-
-
-def verdict(evidence: Estimate | Correlation | None) -> str:
-    """By the numbers alone. A contrast's own verdict also heeds the objections below."""
-    if isinstance(evidence, Correlation):
-        above, below = evidence.p_above <= TAIL, evidence.p_below <= TAIL
-    else:
-        above, below = (evidence.low > 0, evidence.high < 0) if evidence else (False, False)
-    return "supported" if above else "contradicted" if below else "undecided"
+        if math.hypot(from_images, half_width(replicates, tail, count)) < abs(estimate.value):
+            return f"its interval includes zero. A new study would need about {count} replicates for such an effect"
+    return "its interval includes zero. So small an effect needs more test images or classes, not only more replicates"
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
-    """Undefined if one of them is."""
-    return None if not values or None in values else float(np.mean(np.array(values, float)))
+    """Return the mean of these values, or None if there are none or if one of them is None."""
+    if not values or None in values:
+        return None
+    return float(np.mean(np.array(values, float)))
 
 
-# ---- Runs --------------------------------------------------------------------------------------------------------
-
-
-def read_json(path: Path) -> Json:
-    """Empty if there is no such file."""
-    try:
-        content: Json = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise ResultsError(f"{path} is damaged ({error}): delete it and rerun the stage that writes it") from error
-    if content.get("format", FORMAT) > FORMAT:
-        raise ResultsError(f"{path} has format {content['format']}, which is newer than this clipstudy: upgrade it")
-    return content
-
-
-class Result:
-    """A run's files. It has no `scores` until it is evaluated."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.name, self.config = folder, folder.name, read_json(folder / "config.json")
-        self.args, self.mixture, self.data = self.config["args"], self.config["mixture"], self.config["data"]
-        self.fold: int = self.config.get("fold", 0)
-        self.seed: int = self.args["seed"]
-        self.init: str | None = None if self.args.get("init", "none") == "none" else self.args["init"]
-        self.scores = read_json(folder / "eval.json") if (folder / "predictions.npz").exists() else {}
-
-    @functools.cached_property
-    def analyses(self) -> dict[str, Json]:
-        return {path.stem: read_json(path) for path in sorted(self.folder.glob("analysis/[!.]*.json"))}
-
-    @functools.cached_property
-    def predictions(self) -> dict[str, np.ndarray]:
-        """Each scored image's `row` in the manifest, in order, its best class, and its best held-out class."""
-        with np.load(self.folder / "predictions.npz") as file:
-            rows, top5, among_held_out = (
-                np.concatenate([file[name] for name in (key, f"rest_{key}") if name in file])
-                for key in ("row", "top5", "among_held_out")
-            )
-        found = {"row": rows, "top1": top5[:, 0], "among_held_out": among_held_out}
-        # Every run's are held at once, so they are kept small.
-        return {name: values[rows.argsort()].astype(np.min_scalar_type(values.max())) for name, values in found.items()}
-
-    def predicted(self, rows: np.ndarray, kind: str = "top1") -> np.ndarray:
-        places = np.searchsorted(self.predictions["row"], rows)
-        if (self.predictions["row"].take(places, mode="clip") != rows).any():
-            raise ResultsError(f"{self.folder}/predictions.npz lacks some images: delete it and score the run again")
-        return np.asarray(self.predictions[kind][places])
-
-    def metric(self, domain: str, group: str, name: str = "balanced_top1") -> float | None:
-        """From eval.json, in percent."""
-        scores = self.scores["domains"][domain][group]
-        return 100 * scores[name] if scores else None
-
-
-# ---- The plan ----------------------------------------------------------------------------------------------------
-
-
-class Row(NamedTuple):
-    """A run that an experiment needs. One that several experiments or test domains share has a row for each."""
-
-    experiment: str
-    recipe: str  # a name for its settings
-    setup: str
-    options: Json  # what its mixture has beyond the setup: `added` domains, and common.Mixture's options
-    test_domain: str
-    fold: int
-    seed: int
-    run: str  # its folder, under WORK/runs
-    mixture: str  # its name
-    settings: Json  # of 03_train.py, with the defaults filled in
-    flags: Sequence[str] = ()  # for 03_train.py
-    analyses: Sequence[str] = ()
-
-
-class Plan(NamedTuple):
-    rows: list[Row]
-    settings: Json  # the study's own, which the claims are about
-    unscored: Collection[str] = ()  # runs that a plan of format 1 names for the claims, of which nothing else is known
-
-
-def recipe_name(settings: Json, others: Iterable[Json] = ()) -> str:
-    """The model, objective and base set, and the settings in which it differs from other recipes with those."""
-    family = {name: settings[name] for name in ("model", "objective", "base")}
-    relatives = [other for other in others if family.items() <= other.items()] + [settings | {"init": "none"}]
-    parts = [family["model"], family["objective"], f"base {family['base']}"]
-    for name, value in settings.items():
-        if any(other.get(name) != value for other in relatives):
-            parts.append(f"{name} {value}")
-    return ", ".join(parts)
-
-
-def setups_of(study: "Study", run: Result, domain: str) -> list[tuple[str, Json]]:
-    """What a run's mixture is to a test domain: a setup and its options. With two domains, it can be two setups."""
-    domains, test_domain = set(run.mixture["domains"]) - {study.natural}, run.mixture["test_domain"]
-    if test_domain != domain and (test_domain or domains):
-        return []
-    options = {}
-    for name, value in run.mixture.items():
-        if name not in ("name", "domains", "test_domain", "budget") and value != study.implied["mixture"].get(name):
-            options[name] = value
-    if not test_domain:
-        return [(NATURAL_ONLY, options)]
-    every = set(study.domains) - {study.natural}
-    exact = [setup for setup in (LEAVE_OUT, CG_LOW, CG_HIGH) if SETUPS[setup](every, domain) == domains]
-    added = {"added": sorted(domains - {domain})}
-    return [(setup, options) for setup in exact] or [(CG_LOW if domain in domains else NATURAL_ONLY, options | added)]
-
-
-def derive_plan(study: "Study", named: Json) -> Plan:
-    """From the configs of runs that were made by hand, or whose plan has format 1 and so only `named` them."""
-    planned = set(itertools.chain(*named.get("experiments", {}).values()))
-    runs = [run for run in study.runs.values() if run.mixture and run.scores]
-    tested = {run.mixture["test_domain"] for run in runs} - {None} or set(study.domains) - {study.natural}
-
-    def standing(row: Row) -> tuple[bool, bool, bool]:
-        """Among equal runs: being planned, having the natural budget, and having the name that stage 03 gives."""
-        run = study.runs[row.run]
-        model = re.sub(r"[^A-Za-z0-9_-]", "_", run.args["model"])  # as common.run_name has it
-        given = f"{model}_{run.args['objective']}_{run.args['base']}_{row.mixture}_seed{row.seed}"
-        return run.name in planned, run.mixture.get("budget") == "natural", run.name == given
-
-    equal = collections.defaultdict(list)
-    for run, domain in itertools.product(runs, sorted(tested)):
-        for setup, options in setups_of(study, run, domain):
-            about = (study.recipe(run), setup, options, domain, run.fold, run.seed)
-            experiment = "upper" if options == {"allow": 1} else SWEEPS.get(next(iter(options), ""), "others")
-            equal[json.dumps(about)].append(Row(experiment, *about, run.name, run.mixture["name"], study.settings(run)))
-    rows = []
-    for own in equal.values():
-        first, *rest = sorted(own, key=standing, reverse=True)
-        if not rest or standing(first) > standing(rest[0]):  # otherwise nothing says which is meant
-            rows.append(first)
-
-    def usual(rows: list[Row]) -> Json:
-        return max(rows, key=lambda row: sum(row.recipe == other.recipe for other in rows)).settings if rows else {}
-
-    headline = [row for row in rows if row.run in named.get("headline", ())]
-    main = usual(headline or [row for row in rows if row.settings["objective"] == "clip"] or rows)
-    plan, compared = [], set()
-    for name, recipe in named.get("recipes", {}).items():
-        own = [row for row in rows if row.run in recipe["runs"]]
-        settings = usual(own)
-        plan += [row._replace(experiment="compare", recipe=name, settings=settings) for row in own]
-        compared |= set(recipe["runs"])
-    for row in rows:
-        if row.settings == main and not row.options:
-            plan.append(row._replace(experiment="main"))
-        elif row.run not in compared:
-            plan.append(row)
-    return Plan(plan, main, sorted(set(named.get("headline", ())) - {run.name for run in runs}))
-
-
-# ---- Replicates --------------------------------------------------------------------------------------------------
+# ---- Replicates -----------------------------------------------------------------------------------------------------
 
 
 class Key(NamedTuple):
-    """What pairs two runs."""
+    """What pairs a run of one setup with a run of another."""
 
     domain: str
     fold: int
     seed: int
 
 
-Side = dict[Key, Any]  # the planned runs of one recipe and mixture: each a Result, or None while there is none
-Cells = Collection[tuple[str, int, int]]  # each a test domain, a fold and a label
+@dataclasses.dataclass(frozen=True)
+class Missing:
+    """Stands in for a planned run that cannot be used. It is false in an `if`."""
+
+    name: str
+    why: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Side = dict[Key, Any]  # one side of a comparison: the planned runs of a recipe and a mixture, as ScoredRun or Missing
+Cells = Collection[tuple[str, int, int]]  # each is a test domain, a fold and a label
+
+
+def on(side: Side, domains: Collection[str]) -> Side:
+    """Keep the runs of these test domains."""
+    return {key: run for key, run in side.items() if key.domain in domains}
+
+
+def with_seeds(side: Side, seeds: Collection[int]) -> Side:
+    """Keep the runs with these seeds, and number the seeds from 0 within each test domain and fold.
+
+    The result can be paired with the same setup under other seeds. A verdict on that contrast is a false verdict.
+    """
+    counts: collections.Counter[tuple[str, int]] = collections.Counter()
+    renumbered = {}
+    for key in sorted(side):
+        if key.seed in seeds:
+            renumbered[key._replace(seed=counts[key.domain, key.fold])] = side[key]
+            counts[key.domain, key.fold] += 1
+    return renumbered
 
 
 class Design(list[Key]):
     """The test domains, folds and seeds that an estimate rests on."""
 
     def each(self, field: str) -> list[Any]:
+        """Return the distinct values of "domain", "fold" or "seed"."""
         return sorted({getattr(key, field) for key in self})
 
     @property
     def over_folds(self) -> bool:
+        """Whether a replicate is a fold. Otherwise it is a seed."""
         return len(self.each("fold")) >= REPLICATES
 
     @property
     def replicates(self) -> int:
         return len(self.each("fold" if self.over_folds else "seed"))
+
+    @property
+    def test_sets(self) -> list[tuple[str, int]]:
+        """Each distinct pair of a test domain and a fold."""
+        return sorted({(key.domain, key.fold) for key in self})
+
+    @property
+    def folds(self) -> list[int]:
+        """The fold of each test set."""
+        return [fold for _, fold in self.test_sets]
 
     def __str__(self) -> str:
         kind = "fold" if self.over_folds else "seed"
@@ -420,504 +291,970 @@ class Design(list[Key]):
 
 
 def slices(design: Design, field: str) -> Iterator[Design]:
-    """What all of its domains, or all of its folds, have in common. Then each of them alone."""
+    """Yield the part of a design that all its domains (or all its folds) have. Then yield each of them alone."""
     values = design.each(field)
-    yield Design(key for key in design if all(key._replace(**{field: value}) in design for value in values))
+    common_part = Design()
+    for key in design:
+        if all(key._replace(**{field: value}) in design for value in values):
+            common_part.append(key)
+    yield common_part
     for value in values:
         yield Design(key for key in design if getattr(key, field) == value)
 
 
 def balanced(keys: Design) -> Design:
-    """As many of these as can be averaged: each test domain must have the same folds and seeds.
+    """Choose as many of these keys as can be averaged: every test domain must have the same folds and seeds.
 
-    Where a replicate is a seed, so must each fold. A domain or a fold that lags is left out, if it would take the
-    others' replicates away.
+    Where a replicate is a seed, every fold must have the same seeds too. A domain or a fold that has fewer runs is left
+    out, if keeping it would leave the others with too few replicates.
     """
     choices: list[Design] = []
     for design in slices(keys, "domain"):
         choices += [design] if design.over_folds else slices(design, "fold")
     best = max(choices, key=lambda design: min(design.replicates, REPLICATES))
-    # Any other domain that has all of those joins.
-    whole = [d for d in keys.each("domain") if all(key._replace(domain=d) in keys for key in best)]
-    return Design(sorted({key._replace(domain=domain) for key in best for domain in whole}))
+
+    chosen = set()
+    for domain in keys.each("domain"):
+        needed = [key._replace(domain=domain) for key in best]
+        if all(key in keys for key in needed):
+            chosen.update(needed)
+    return Design(sorted(chosen))
 
 
 class Score(NamedTuple):
-    """An accuracy, an area or a difference, in percent or points."""
+    """The mean of a measure, or a difference between means."""
 
     estimate: Estimate
     replicates: list[float]
     design: Design
-    verdict: str = "undecided"  # of a difference
-    reason: str = ""  # why it is undecided
+    verdict: str = "undecided"  # only a difference gets another one
+    reason: str = ""  # why a difference is undecided, or which planned runs a mean leaves out
 
 
-# ---- A study -----------------------------------------------------------------------------------------------------
+# ---- Measures -------------------------------------------------------------------------------------------------------
+
+RunFunction = Callable[[ScoredRun, str], float | None]  # (run, test domain) -> a number, or None if it is undefined
 
 
-class Study:
-    """A work folder: its dataset's labels, its plan, and the runs that count for the plan's rows."""
+class ImageMeasure(NamedTuple):
+    """A balanced accuracy. Each image is a hit or a miss, so two runs can be compared image by image."""
 
-    def __init__(self, work: str | Path) -> None:
-        self.work = Path(work)
-        self.info = read_json(self.work / "manifests/domains/manifest.json")
-        if not self.info:
-            raise ResultsError(f"{work} has no manifests/domains/manifest.json: name the study's folder")
-        self.domains, self.classes, self.natural = self.info["domains"], self.info["classes"], self.info["natural"]
-        index = np.load(self.work / "manifests/domains/index.npy")
-        self.label, self.domain, self.train = index["label"], index["domain"], index["train"]
-        self.chance = 100 / len(self.classes)
+    group: str  # the classes whose images are scored: HELD_OUT or SEEN
+    prediction: str  # a key of ScoredRun.predictions
 
-        self.runs = {path.parent.name: Result(path.parent) for path in sorted(self.work.glob("runs/[!.]*/config.json"))}
-        self.held_out = {0: np.isin(self.classes, self.info["held_out"])}  # fold -> by label
-        # What a run did if it does not record a setting or an option: it was made before there was one.
-        self.implied: Json = {"args": {}, "mixture": {"allow": 0, "captions": "standard", "imagenet_sketch": False}}
-        stored = read_json(self.work / "plan.json")
-        for record in [*(run.config for run in self.runs.values()), stored]:
-            for part, values in record.get("implied", {}).items():
-                self.implied[part] |= values
-        for run in self.runs.values():
-            self.admit(run)
 
-        self.not_applicable: list[str] = stored.get("not_applicable", [])  # experiments that this dataset cannot have
-        if "rows" in stored:
-            self.plan = Plan([Row(**row) for row in stored["rows"]], stored["settings"])
+class RunMeasure(NamedTuple):
+    """A measure that gives one number for a run and a test domain.
+
+    If the function reads an analysis, name it. Then a run is left out, and named, if that analysis is missing, has
+    failed, or was made with other code or flags than those of the other runs.
+    """
+
+    function: RunFunction
+    analysis: str | None = None
+
+    def __call__(self, run: ScoredRun, test_domain: str) -> float | None:
+        return self.function(run, test_domain)
+
+
+Measure = str | ImageMeasure | RunMeasure | RunFunction
+
+
+def scaled(value: float | None, scale: float = 100) -> float | None:
+    return None if value is None else scale * value
+
+
+def minus(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first - second
+
+
+def area(run: ScoredRun, test_domain: str) -> float | None:
+    """Return the area under the seen/held-out curve, in percent."""
+    return scaled(run.scores["domains"][test_domain].get("ausuc"))
+
+
+def among_queries(quarters: int) -> ImageMeasure:
+    """Measure held-out accuracy when the model chooses among the held-out classes and half of the seen classes.
+
+    That many `quarters` of those seen classes come from half B, and the rest come from half A.
+    """
+    return ImageMeasure(HELD_OUT, f"among_queries_{quarters}")
+
+
+def mean_similarity(pairs: Iterable[Json], layers: Sequence[str], metric: str, kind: str = "score") -> float | None:
+    """Average a similarity over those of these pairs of domains for which it is defined.
+
+    A metric that every layer has, such as "linear", is averaged over the middle third of the layers. "linear/head"
+    names one layer.
+    """
+    third = len(layers) // 3
+    middle_layers = layers[third : len(layers) - third]
+    values = []
+    for pair in pairs:
+        scores = pair.get(kind) or {}
+        if all(value is None for value in scores.values()):  # the two domains have too few classes in common
+            continue
+        if metric in scores:
+            values.append(scores[metric])
         else:
-            self.plan = derive_plan(self, stored)
-        self.tests = [domain for domain in self.domains if self.planned(test_domain=domain)]
+            values += [scores[f"{metric}/{layer}"] for layer in middle_layers]
+    return mean_of(values)
 
-    def admit(self, run: Result) -> None:
-        held_out = np.isin(self.classes, run.data.get("held_out", self.info["held_out"]))
-        same_classes = (self.held_out.setdefault(run.fold, held_out) == held_out).all()
-        if not same_classes or {run.data["domains"], run.scores.get("test_set")} - {self.info["digest"], None}:
-            raise ResultsError(f"{run.folder} was made from other data or held-out classes than the rest: move it away")
 
-    def settings(self, run: Result) -> Json:
-        """Those that make a recipe. The precision, like the seed, only changes a run's luck."""
-        every = self.implied["args"] | run.args if run.mixture else run.args
-        return {name: value for name, value in every.items() if name not in ("seed", "precision")}
+def pairs_of(analysis: Json, domain: str | None, group: str, pairs: str = "with", key: str = "pairs") -> list[Json]:
+    """Select an analysis's pairs of domains "with" or "without" a domain. If `domain` is None, all pairs are kept."""
+    if pairs not in ("with", "without"):
+        raise UserError(f"pairs must be 'with' or 'without', not {pairs!r}")
+    selected = [pair for pair in analysis.get(key) or () if pair["group"] == group]
+    if domain is None:
+        return selected
+    return [pair for pair in selected if (domain in pair["domains"]) == (pairs == "with")]
 
-    def recipe(self, run: Result) -> str:
-        return recipe_name(self.settings(run), self.recipes)
 
-    @functools.cached_property
-    def recipes(self) -> list[Json]:
-        return list({str(self.settings(run)): self.settings(run) for run in self.runs.values()}.values())
+def similarity(analysis: Json, domain: str | None, metric: str, group: str, kind: str = "score") -> float | None:
+    """Return a domain's mean similarity to each other domain. If `domain` is None, return the mean of all pairs."""
+    return mean_similarity(pairs_of(analysis, domain, group), analysis.get("layers", ()), metric, kind)
 
-    # Joining the plan with the runs
 
-    def state(self, row: Row) -> str:
-        """Why the row's run does not count. Empty if it does."""
-        run = self.runs.get(row.run)
-        if not run:
-            return "not trained"
-        recorded = self.implied["args"] | run.args | {"mixture": run.mixture and run.mixture["name"]}
-        planned = row.settings | {"mixture": row.mixture, "seed": row.seed}
-        if changed := [f"{name} {recorded.get(name)}" for name in planned if recorded.get(name) != planned[name]]:
-            return f"trained with {listed(changed)}, which is not what was planned"
-        if row.test_domain not in run.scores.get("domains", ()):
-            return "not scored"
-        if not (run.config["withheld"][row.test_domain] or run.mixture["allow"]):
-            return "trained on the held-out classes"
+def cka(
+    layer: str | None = None, group: str = "all", kernel: str = "linear", pairs: str = "with", untrained: bool = False
+) -> RunMeasure:
+    """Measure CKA times 100, in one layer or by default in the middle third of the layers.
+
+    It is the mean over the `pairs` of domains "with" or "without" the test domain. `untrained` measures the same tower
+    before training. The measure is undefined if the analysis left out some classes of the `group`.
+    """
+    metric = f"{kernel}/{layer}" if layer else kernel
+
+    def measure(run: ScoredRun, test_domain: str) -> float | None:
+        analysis = run.analyses["cka"]
+        if not run.covers("cka", group) or (layer and layer not in analysis["layers"]):
+            return None
+        selected = pairs_of(analysis, test_domain, group, pairs, "untrained_pairs" if untrained else "pairs")
+        return scaled(mean_similarity(selected, analysis["layers"], metric))
+
+    return RunMeasure(measure, "cka")
+
+
+def node_similarity(layer: str | None = None, pairs: str = "with") -> RunMeasure:
+    """Measure how many channels two domains' circuits share (Jaccard, times 100), over the classes analysed.
+
+    `layer` and `pairs` are as in `cka`.
+    """
+    metric = f"nodes/{layer}" if layer else "nodes"
+
+    def measure(run: ScoredRun, test_domain: str) -> float | None:
+        analysis = run.analyses["circuits"]
+        if layer and layer not in analysis["layers"]:
+            return None
+        return scaled(mean_similarity(pairs_of(analysis, test_domain, "all", pairs), analysis["layers"], metric))
+
+    return RunMeasure(measure, "circuits")
+
+
+def feature_sharing(run: ScoredRun, test_domain: str) -> float | None:
+    """Return the percentage of top SAE features that the test domain shares with other domains, above the floor.
+
+    The floor is what different classes share. Without it, a model that uses the same features for everything would win.
+    """
+    if not run.covers("sae", "held_out"):
+        return None
+    shared = similarity(run.analyses["sae"], test_domain, "sharing", "held_out")
+    floor = similarity(run.analyses["sae"], test_domain, "sharing", "held_out", "cyclic_floor")
+    return scaled(minus(shared, floor))
+
+
+FEATURE_SHARING = RunMeasure(feature_sharing, "sae")
+
+
+def stored_number(
+    analysis: str, metric: str, group: str | None = "held_out", detail: str | None = None, scale: float = 100
+) -> RunMeasure:
+    """Measure an entry of an analysis's "numbers", times `scale`. An entry without a domain serves every domain."""
+
+    def measure(run: ScoredRun, test_domain: str) -> float | None:
+        by_domain = {}
+        for entry in run.analyses[analysis].get("numbers", ()):
+            if (entry["metric"], entry.get("group"), entry.get("detail")) == (metric, group, detail):
+                by_domain[entry.get("domain")] = entry["value"]
+        return scaled(by_domain.get(test_domain, by_domain.get(None)), scale)
+
+    return RunMeasure(measure, analysis)
+
+
+def layers_of(side: Side, analysis: str) -> list[str]:
+    """List the layers that an analysis of these runs covers, in order."""
+    for run in side.values():
+        if run and analysis in run.analyses:
+            stored = run.analyses[analysis]
+            details = [entry["detail"] for entry in stored.get("numbers", ()) if entry.get("detail")]
+            return list(stored.get("layers") or dict.fromkeys(details))
+    return []
+
+
+NAMED_MEASURES: dict[str, ImageMeasure | RunMeasure] = {
+    HELD_OUT: ImageMeasure(HELD_OUT, "top1"),
+    SEEN: ImageMeasure(SEEN, "top1"),
+    AREA: RunMeasure(area),
+    RECOGNITION: ImageMeasure(HELD_OUT, "among_held_out"),
+    CKA: cka(group="held_out"),
+}
+
+
+def resolved(measure: Measure) -> ImageMeasure | RunMeasure:
+    """Turn a measure's name, or a plain function, into one of the two kinds of measure."""
+    if isinstance(measure, ImageMeasure | RunMeasure):
+        return measure
+    if callable(measure):
+        return RunMeasure(measure)
+    if measure not in NAMED_MEASURES:
+        raise UserError(f"unknown measure {measure!r}; choose from: {', '.join(NAMED_MEASURES)}")
+    return NAMED_MEASURES[measure]
+
+
+# ---- The runs that a measure can use --------------------------------------------------------------------------------
+
+
+class Term:
+    """One part of a weighted sum, such as minus one times CG low's held-out accuracy.
+
+    Its `side` holds a Missing in place of each run that the measure cannot use.
+    """
+
+    def __init__(self, weight: float, side: Side, measure: Measure) -> None:
+        self.weight = weight
+        self.measure = resolved(measure)
+        self.analysis = self.measure.analysis if isinstance(self.measure, RunMeasure) else None
+        self.side = dict(side)
+        self.numbers: dict[Key, float | None] = {}  # a user's function may be slow, so it is called once for each run
+        self.leave_out(self.why_unusable)
+
+        # Numbers that were computed in different ways must never be averaged. The commonest way is kept.
+        by_method = collections.defaultdict(list)
+        for run in self.runs:
+            by_method[json.dumps(self.method(run), sort_keys=True)].append(run)
+        if len(by_method) > 1:
+            kept = max(by_method.values(), key=len)
+            self.leave_out(lambda run: "" if run in kept else f"{self.other_method} than {kept[0].name}")
+
+    @property
+    def runs(self) -> list[ScoredRun]:
+        """The distinct runs that can be used."""
+        return list(dict.fromkeys(run for run in self.side.values() if run))
+
+    def leave_out(self, why: Callable[[ScoredRun], str]) -> None:
+        """Replace each run for which `why` gives a reason."""
+        for key, run in self.side.items():
+            reason = why(run) if run else ""
+            if reason:
+                self.side[key] = Missing(run.name, reason)
+
+    def why_unusable(self, run: ScoredRun) -> str:
+        if self.analysis and self.analysis not in run.analyses:
+            return f"no {self.analysis} analysis"
+        if self.analysis and run.analyses[self.analysis].get("failure"):
+            return f"the {self.analysis} analysis failed: {run.analyses[self.analysis]['failure'].rstrip('.')}"
+        if isinstance(self.measure, ImageMeasure) and self.measure.prediction not in run.predictions:
+            return "not scored with the overlap experiment's queries"
         return ""
 
-    def planned(self, **wanted: Any) -> list[Row]:
-        """The plan's rows that have these values."""
-        return [row for row in self.plan.rows if all(getattr(row, name) == wanted[name] for name in wanted)]
+    def method(self, run: ScoredRun) -> Json:
+        """Return what decides how this measure's number was computed for a run: the code, and its flags or prompts."""
+        if self.analysis:
+            made_from = run.analyses[self.analysis].get("made_from", {})
+            return {name: made_from.get(name) for name in ("code", "flags", "prompts", "precision")}
+        made_from = run.scores.get("made_from", {})
+        return {
+            "code": made_from.get("code"),
+            "prompts": made_from.get("prompts"),
+            f"code of {run.args['objective']}": made_from.get("objective_code"),
+        }
 
-    def side(self, **wanted: Any) -> Side:
-        """The runs of those rows."""
-        rows = self.planned(**wanted)
-        return {Key(r.test_domain, r.fold, r.seed): None if self.state(r) else self.runs[r.run] for r in rows}
+    @property
+    def other_method(self) -> str:
+        """The words for a run whose `method` differs."""
+        if self.analysis:
+            return f"analysed ({self.analysis}) with different code or flags"
+        return "scored with different code or prompts"
 
-    def setup(self, setup: str, domains: Collection[str] = (), **options: Any) -> Side:
-        """Under the study's own settings, whichever experiment asked for them. On these test domains or on all."""
-        return on(self.side(setup=setup, options=options, settings=self.plan.settings), domains or self.tests)
+    def number(self, key: Key) -> float | None:
+        """Return the value of a RunMeasure for one of the runs."""
+        assert isinstance(self.measure, RunMeasure)
+        if key not in self.numbers:
+            value = self.measure(self.side[key], key.domain)
+            if value is not None and not math.isfinite(value):
+                raise UserError(f"the measure gave {value} for {self.side[key].name}: return None if it is undefined")
+            self.numbers[key] = value
+        return self.numbers[key]
 
-    # Scores
+    def is_defined(self, key: Key) -> bool:
+        """Whether there is a run for this key, and the measure has a value for that run."""
+        run = self.side.get(key)
+        if not run:
+            return False
+        if isinstance(self.measure, RunMeasure):
+            return self.number(key) is not None
+        if self.measure == NAMED_MEASURES[RECOGNITION] and len(run.held_out) < 2:  # there is nothing to choose from
+            return False
+        group = "seen" if self.measure.group == SEEN else "held_out"
+        return run.scores["domains"][key.domain].get(group) is not None
 
-    def rows(self, domain: str, fold: int = 0, measure: str | None = None, whole: bool = False) -> np.ndarray:
-        """A domain's test images, or those that a measure is of. `whole` adds the training images."""
-        chosen = (self.domain == self.domains.index(domain)) & (whole | ~self.train)
-        if measure:
-            chosen &= self.held_out[fold][self.label] != (measure == SEEN)
-        return np.flatnonzero(chosen)
+    def on(self, domains: Collection[str]) -> "Term":
+        """Keep the runs of these test domains."""
+        return Term(self.weight, on(self.side, domains), self.measure)
 
-    def value(self, run: Result, domain: str, measure: str) -> Any:
-        """What the run's files hold for a measure. None where it is undefined."""
-        if measure == CKA:
-            return held_out_cka(self, run, domain)
-        return run.scores["domains"][domain].get({AREA: "ausuc", SEEN: "seen"}.get(measure, "held_out"))
-
-    def samples(self, side: Side, design: Design, measure: str, whole: bool, without: Cells = ()) -> list[Sample]:
-        """One for each test domain and fold: hits [seeds, images], or one number a run."""
-        samples = []
-        for (domain, fold), keys in itertools.groupby(design, lambda key: key[:2]):
-            runs = [side[key] for key in keys]
-            if measure in PER_RUN:
-                samples.append((np.array([[self.value(run, domain, measure)] for run in runs]), np.zeros(1)))
-                continue
-            rows = self.rows(domain, fold, measure, whole and measure != SEEN)
-            rows = rows[~np.isin(self.label[rows], [cell[2] for cell in without if cell[:2] == (domain, fold)])]
-            kind = "among_held_out" if measure == RECOGNITION else "top1"
-            hits = np.stack([run.predicted(rows, kind) for run in runs]) == self.label[rows]
-            samples.append((hits.astype(float), self.label[rows]))
-        return samples
-
-    def design(self, sides: Sequence[Side], measure: str) -> Design:
-        """What all these sides have, where the measure is defined."""
-        if measure not in (*MEASURES, CKA):
-            raise ResultsError(f"unknown measure {measure!r}; choose from: {', '.join(MEASURES)}, {CKA}")
-        if measure == RECOGNITION and self.held_out[0].sum() < 2:  # a lone class has nothing to be told from
-            return Design()
-        keys = Design()
-        for key in sides[0]:
-            runs = [side.get(key) for side in sides]
-            if all(run and self.value(run, key.domain, measure) is not None for run in runs):
-                keys.append(key)
-        return balanced(keys)
-
-    def score(self, side: Side, measure: str = HELD_OUT, whole: bool | None = None) -> Score | None:
-        """Scores that stand side by side must be given the same `whole`."""
-        design = self.design([side], measure)
-        if not design:
-            return None
-        samples = self.samples(side, design, measure, scored_whole([side]) if whole is None else whole)
-        replicates = 100 * by_replicate(samples, folds_of(design))
-        estimate = (
-            student(replicates, 0.0) if measure in PER_RUN else proportion(samples, folds_of(design), measure == SEEN)
-        )
-        return Score(estimate, replicates.tolist(), design)
-
-    def contrast(
-        self, plus: Sequence[Side], minus: Sequence[Side], measure: str = HELD_OUT, tail: float = TAIL
-    ) -> Score | None:
-        """The sum of some sides less that of others, paired by fold, seed and image, and averaged over test domains."""
-        sides = [with_cka(self, side) if measure == CKA else side for side in (*plus, *minus)]
-        design = self.design(sides, measure)
-        folds, whole = folds_of(design), scored_whole(sides)
-        if not design or (measure == AREA and not trained_alike(sides, design)):
-            return None
-
-        def measured(without: Cells) -> tuple[Estimate | None, np.ndarray]:
-            gains = []
-            for own in zip(*(self.samples(side, design, measure, whole, without) for side in sides), strict=True):
-                values, labels = [values for values, _ in own], own[0][1]
-                gains.append((np.sum(values[: len(plus)], 0) - np.sum(values[len(plus) :], 0), labels))
-                if without and len(set(labels)) < 2:  # so an area, which cannot leave a class out, is undecided too
-                    return None, np.zeros(0)
-            replicates = 100 * by_replicate(gains, folds)
-            if measure in PER_RUN:
-                return student(replicates, -100.0, tail), replicates
-            if measure == SEEN:  # every fold scores nearly the same images
-                return difference(gains, folds, 0, tail, len(set(folds))), replicates
-            return difference(gains, folds, 0 if without else int(self.held_out[0].sum()), tail), replicates
-
-        estimate, replicates = measured(())
-        assert estimate
-        reason = objection(self, sides, design, measure)
-        if not reason and verdict(estimate) == "undecided":
-            reason = what_would_decide(estimate, replicates, tail)
-        if not reason and measure != CKA:  # which does not rest on predictions
-            reason = collapse(self, sides, design, verdict(estimate), measured)
-        return Score(estimate, replicates.tolist(), design, "undecided" if reason else verdict(estimate), reason)
-
-    def difference_between(self, a: str, b: str, domains: Sequence[str] = (), measure: str = HELD_OUT) -> Score:
-        """Of two setups, on these test domains or on all."""
-        if unknown := set(domains) - set(self.tests):
-            raise ResultsError(f"{listed(unknown)} is not among the test domains: {', '.join(self.tests)}")
-        found = self.contrast([self.setup(setup_named(a), domains)], [self.setup(setup_named(b), domains)], measure)
-        if not found:
-            raise ResultsError(f"{a} and {b} have no scored runs in common that {measure} can be compared on")
-        return found
+    def level(self, design: Design) -> "Term":
+        """Keep the runs of this design, and drop a minus sign. This gives one side of a difference on its own."""
+        side = {key: run for key, run in self.side.items() if key in design}
+        return Term(abs(self.weight), side, self.measure)
 
 
-def on(side: Side, domains: Collection[str]) -> Side:
-    return {key: run for key, run in side.items() if key.domain in domains}
+def terms_of(plus: Sequence[Side], minus: Sequence[Side], measure: Measure) -> list[Term]:
+    """Write the sum of some sides minus the sum of others as terms."""
+    return [Term(1, side, measure) for side in plus] + [Term(-1, side, measure) for side in minus]
 
 
-def folds_of(design: Design) -> list[int]:
-    """Of each of Study.samples."""
-    return [fold for _, fold in sorted({key[:2] for key in design})]
+def design_of(terms: Sequence[Term]) -> Design:
+    """Return the test domains, folds and seeds for which all these terms have a value, and which can be averaged."""
+    keys = [key for key in terms[0].side if all(term.is_defined(key) for term in terms)]
+    return balanced(Design(keys))
+
+
+def missing_runs(terms: Sequence[Term]) -> list[Missing]:
+    """List the runs that are missing for a key that all these terms have in their plan."""
+    missing = []
+    for key in terms[0].side:
+        if all(key in term.side for term in terms):
+            missing += [term.side[key] for term in terms if not term.side[key]]
+    return missing
+
+
+def describe_missing(missing: Iterable[Missing]) -> str:
+    """Name missing runs, grouped by the cause. The text is empty if there are none."""
+    names_by_cause = collections.defaultdict(list)
+    for run in missing:
+        names_by_cause[run.why].append(run.name)
+    if not names_by_cause:
+        return ""
+    groups = [f"{cli.listed(names)} ({cause})" for cause, names in names_by_cause.items()]
+    return f"planned runs are missing or cannot be used: {'; '.join(groups)}"
 
 
 def scored_whole(sides: Iterable[Side]) -> bool:
-    """Were all these runs scored on the withheld cells' training images too?"""
-    scores = [run.scores["domains"][key.domain] for side in sides for key, run in side.items() if run]
-    return all("held_out_whole" in own for own in scores)
+    """Whether all these runs were also scored on the training images of the withheld cells."""
+    for side in sides:
+        for key, run in side.items():
+            if run and "held_out_whole" not in run.scores["domains"][key.domain]:
+                return False
+    return True
 
 
-def trained_alike(sides: Sequence[Side], design: Design) -> bool:
-    """An area grows with accuracy on the seen cells, so it compares only runs that all trained on them, or none."""
-    return len({key.domain in side[key].mixture["domains"] for side in sides for key in design}) == 1
+def trained_alike(terms: Sequence[Term], design: Design) -> bool:
+    """Whether all these runs trained on their test domain, or none did. Only then can their areas be compared."""
+    trained_on_it = {key.domain in term.side[key].mixture["domains"] for term in terms for key in design}
+    return len(trained_on_it) == 1
 
 
-# ---- What stands in the way of a verdict -------------------------------------------------------------------------
+# ---- A study --------------------------------------------------------------------------------------------------------
 
 
-def has_learned(study: Study, run: Result) -> bool:
-    """Not if the interval of its balanced top-1 on the natural domain reaches chance."""
+class Study(plans.WorkFolder):
+    """A work folder's runs, with the means and differences that can be computed from them."""
+
+    def __init__(self, work: str | Path) -> None:
+        upgrade.upgrade(Path(work))
+        super().__init__(Path(work))
+        self.require_one_dataset()
+        self.not_applicable = self.plan.not_applicable
+        tested = {row.test_domain for row in self.plan.rows if self.can_be_scored(row)}
+        self.tests = [domain for domain in self.domains if domain in tested]
+        self.run_objections: dict[tuple[ScoredRun, str], str] = {}  # many contrasts ask about the same run
+
+    # Choosing runs
+
+    def side(self, **wanted: Any) -> Side:
+        """Return the runs of the plan's rows that have these values.
+
+        The runs of a recipe are returned only if experiment="compare" asks for them, unless the recipe changes nothing.
+        The same goes for an experiment's runs that differ from the study's only by a flag such as --precision.
+        """
+        side = {}
+        for row in self.planned(**wanted):
+            could_pass_for_another = row.experiment == "compare" or row.settings == self.plan.settings
+            if row.is_variant and could_pass_for_another and "experiment" not in wanted:
+                continue
+            if self.can_be_scored(row):
+                why = self.state(row)
+                side[Key(row.test_domain, row.fold, row.seed)] = Missing(row.run, why) if why else self.runs[row.run]
+        return side
+
+    def setup(self, setup: str, domains: Collection[str] = (), **options: Any) -> Side:
+        """Return a setup's runs under the study's own settings, for these test domains or for all of them."""
+        side = self.side(setup=plans.setup_named(setup), options=options, settings=self.plan.settings)
+        return on(side, domains or self.tests)
+
+    # Means and differences
+
+    def score(self, side: Side, measure: Measure = HELD_OUT, whole: bool | None = None) -> Score | None:
+        """Return a measure's mean over these runs, or None if no run has a value.
+
+        `whole` says whether the training images of the withheld cells are scored too. By default they are, if every run
+        has them. Scores that are shown side by side must be given the same `whole`.
+        """
+        return self.mean([Term(1, side, measure)], whole)
+
+    def contrast(
+        self, plus: Sequence[Side], minus: Sequence[Side], measure: Measure = HELD_OUT, tail: float = TAIL
+    ) -> Score | None:
+        """Return the sum of some sides minus the sum of others, with a verdict. It is None if no runs can be paired.
+
+        The runs are paired by fold, seed and test image, and the difference is averaged over the test domains.
+        """
+        return self.judge(terms_of(plus, minus, measure), tail)
+
+    def difference_between(self, a: str, b: str, domains: Sequence[str] = (), measure: Measure = HELD_OUT) -> Score:
+        """Return setup `a` minus setup `b`, on these test domains or on all of them."""
+        unknown = [domain for domain in domains if domain not in self.tests]
+        if unknown:
+            raise UserError(f"{cli.listed(unknown)} is not among the test domains: {', '.join(self.tests)}")
+        terms = terms_of([self.setup(a, domains)], [self.setup(b, domains)], measure)
+        score = self.judge(terms)
+        if not score:
+            cause = describe_missing(missing_runs(terms)) or "they have no runs in common that the measure can compare"
+            raise UserError(f"cannot compare {a} with {b}, because {cause}")
+        return score
+
+    def difference_on(self, side: Side, first: Measure, second: Measure) -> Score | None:
+        """Return one measure minus another on the same runs, such as accuracy after an edit minus accuracy before."""
+        return self.judge([Term(1, side, first), Term(-1, side, second)])
+
+    # The one mechanism behind those: a weighted sum of terms
+
+    def samples(self, terms: Sequence[Term], design: Design, whole: bool, without: Cells = ()) -> list[Sample]:
+        """Return the weighted sum of the terms on each test set, leaving out the cells in `without`.
+
+        The values are hits [seeds, images]. For a RunMeasure they are [seeds, 1], as if there were one image.
+        """
+        measure = terms[0].measure
+        samples = []
+        for domain, fold in design.test_sets:
+            keys = [key for key in design if (key.domain, key.fold) == (domain, fold)]
+            if isinstance(measure, RunMeasure):
+                values = [np.array([[term.number(key)] for key in keys], float) for term in terms]
+                labels = np.zeros(1)
+            else:
+                # Only held-out cells are withheld, so the seen classes are always scored on the test split.
+                rows = self.rows(domain, fold, measure.group, whole and measure.group == HELD_OUT)
+                left_out = [cell[2] for cell in without if cell[:2] == (domain, fold)]
+                rows = rows[~np.isin(self.label[rows], left_out)]
+                values = [self.hits(term, keys, rows) for term in terms]
+                labels = self.label[rows]
+            weighted = [term.weight * part for term, part in zip(terms, values, strict=True)]
+            samples.append((np.sum(weighted, axis=0), labels))
+        return samples
+
+    def hits(self, term: Term, keys: Sequence[Key], rows: np.ndarray) -> np.ndarray:
+        """Return [seeds, images]: 1 where a run predicts the right class, and 0 elsewhere."""
+        assert isinstance(term.measure, ImageMeasure)
+        predicted = np.stack([term.side[key].predicted(rows, term.measure.prediction) for key in keys])
+        return np.asarray(predicted == self.label[rows], float)
+
+    def mean(self, terms: Sequence[Term], whole: bool | None = None) -> Score | None:
+        """Estimate a weighted mean of terms. The weights must add up to one."""
+        design = design_of(terms)
+        if not design:
+            return None
+        if whole is None:
+            whole = scored_whole(term.side for term in terms)
+        samples = self.samples(terms, design, whole)
+        replicates = replicates_of(samples, design, terms[0].measure)
+
+        measure = terms[0].measure
+        if isinstance(measure, ImageMeasure):
+            estimate = proportion(samples, design.folds, shared=measure.group == SEEN)
+        elif measure.function is area:
+            estimate = student(replicates, TAIL, 0.0, 100.0)
+        else:
+            estimate = student(replicates)
+        return Score(estimate, replicates.tolist(), design, reason=describe_missing(missing_runs(terms)))
+
+    def judge(self, terms: Sequence[Term], tail: float = TAIL) -> Score | None:
+        """Estimate a weighted difference of terms, and give it a verdict. The weights must add up to zero."""
+        measure = terms[0].measure
+        groups = {term.measure.group if isinstance(term.measure, ImageMeasure) else None for term in terms}
+        if len(groups) > 1:
+            raise UserError("these measures cannot be paired: use two functions, or two accuracies on the same images")
+        design = design_of(terms)
+        is_area = measure == NAMED_MEASURES[AREA]
+        if not design or (is_area and not trained_alike(terms, design)):
+            return None
+
+        whole = scored_whole(term.side for term in terms)
+        samples = self.samples(terms, design, whole)
+        replicates = replicates_of(samples, design, measure)
+        estimate = estimate_difference(samples, design, measure, tail, classes=int(self.held_out[0].sum()))
+
+        reason = objection(self, terms, design)
+        if not reason and verdict(estimate) == "undecided":
+            reason = what_would_decide(estimate, replicates, tail)
+
+        # A run that calls everything one class scores 100 % on that class, although it recognizes nothing. So the
+        # verdict must also hold without that class. A similarity does not use the predictions, and is not affected.
+        if not reason and (isinstance(measure, ImageMeasure) or is_area):
+            cells = collapsed_cells(self, terms, design)
+            if cells:
+                rest = self.samples(terms, design, whole, without=cells)
+                enough_classes = all(len(set(labels)) >= 2 for _, labels in rest)  # never true of an area
+                if not enough_classes or verdict(estimate_difference(rest, design, measure, tail)) != verdict(estimate):
+                    reason = describe_collapse(self, cells)
+        return Score(estimate, replicates.tolist(), design, "undecided" if reason else verdict(estimate), reason)
+
+
+def replicates_of(samples: Sequence[Sample], design: Design, measure: ImageMeasure | RunMeasure) -> np.ndarray:
+    """Return each replicate's value: in percent for an accuracy, and otherwise in the measure's own unit."""
+    scale = 100 if isinstance(measure, ImageMeasure) else 1
+    return scale * by_replicate(samples, design.folds)
+
+
+def estimate_difference(
+    samples: Sequence[Sample], design: Design, measure: ImageMeasure | RunMeasure, tail: float, classes: int = 0
+) -> Estimate:
+    """Give a difference the interval that suits its measure. `classes` is the number of held-out classes."""
+    if isinstance(measure, RunMeasure):
+        limit = 100.0 if measure.function is area else math.inf
+        return student(replicates_of(samples, design, measure), tail, -limit, limit)
+    if measure.group == SEEN:  # every fold scores nearly the same images
+        return difference(samples, design.folds, tail=tail, repeats=len(design.each("fold")))
+    return difference(samples, design.folds, classes, tail)
+
+
+# ---- What stands in the way of a verdict ----------------------------------------------------------------------------
+
+
+def objection(study: Study, terms: Sequence[Term], design: Design) -> str:
+    """Give the first reason why a difference can have no verdict, whatever its numbers. It is empty if none applies."""
+    missing = missing_runs(terms)
+    if missing:
+        return describe_missing(missing)
+    if design.replicates < REPLICATES:
+        return f"it needs {REPLICATES} replicates, because runs differ by chance alone: add SEEDS=0,1,2 or FOLDS=3"
+
+    for key in design:
+        runs = [term.side[key] for term in terms]
+        sizes = sorted({run.data["rows"] for run in runs})
+        if len(sizes) > 1 and all(run.args["base"] == "none" for run in runs):
+            return (
+                f"its sides trained on different amounts of data, {sizes[0]:,} rows against {sizes[-1]:,}. "
+                "BUDGET=natural makes them equal, unless a mixture's option adds or drops rows"
+            )
+        for run in runs:
+            if (run, key.domain) not in study.run_objections:
+                study.run_objections[run, key.domain] = not_learned(study, run) or leak(study, run, key.domain)
+            if study.run_objections[run, key.domain]:
+                return study.run_objections[run, key.domain]
+
+    runs = [term.side[key] for term in terms for key in design]
+    return measured_differently(terms) or trained_differently(study, runs)
+
+
+def has_learned(study: Study, run: ScoredRun) -> bool:
+    """Whether the interval of a run's balanced top-1 on the natural domain lies above chance."""
     rows = study.rows(study.natural)
-    hits = run.predicted(rows) == study.label[rows]
-    return not len(rows) or proportion([(hits[None], study.label[rows])]).low > study.chance
+    if not len(rows):
+        return True
+    labels = study.label[rows]
+    hits = run.predicted(rows) == labels
+    return proportion([(hits[None], labels)]).low > study.chance
 
 
-def favourite_class(run: Result, rows: np.ndarray) -> tuple[int, float]:
-    """The label that takes most of its predictions on these images, and its share of them."""
-    counts = np.bincount(run.predicted(rows), minlength=1)
-    return int(counts.argmax()), float(counts.max() / max(1, len(rows)))
+def not_learned(study: Study, run: ScoredRun) -> str:
+    if has_learned(study, run):
+        return ""
+    return f"{run.name} is not significantly better than chance on {study.natural}: train longer, or change the rate"
 
 
-def collapsed_onto(study: Study, run: Result, domain: str) -> set[int]:
-    """A class that takes over half of the predictions, and twice its true share: in a domain, or its held-out part."""
+def leak(study: Study, run: ScoredRun, domain: str) -> str:
+    """Say if a run trained on copies of the images that it is scored on, or if nobody has checked."""
+    audit = splits.audit_of_run(study.work, run.config)
+    if not audit:
+        return "its runs have not been audited for copies: run `make report`, or 02_make_splits.py with each --fold"
+    if not audit.checked:
+        return "the images were never checked (--skip-images), so the runs may have trained on copies of test images"
+
+    for whole in (False, True):
+        rows = study.rows(domain, run.fold, HELD_OUT, whole)
+        count = np.isin(rows, audit.copied).sum()
+        if count > MOST_COPIED * len(rows):
+            return f"{run.name} trained on copies of {count} of the {len(rows)} held-out images of {domain}"
+    return ""
+
+
+def measured_differently(terms: Sequence[Term]) -> str:
+    """Say if two sides were scored, or analysed, with different code. Within a side, Term has seen to that."""
+    for first, second in itertools.combinations(terms, 2):
+        if first.analysis != second.analysis:
+            continue
+        run, other_run = first.runs[0], second.runs[0]
+        method = first.method(run)
+        other_method = second.method(other_run)
+        if any(method[name] != other_method[name] for name in method.keys() & other_method.keys()):
+            return f"{run.name} and {other_run.name} were {first.other_method}: run their experiments again"
+    return ""
+
+
+def trained_differently(study: Study, runs: Collection[ScoredRun]) -> str:
+    """Say what differs among these runs that their recipes do not name."""
+    reason = first_difference({run: shared_by_all(run) for run in runs})
+
+    recipe_of = {row.run: str(row.settings) for row in study.plan.rows}
+    by_recipe: dict[str, dict[ScoredRun, Json]] = collections.defaultdict(dict)
+    for run in runs:
+        by_recipe[recipe_of[run.name]][run] = shared_by_recipe(study, run)
+    for facts in by_recipe.values():
+        reason = reason or first_difference(facts)
+    return reason
+
+
+def shared_by_all(run: ScoredRun) -> Json:
+    """Return what must be the same for any two runs that are compared."""
+    facts = {name: run.data[name] for name in splits.base_names(run.config)}
+    if run.test_domain:  # the other mixtures are not cut to a budget
+        facts["the budget"] = run.mixture.get("budget") == "natural"
+    return facts
+
+
+def shared_by_recipe(study: Study, run: ScoredRun) -> Json:
+    """Return what must be the same for two runs of one recipe."""
+    facts = study.settings(run)
+    facts["the model's shape"] = run.config.get("model_config")
+    if run.data.get("init") != run.init:  # weights from a file have a fingerprint, and others only have their name
+        facts["the starting weights"] = run.data.get("init")
+    for key, description in BEHAVIOURS.items():
+        facts[description] = run.config.get(key)
+    return facts
+
+
+def first_difference(facts_by_run: dict[ScoredRun, Json]) -> str:
+    """Name two runs that differ in a fact. A fact that a run does not record is taken to agree."""
+    first_seen: dict[str, tuple[ScoredRun, Any]] = {}
+    for run, facts in facts_by_run.items():
+        for name, value in facts.items():
+            if value is None:
+                continue
+            other_run, other_value = first_seen.setdefault(name, (run, value))
+            has_tolerance = name in BEHAVIOURS.values()
+            if not (current.same_behaviour(value, other_value) if has_tolerance else value == other_value):
+                return f"{other_run.name} and {run.name} differ in {name}"
+    return ""
+
+
+def collapsed_onto(study: Study, run: ScoredRun, domain: str, prediction: str = "top1") -> set[int]:
+    """Find the classes that take over half of a run's predictions, and at least twice their true share.
+
+    Both the domain's test images and its held-out test images alone are looked at.
+    """
     labels = set()
     for rows in (study.rows(domain), study.rows(domain, run.fold, HELD_OUT)):
-        label, share = favourite_class(run, rows)
+        label, share = run.favourite_class(rows, prediction)
         if share > 0.5 and share >= 2 * np.mean(study.label[rows] == label):
             labels.add(label)
     return labels
 
 
-def collapse(
-    study: Study, sides: Sequence[Side], design: Design, outcome: str, measured: Callable[[Cells], Any]
-) -> str:
-    """A run that calls everything one class scores 100 % on it, having recognised nothing.
-
-    So the `outcome` must also hold without such cells. `measured` gives the evidence without some, and its details.
-    """
+def collapsed_cells(study: Study, terms: Sequence[Term], design: Design) -> Cells:
+    """Find the cells that any of these runs has collapsed onto."""
     cells = set()
-    for side, key in itertools.product(sides, design):
-        cells |= {(key.domain, key.fold, label) for label in collapsed_onto(study, side[key], key.domain)}
-    if not cells or verdict(measured(cells)[0]) == outcome:
-        return ""
-    names = listed((f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)), 3)
-    return f"runs collapsed onto one class ({names}), and it does not hold without those images"
+    for term, key in itertools.product(terms, design):
+        labels = collapsed_onto(study, term.side[key], key.domain)
+        # Taking queries away can cause a collapse that the ordinary predictions do not show.
+        if isinstance(term.measure, ImageMeasure) and term.measure.prediction.startswith("among_queries"):
+            labels |= collapsed_onto(study, term.side[key], key.domain, term.measure.prediction)
+        cells |= {(key.domain, key.fold, label) for label in labels}
+    return cells
 
 
-def leak(study: Study, run: Result, domain: str) -> str:
-    """Did it train on copies of the images that it is scored on, or might it have?"""
-    audit = read_json(study.work / "splits" / f"{run.mixture['name']}.audit.json")
-    audits = [audit if audit.get("mixture") == run.data["mixture"] else {}]
-    for base in (name for name in run.data if name.startswith("base-")):
-        audit = read_json(study.work / "splits" / f"{base}{f'_fold{run.fold}' if run.fold else ''}.audit.json")
-        audits.append(audit | {"copied": []} if run.config.get("drops_copies") else audit)
-    if not all("copied" in audit and "checked" in audit for audit in audits):
-        return "its runs have not been audited for copies: run `make report`, or 02_make_splits.py with each --fold"
-    if not all(audit["checked"] for audit in audits):
-        return "the images were never checked (--skip-images), so copies may have leaked"
-    copied = [row for audit in audits for row in audit["copied"]]
-    for whole in (False, True):
-        rows = study.rows(domain, run.fold, HELD_OUT, whole)
-        if (count := np.isin(rows, copied).sum()) > MOST_COPIED * len(rows):
-            return f"{run.name} trained on copies of {count} of the {len(rows)} held-out images of {domain}"
-    return ""
+def describe_collapse(study: Study, cells: Cells) -> str:
+    names = cli.listed([f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)], 3)
+    return f"runs collapsed onto one class ({names}), and the result does not hold without that class's images"
 
 
-def how_made(study: Study, run: Result, same_recipe: bool) -> Json:
-    """What must be the same for runs that are compared. Whatever a run does not record is taken to be so."""
-    how = {name: digest for name, digest in run.data.items() if name.startswith("base-")}
-    if run.mixture["test_domain"]:  # a stored `fit` budget is the paper's wherever that could be made
-        how["the budget"] = run.mixture.get("budget") == "natural"
-    for name, value in run.scores.get("made_from", {}).items():
-        if name.startswith("behaviour"):
-            how[name.replace("behaviour of", "how the code scores")] = value
-    if same_recipe:
-        how |= study.settings(run) | {"the model's shape": run.config.get("model_config")}
-        how["the starting weights"] = None if run.data.get("init") == run.init else run.data.get("init")
-        how["how the code trains"] = run.config.get("behaviour")
-    return {name: value for name, value in how.items() if value is not None}
-
-
-def unlike(study: Study, runs: Collection[Result]) -> str:
-    """What differs among these runs, that their recipes do not name."""
-    planned = {row.run: str(row.settings) for row in study.plan.rows}
-    first: dict[tuple[str, str], tuple[Result, Any]] = {}  # (recipe, what) -> who had it first, and its value
-    # Some things must be the same for all of them, and more for those of one recipe.
-    for run, same_recipe in itertools.product(runs, (False, True)):
-        for name, value in how_made(study, run, same_recipe).items():
-            other, usual = first.setdefault((planned[run.name] if same_recipe else "", name), (run, value))
-            probed = name.startswith("how the code") and len(value) == len(usual)  # in units of a tolerance
-            if not (np.allclose(value, usual, rtol=0, atol=1) if probed else value == usual):
-                return f"{other.name} and {run.name} differ in {name}"
-    return ""
-
-
-def objection(study: Study, sides: Sequence[Side], design: Design, measure: str) -> str:
-    """The first reason why these sides can have no verdict, whatever their numbers."""
-    if lacking := {
-        key for key in sides[0] if all(key in side for side in sides) and not all(side[key] for side in sides)
-    }:
-        return f"{len(lacking)} of its planned comparisons lack a run that counts"
-    if design.replicates < REPLICATES:
-        return f"it needs {REPLICATES} replicates, as runs differ by chance alone: add SEEDS=0,1,2 or FOLDS=3"
-    for key in design:
-        runs = [side[key] for side in sides]
-        sizes = sorted({run.data["rows"] for run in runs})
-        if len(sizes) > 1 and all(run.args["base"] == "none" for run in runs):
-            remedy = "BUDGET=natural makes them equal, unless a mixture's option adds or drops rows"
-            return f"its sides differ in size, {sizes[0]:,} rows against {sizes[-1]:,}: {remedy}"
-        for run in runs:
-            if not has_learned(study, run):
-                return f"{run.name} cannot be told from chance on {study.natural}: train longer, or at another rate"
-            if reason := leak(study, run, key.domain):
-                return reason
-    runs = [side[key] for side in sides for key in design]
-    records = [run.analyses["cka"].get("made_from", {}) for run in runs if measure == CKA]
-    if len({(record.get("code"), record.get("precision")) for record in records}) > 1:
-        return "its runs' CKA was computed with different code or precision: run the experiments again"
-    return unlike(study, runs)
-
-
-# ---- The claims --------------------------------------------------------------------------------------------------
-
-
-def similarity(analysis: Json, domain: str | None, metric: str, group: str, kind: str = "score") -> float | None:
-    """The mean for `domain` against each other domain, or for all pairs.
-
-    A metric that each layer has is averaged over the middle third of them, unless it names one: linear/head.
-    """
-    layers = analysis.get("layers", ())
-    third = len(layers) // 3
-    middle = [f"{metric}/{layer}" for layer in layers[third : len(layers) - third]]
-    values = []
-    for pair in analysis["pairs"]:
-        if pair["group"] == group and (domain is None or domain in pair["domains"]) and (own := pair[kind]):
-            values += [own[name] for name in ([metric] if metric in own else middle)]
-    return mean_of(values)
-
-
-def held_out_cka(study: Study, run: Result | None, domain: str) -> float | None:
-    """In the middle layers. None unless the run was analysed on all its held-out classes."""
-    analysis = run and run.analyses.get("cka")
-    if not (run and analysis and np.isin(study.classes, analysis["classes"])[study.held_out[run.fold]].all()):
-        return None
-    return similarity(analysis, domain, "linear", "held_out")
-
-
-def with_cka(study: Study, side: Side) -> Side:
-    """A run that has none counts as lacking."""
-    return {key: None if held_out_cka(study, run, key.domain) is None else run for key, run in side.items()}
-
-
-def diversity_sweep(study: Study) -> list[Side]:
-    """The mixtures from CG low to CG high, on the test domains that have them all.
-
-    All of them hold the test domain, as having seen it may raise both accuracy and CKA.
-    """
-    sweeps = []
-    for domain in study.tests:
-        rows = study.planned(test_domain=domain, setup=CG_LOW)
-        added = {tuple(row.options["added"]) for row in rows if row.options.keys() == {"added"}}
-        between = [study.setup(CG_LOW, [domain], added=list(own)) for own in sorted(added, key=lambda a: (len(a), a))]
-        sides = [study.setup(CG_LOW, [domain]), *between, study.setup(CG_HIGH, [domain])]
-        sweeps.append([with_cka(study, side) for side in sides if side])
-    whole = [sides for sides in sweeps if len(sides) == max(map(len, sweeps)) >= 3]
-    # The n-th mixtures of all domains make one side, so that every point is of the same replicates.
-    return [dict(collections.ChainMap(*own)) for own in zip(*whole, strict=True)]
-
-
-class Point(NamedTuple):
-    """A mixture's means over its replicates."""
-
-    domain: str
-    cka: float
-    accuracy: float
+# ---- The claims -----------------------------------------------------------------------------------------------------
 
 
 class Finding(NamedTuple):
-    claim: str
+    """The verdict on one of the paper's claims, with its evidence."""
+
+    number: str  # "1", "2", "3", "4a" or "4b"
+    claim: str  # it starts with the number
     verdict: str
     reason: str  # why it is undecided
-    contrasts: dict[str, Score] = {}  # by name, in held-out balanced top-1
-    recognition: dict[str, Score] = {}  # the same, when only held-out classes compete
-    correlation: Correlation | None = None
-    points: Sequence[Point] = ()
+    unit: str  # of its contrasts
+    contrasts: dict[str, Score] = {}  # by name. They must all agree
+    levels: dict[str, Score] = {}  # the two sides of each contrast, on the same replicates and images as the contrast
+    recognition: dict[str, Score] = {}  # the same contrasts, when the model chooses among the held-out classes only
+    beside: dict[str, Score] = {}  # further contrasts, which do not affect the verdict
     design: Design = Design()
+    note: str = ""  # what a reader must know about the evidence
+
+
+Contrasts = dict[tuple[str, str], list[Term]]  # by the names of the two sides: the first minus the second
 
 
 def agreed(scores: Iterable[Score]) -> str:
-    """A claim's contrasts must agree."""
+    """Return the verdict that all these scores have, or "undecided" if they disagree."""
     verdicts = {score.verdict for score in scores}
     return verdicts.pop() if len(verdicts) == 1 else "undecided"
 
 
-def contrast_finding(study: Study, claim: str, pairs: dict[str, tuple[Side, Side]], needs: str) -> Finding:
-    """All of a claim's contrasts are about the same test domains."""
-    shared = set(study.tests).intersection(*(study.design(sides, HELD_OUT).each("domain") for sides in pairs.values()))
-    # A planned domain that has no runs yet stays in, so that the verdict waits for it.
-    shared |= {key.domain for sides in pairs.values() for side in sides for key, run in side.items() if not run}
-    found: dict[str, dict[str, Score]] = {HELD_OUT: {}, RECOGNITION: {}}
-    for (name, (a, b)), measure in itertools.product(pairs.items(), found):
-        if score := study.contrast([on(a, shared)], [on(b, shared)], measure):
-            found[measure][name] = score
-    scores = list(found[HELD_OUT].values())
-    if not pairs or len(scores) < len(pairs):
-        return Finding(claim, "undecided", f"it needs {needs}")
-    reasons = [score.reason for score in scores if score.reason] or ["its contrasts disagree"]
-    reason = reasons[0] if agreed(scores) == "undecided" else ""
-    return Finding(claim, agreed(scores), reason, found[HELD_OUT], found[RECOGNITION], design=scores[0].design)
+def setup_contrasts(sides: dict[str, Side], pairs: Iterable[tuple[str, str]], measure: Measure) -> Contrasts:
+    """Write each pair of setups as the first setup minus the second."""
+    return {(a, b): terms_of([sides[a]], [sides[b]], measure) for a, b in pairs}
 
 
-def sharing_finding(study: Study) -> Finding:
-    sides = diversity_sweep(study)
-    design = study.design(sides, HELD_OUT) if sides else Design()
-    if not design:
-        return Finding(
-            SHARING, "undecided", "it needs the diversity experiment, with CKA on four held-out classes or more"
-        )
+def judged(study: Study, contrasts: Contrasts, domains: Collection[str]) -> dict[str, Score]:
+    """Judge each contrast on these test domains. A contrast that has no runs is left out."""
+    scores = {}
+    for names, terms in contrasts.items():
+        score = study.judge([term.on(domains) for term in terms])
+        if score:
+            scores[" − ".join(names)] = score
+    return scores
 
-    def measured(without: Cells) -> tuple[Correlation | None, list[Point]]:
-        groups, points = [], []
-        for domain in design.each("domain"):
-            own, x, y = Design(key for key in design if key.domain == domain), [], []
-            for side in sides:
-                samples = study.samples(side, own, HELD_OUT, scored_whole(sides), without)
-                if any(len(set(labels)) < 2 for _, labels in samples):
-                    return None, []
-                x.append(mean_of([held_out_cka(study, side[key], domain) for key in own]) or 0.0)
-                y.append(100 * float(by_replicate(samples, folds_of(own)).mean()))
-                points.append(Point(domain, x[-1], y[-1]))
-            groups.append((x, y))
-        return correlation_within(groups), points
 
-    correlation, points = measured(())
-    reason = objection(study, sides, design, CKA)
-    if len(sides) < FEWEST_MIXTURES:
-        reason = f"it needs {FEWEST_MIXTURES} mixtures that hold the test domain, and there are {len(sides)}"
-    if not reason and verdict(correlation) == "undecided":
-        reason = "chance alone often gives as much: it would need more mixtures"
-    reason = reason or collapse(study, sides, design, verdict(correlation), measured)
-    outcome = "undecided" if reason else verdict(correlation)
-    return Finding(SHARING, outcome, reason, correlation=correlation, points=points, design=design)
+def levels_of(study: Study, contrasts: Contrasts, scores: Iterable[Score]) -> dict[str, Score]:
+    """Return the mean of each side of these contrasts. `scores` are the contrasts' results, in the same order."""
+    levels = {}
+    for ((first, second), terms), score in zip(contrasts.items(), scores, strict=True):
+        whole = scored_whole(on(term.side, score.design.each("domain")) for term in terms)
+        for name, is_first in ((first, True), (second, False)):
+            level = study.mean([term.level(score.design) for term in terms if (term.weight > 0) == is_first], whole)
+            assert level  # the same runs gave the contrast
+            levels[name] = level
+    return levels
+
+
+def finding(study: Study, claim: str, contrasts: Contrasts, unit: str, needs: str) -> Finding:
+    """Decide a claim by its contrasts, which must all agree. `needs` says which runs those take."""
+    number = claim.partition(".")[0]
+
+    # All the contrasts are about the same test domains. A domain whose runs are missing stays, so the verdict waits.
+    domains = set(study.tests)
+    for terms in contrasts.values():
+        domains &= set(design_of(terms).each("domain"))
+    for term in itertools.chain(*contrasts.values()):
+        domains |= {key.domain for key, run in term.side.items() if not run}
+
+    scores = judged(study, contrasts, domains)
+    if len(scores) < len(contrasts):
+        missing = [run for term in itertools.chain(*contrasts.values()) for run in term.side.values() if not run]
+        reason = f"it needs {needs}, and {describe_missing(missing)}" if missing else f"it needs {needs}"
+        return Finding(number, claim, "undecided", reason, unit)
+
+    outcome = agreed(scores.values())
+    reason = ""
+    if outcome == "undecided":
+        missing = [run for terms in contrasts.values() for run in missing_runs(terms)]
+        reasons = [describe_missing(missing), *(score.reason for score in scores.values()), "its contrasts disagree"]
+        reason = next(filter(None, reasons))
+    design = next(iter(scores.values())).design
+    levels = levels_of(study, contrasts, scores.values())
+    return Finding(number, claim, outcome, reason, unit, scores, levels, design=design)
+
+
+def accuracy_finding(
+    study: Study, claim: str, sides: dict[str, Side], pairs: Sequence[tuple[str, str]], needs: str
+) -> Finding:
+    """Decide a claim by held-out accuracy, and judge the same contrasts among the held-out classes only."""
+    found = finding(study, claim, setup_contrasts(sides, pairs, HELD_OUT), ACCURACY_POINTS, needs)
+    recognition = judged(study, setup_contrasts(sides, pairs, RECOGNITION), found.design.each("domain"))
+    return found._replace(recognition=recognition)
+
+
+# Claim 3. CG high is trained twice: the test domain keeps either half A or half B of its seen classes.
+
+NO_OVERLAP = "no overlap"  # the seen classes among the queries are the half that was not trained on
+FULL_OVERLAP = "full overlap"  # they are the half that was trained on
+
+
+class Overlap(NamedTuple):
+    """Held-out accuracy when the model chooses among the held-out classes and half of the seen classes."""
+
+    sweep: dict[float, Score]  # by the share of those seen classes that it trained on in the test domain
+    leave_out: Score | None  # with the same queries as the two ends of the sweep
+    none_minus_full: Score
+    none_minus_leave_out: Score | None
+    chance: float  # in percent, among the classes that the model chooses from
+
+
+def overlap_terms(study: Study, quarters: int, sign: int = 1, domains: Collection[str] = ()) -> list[Term]:
+    """Average the two runs, each with queries that take this many `quarters` from the half that it trained on."""
+    return [
+        Term(sign / 2, study.setup(CG_HIGH, domains, half="A"), among_queries(4 - quarters)),
+        Term(sign / 2, study.setup(CG_HIGH, domains, half="B"), among_queries(quarters)),
+    ]
+
+
+def leave_out_terms(study: Study, sign: int = 1, domains: Collection[str] = ()) -> list[Term]:
+    """Average leave-out's accuracy with half A as queries, and with half B."""
+    side = study.setup(LEAVE_OUT, domains)
+    return [Term(sign / 2, side, among_queries(0)), Term(sign / 2, side, among_queries(4))]
+
+
+def overlap(study: Study, domains: Collection[str] = ()) -> Overlap | None:
+    """Return the sweep from no overlap to full overlap, on these test domains or on all that have the runs."""
+    none_minus_full = study.judge(overlap_terms(study, 0, 1, domains) + overlap_terms(study, 4, -1, domains))
+    if not none_minus_full:
+        return None
+    design = none_minus_full.design
+    domains = design.each("domain")
+    no_overlap = overlap_terms(study, 0, 1, domains)
+
+    # Leave-out is drawn beside the sweep, so it must rest on the same replicates and the same images.
+    leave_out = [term.level(design) for term in leave_out_terms(study, 1, domains)]
+    has_leave_out = design_of(leave_out) == design
+    whole = scored_whole(term.side for term in no_overlap + leave_out)
+
+    sweep = {}
+    for quarters in range(5):
+        score = study.mean(overlap_terms(study, quarters, 1, domains), whole)
+        assert score  # the same runs gave none_minus_full
+        sweep[quarters / 4] = score
+
+    held_out_classes = int(study.held_out[0].sum())
+    queried_classes = held_out_classes + (len(study.classes) - held_out_classes) // 2
+    return Overlap(
+        sweep=sweep,
+        leave_out=study.mean(leave_out, whole) if has_leave_out else None,
+        none_minus_full=none_minus_full,
+        none_minus_leave_out=study.judge(no_overlap + leave_out_terms(study, -1, domains)),
+        chance=100 / queried_classes,
+    )
+
+
+def overlap_finding(study: Study) -> Finding:
+    """Decide claim 3. A study with ImageNet-Sketch uses the paper's sweep, and any other study uses the two halves."""
+    kept_classes = [row.options["keep_classes"] for row in study.plan.rows if "keep_classes" in row.options]
+    if kept_classes:
+        smallest = f"smallest overlap (seen classes kept: {min(kept_classes)})"
+        sides = {
+            smallest: study.setup(CG_HIGH, imagenet_sketch=True, keep_classes=min(kept_classes)),
+            CG_HIGH: study.setup(CG_HIGH),
+        }
+        return accuracy_finding(study, OVERLAP, sides, [(smallest, CG_HIGH)], "the main and overlap experiments")
+
+    contrasts = {(NO_OVERLAP, FULL_OVERLAP): overlap_terms(study, 0) + overlap_terms(study, 4, -1)}
+    found = finding(study, OVERLAP, contrasts, ACCURACY_POINTS, "the overlap experiment")
+    beside = {(NO_OVERLAP, LEAVE_OUT): overlap_terms(study, 0) + leave_out_terms(study, -1)}
+    return found._replace(beside=judged(study, beside, found.design.each("domain")))
+
+
+# Claim 4. Both parts compare what the domains share inside a model, and not its accuracy.
+
+
+def analysed_domains(sides: Iterable[Side], analysis: str) -> set[str]:
+    """Return the test domains that have a run of their own with this analysis."""
+    domains = set()
+    for side in sides:
+        domains |= {key.domain for key, run in side.items() if run and run.test_domain and analysis in run.analyses}
+    return domains
+
+
+def feature_sides(study: Study) -> dict[str, Side]:
+    """Return the runs of claim 4a, by setup: those of the `features` experiment, or else those analysed by hand."""
+    if study.planned(experiment="features"):
+        return {setup: study.side(experiment="features", setup=setup, options={}) for setup in SETUPS}
+    sides = {setup: study.setup(setup) for setup in SETUPS}
+    domains = analysed_domains(sides.values(), "sae")
+    return {setup: on(side, domains) for setup, side in sides.items()}
+
+
+def aligned_side(study: Study) -> Side:
+    """Return the runs of claim 4b: CG high with aligned captions, from the `quickdraw` experiment or made by hand."""
+    if study.planned(experiment="quickdraw"):
+        return study.side(experiment="quickdraw", setup=CG_HIGH, options={"captions": "aligned"})
+    side = study.setup(CG_HIGH, captions="aligned")
+    return on(side, analysed_domains([side], "circuits"))
+
+
+def sharing_between_setups(study: Study) -> Finding:
+    """Decide claim 4a, by claim 1's two contrasts in the sharing of SAE features."""
+    sides = feature_sides(study)
+    found = finding(
+        study,
+        SHARING_BETWEEN_SETUPS,
+        setup_contrasts(sides, CLAIMED[DIVERSITY], FEATURE_SHARING),
+        unit="points of feature sharing above its floor, on the held-out classes",
+        needs="the features experiment, which trains a sparse autoencoder for each of the four setups",
+    )
+    beside = setup_contrasts(sides, [(LEAVE_OUT, CG_HIGH)], FEATURE_SHARING)
+    return found._replace(beside=judged(study, beside, found.design.each("domain") or study.tests))
+
+
+def cka_by_layer(study: Study) -> dict[str, dict[str, Score]]:
+    """Repeat claim 4a's contrasts in linear CKA over all classes: contrast's name -> layer -> score.
+
+    It uses claim 4a's runs if they have a CKA analysis, and otherwise the runs of the main experiment.
+    """
+    sides = feature_sides(study)
+    if not analysed_domains(sides.values(), "cka"):
+        sides = {setup: study.setup(setup) for setup in SETUPS}
+    domains = analysed_domains(sides.values(), "cka")
+    pairs = [*CLAIMED[DIVERSITY], (LEAVE_OUT, CG_HIGH)]
+
+    scores: dict[str, dict[str, Score]] = {}
+    for layer in layers_of(sides[CG_HIGH], "cka") or layers_of(sides[LEAVE_OUT], "cka"):
+        for name, score in judged(study, setup_contrasts(sides, pairs, cka(layer)), domains).items():
+            scores.setdefault(name, {})[layer] = score
+    return scores
+
+
+def sharing_between_domains(study: Study) -> Finding:
+    """Decide claim 4b: within one model, the pairs of domains without the test domain minus the pairs with it."""
+    side = aligned_side(study)
+    tested = cli.listed(key.domain for key in side)
+    contrasts = {}
+    for name, measure in (("CKA", cka), ("circuits", node_similarity)):
+        terms = [Term(1, side, measure(pairs="without")), Term(-1, side, measure(pairs="with"))]
+        contrasts[f"{name}, pairs without {tested}", f"{name}, pairs with {tested}"] = terms
+    found = finding(
+        study,
+        SHARING_BETWEEN_DOMAINS,
+        contrasts,
+        unit="points of similarity (times 100) in the middle third of the layers",
+        needs="the quickdraw experiment, with circuits and CKA over all classes, on at least three domains",
+    )
+
+    runs = [side[key] for key in found.design if "circuits" in side[key].analyses]
+    if all(run.covers("circuits", "all") for run in runs):
+        return found
+    only_held_out = all(set(run.analyses["circuits"]["classes"]) == set(run.held_out) for run in runs)
+    covered = "the held-out classes" if only_held_out else "some of the classes"
+    return found._replace(note=f"The circuits cover only {covered}, while CKA covers all classes.")
 
 
 def findings(study: Study) -> list[Finding]:
-    """The paper's four claims, under the study's own settings."""
+    """Decide the paper's claims 1, 2, 3, 4a and 4b, under the study's own settings."""
+    sides = {setup: study.setup(setup) for setup in SETUPS}
     found = []
-    for claim, setups in CLAIMED.items():
-        pairs = {f"{a} − {b}": (study.setup(a), study.setup(b)) for a, b in setups}
-        found.append(contrast_finding(study, claim, pairs, f"runs of each of {listed(itertools.chain(*setups))}"))
+    for claim, pairs in CLAIMED.items():
+        needs = f"runs of each of {cli.listed(itertools.chain(*pairs))}"
+        found.append(accuracy_finding(study, claim, sides, pairs, needs))
+    found += [overlap_finding(study), sharing_between_setups(study), sharing_between_domains(study)]
 
-    pairs = {}
-    if counts := [row.options["keep_classes"] for row in study.plan.rows if "keep_classes" in row.options]:
-        smallest = study.setup(CG_HIGH, imagenet_sketch=True, keep_classes=min(counts))
-        pairs[f"smallest overlap (seen classes kept: {min(counts)}) − {CG_HIGH}"] = smallest, study.setup(CG_HIGH)
-    found.append(contrast_finding(study, OVERLAP, pairs, "the main and overlap experiments, with ImageNet-Sketch"))
-    found.append(sharing_finding(study))
-    if study.plan.unscored:
-        reason = f"planned runs are not scored: {listed(study.plan.unscored, 2)}"
-        return [finding._replace(verdict="undecided", reason=reason) for finding in found]
+    if study.plan.awaited:
+        reason = describe_missing(Missing(name, "run the same `make` command again") for name in study.plan.awaited)
+        return [each._replace(verdict="undecided", reason=reason) for each in found]
     return found
 
 
-# ---- Recipes side by side ----------------------------------------------------------------------------------------
+# ---- Recipes side by side -------------------------------------------------------------------------------------------
 
 
 class Comparison(NamedTuple):
-    """A recipe less the baseline, in points, averaged over test domains."""
+    """A recipe minus the baseline recipe, in points, averaged over the test domains."""
 
     recipe: str
-    setup: str  # or a contrast of two, which the recipe changes by this much
+    setup: str  # or a contrast of two setups, which the recipe changes by this much
     measure: str
     baseline: float
     difference: Estimate
@@ -927,135 +1264,84 @@ class Comparison(NamedTuple):
 
 
 def compared_recipes(study: Study) -> tuple[list[str], float]:
-    """Their names, with the baseline's first, and Bonferroni's tail for them. Equal recipes count once."""
-    runs = collections.defaultdict(set)
+    """Return the names of the compared recipes, with the baseline first, and the tail of their intervals.
+
+    Trying many recipes gives many chances of a false verdict. So the tail is divided by the number of recipes that are
+    compared with the baseline (Bonferroni). Recipes that have the same runs count once.
+    """
+    runs_by_recipe = collections.defaultdict(set)
     for row in study.planned(experiment="compare"):
-        runs[row.recipe].add(row.run)
-    return list(runs), TAIL / max(1, len(set(map(frozenset, runs.values()))) - 1)
+        runs_by_recipe[row.recipe].add(row.run)
+    distinct = {frozenset(runs) for runs in runs_by_recipe.values()}
+    return list(runs_by_recipe), TAIL / max(1, len(distinct) - 1)
 
 
 def comparisons(study: Study, domains: Sequence[str] = (), measures: Sequence[str] = MEASURES) -> list[Comparison]:
-    """Each recipe of the last `make compare` against the first, on these test domains or on all."""
+    """Compare each recipe of the last `make compare` with the first recipe, on these test domains or on all."""
     names, tail = compared_recipes(study)
     sides = {}
     for name, setup in itertools.product(names, SETUPS):
         sides[name, setup] = on(study.side(experiment="compare", recipe=name, setup=setup), domains or study.tests)
 
-    # A recipe that helps every setup alike changes none of the paper's contrasts.
-    subjects = [(setup,) for setup in SETUPS] + CONTRASTS
+    # The contrasts are compared too, because a recipe that helps every setup equally changes none of the claims.
+    subjects: list[tuple[str, ...]] = [*((setup,) for setup in SETUPS), *CONTRASTS]
     found = []
     for name, subject, measure in itertools.product(names[1:], subjects, measures):
-        own, usual = ([sides[recipe, setup] for setup in subject] for recipe in (name, names[0]))
-        # For a contrast, (own a - own b) - (usual a - usual b) is (own a + usual b) - (usual a + own b).
-        score = study.contrast(own[:1] + usual[1:], usual[:1] + own[1:], measure, tail)
+        changed = [sides[name, setup] for setup in subject]
+        baseline = [sides[names[0], setup] for setup in subject]
+        # For a contrast, this is (changed a - changed b) - (baseline a - baseline b).
+        score = study.contrast(changed[:1] + baseline[1:], baseline[:1] + changed[1:], measure, tail)
         if not score:
             continue
-        samples = [study.samples(side, score.design, measure, scored_whole(own + usual)) for side in usual]
-        first, *second = (100 * float(by_replicate(each, folds_of(score.design)).mean()) for each in samples)
-        estimate, reason = score.estimate, score.reason
+
+        baseline_terms = terms_of(baseline[:1], baseline[1:], measure)
+        samples = study.samples(baseline_terms, score.design, scored_whole(changed + baseline))
+        baseline_value = float(replicates_of(samples, score.design, resolved(measure)).mean())
+
         outcome = DIRECTIONS.get(score.verdict, "undecided")
-        if own == usual:  # no other seed or image could make them differ
-            estimate, outcome, reason = Estimate(0.0, 0.0, 0.0), "the same runs", ""
-        elif measure in PER_RUN and not (score.design.over_folds or reason):
-            outcome += " on these test images"  # its interval covers the seeds alone
+        if changed == baseline:  # no other seed or image could make them differ
+            score = score._replace(estimate=Estimate(0.0, 0.0, 0.0), reason="")
+            outcome = "the same runs"
+        elif isinstance(resolved(measure), RunMeasure) and not score.design.over_folds and not score.reason:
+            outcome += " on these test images"  # its interval covers only the seeds
         title = " − ".join(subject)
-        found.append(Comparison(name, title, measure, first - sum(second), estimate, outcome, score.design, reason))
+        found.append(
+            Comparison(name, title, measure, baseline_value, score.estimate, outcome, score.design, score.reason)
+        )
     return found
 
 
-# ---- Every number ------------------------------------------------------------------------------------------------
+# ---- Every number ---------------------------------------------------------------------------------------------------
 
-
-class Number(NamedTuple):
-    domain: str | None
-    group: str | None
-    metric: str
-    value: Any
-    detail: str | None = None  # a class, an epoch or a layer
-    other_domain: str | None = None
-
-
-def score_numbers(study: Study, run: Result) -> Iterator[Number]:
-    imagenet = {"/imagenet": {"all": run.scores.get("imagenet")}}
-    for domain, scores in (run.scores.get("domains", {}) | imagenet).items():
-        for group in (*GROUPS, "held_out_whole"):
-            own = scores.get(group) or {}
-            yield from (Number(domain, group, name, value) for name, value in own.items())
-            if group != "all":
-                for name, value in own.get("per_class", {}).items():
-                    yield Number(domain, group, "class_top1", value, name)
-        if domain in study.domains:
-            label, share = favourite_class(run, study.rows(domain))
-            yield Number(domain, "all", "chance", study.chance / 100)
-            yield Number(domain, "all", "ausuc", scores.get("ausuc"))
-            yield Number(domain, "all", "favourite_class_share", share, study.classes[label])
-    for point in run.scores.get("epochs", ()):
-        for domain, groups in (point["domains"] | {"/imagenet": {"all": point["imagenet"]}}).items():
-            for group, value in groups.items():
-                yield Number(domain, group, "epoch_balanced_top1", value, str(point["epoch"]))
-
-
-def analysis_numbers(name: str, analysis: Json) -> Iterator[Number]:
-    for pair in analysis.get("pairs", ()):
-        domain, other = pair["domains"]
-        for kind in ("score", "within", "across", "floor"):
-            for detail, value in (pair.get(kind) or {}).items():
-                yield Number(domain, pair["group"], f"{name}_{kind}", value, detail, other)
-    for pair in analysis.get("distances", ()):
-        domain, other = pair["domains"]
-        for kind in ("plain", "per_class"):
-            yield Number(domain, "all", f"distance_{kind}", pair[kind], None, other)
-    for domain, lines in analysis.get("faithfulness", {}).items():
-        for kind, values in lines.items():
-            for layer, value in zip(analysis["layers"], values, strict=True):
-                yield Number(domain, "all", f"faithfulness_{kind}", value, layer)
-    for key in ("explained_variance", "active_per_image", "dead_share"):
-        yield Number(None, None, f"{name}_{key}", analysis.get(key))
-
-
-def about_run(study: Study, run: Result) -> Json:
-    mixture, setup = run.mixture or {}, None
-    for name, options in setups_of(study, run, mixture["test_domain"] or study.natural) if mixture else ():
-        if options in ({}, {"allow": 1}):
-            setup = setup or (f"{name}, upper bound" if options else name)
-    about = {"run": run.name, "recipe": study.recipe(run), "setup": setup, "mixture": mixture.get("name")}
-    return about | {"test_domain": mixture.get("test_domain"), "fold": run.fold, "seed": run.seed}
-
-
-def each_row(study: Study) -> Iterator[Json]:
-    for run in study.runs.values():
-        about, analyses = about_run(study, run), itertools.starmap(analysis_numbers, run.analyses.items())
-        for number in itertools.chain(score_numbers(study, run), *analyses):
-            if isinstance(number.value, int | float):
-                yield about | {
-                    "domain": number.domain,
-                    "withheld": run.config["withheld"].get(number.domain),
-                    "other_domain": number.other_domain,
-                    "group": number.group,
-                    "metric": number.metric,
-                    "detail": number.detail,
-                    "value": number.value,
-                    "init": run.init,
-                }
+each_row = result_rows.each_row  # the rows of a Study that is already open
 
 
 def rows(work: str | Path) -> list[Json]:
-    """The rows of report/results.csv: each number of each run. Scores are fractions."""
+    """Return the rows of report/results.csv: each number of each run. Scores are fractions."""
     return list(each_row(Study(work)))
 
 
 def predictions(work: str | Path) -> Iterator[Json]:
-    """A row for each run and each image that it was scored on."""
-    study = Study(work)
-    with open(study.work / "manifests/domains/rows.jsonl") as file:
-        paths = [json.loads(line)["path"] for line in file]
-    for run in study.runs.values():
-        about = about_run(study, run)
-        for row, label in zip(run.predictions["row"], run.predictions["top1"], strict=True) if run.scores else ():
-            yield about | {
-                "path": paths[row],
-                "domain": study.domains[study.domain[row]],
-                "class": study.classes[study.label[row]],
-                "held_out": bool(study.held_out[run.fold][study.label[row]]),
-                "prediction": study.classes[label],
-            }
+    """Yield a row for each run and each image that the run was scored on."""
+    return result_rows.each_prediction(Study(work))
+
+
+# ---- BRIDGE: old names, until 06_report.py and runner/ have moved ----------------------------------------------------
+ResultsError = UserError
+SETUPS = dict.fromkeys(SETUPS)
+Finding.correlation = None
+Finding.points = ()
+Result = ScoredRun
+Row = plans.Row
+FORMAT = plans.FORMAT
+recipe_name = plans.recipe_name
+setup_named = plans.setup_named
+listed = cli.listed
+
+
+def read_json(path: Path) -> Json:
+    return files.read_json_if_exists(path, version=FORMAT)
+
+
+def held_out_cka(study: Study, run: ScoredRun, domain: str) -> float | None:
+    return scaled(cka(group="held_out")(run, domain), 0.01) if run and "cka" in run.analyses else None

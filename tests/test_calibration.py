@@ -2,8 +2,7 @@
 
 import pytest
 
-import results
-from bench.calibration import LEAST_COVERAGE, LEAST_POWER, WORST_ERROR, World, simulate, simulate_correlation
+from bench.calibration import LEAST_COVERAGE, LEAST_POWER, WORST_ERROR, World, simulate, simulate_sharing
 
 
 @pytest.mark.parametrize(
@@ -27,7 +26,14 @@ def test_a_true_difference_is_found(seeds, difference):
     assert simulate(World(False, seeds, 2, 0, 15, "50", difference, shared=0), 1000).supported >= LEAST_POWER
 
 
-def test_easy_domains_and_shared_effects_give_no_false_correlation(monkeypatch):
-    monkeypatch.setattr(results, "PERMUTATIONS", 500)
-    rates = simulate_correlation(5, 6, 1000, shared=0.8)
-    assert max(rates.supported, rates.contradicted) <= WORST_ERROR
+@pytest.mark.parametrize("replicates", [3, 5])
+def test_the_fourth_claim_is_falsely_decided_as_often_as_theory_says(replicates):
+    # If its two contrasts are the same, the rate is 2.5 % each way. If they are independent, it is 2.5 % squared.
+    same = simulate_sharing(replicates, 4000, correlation=1)
+    assert (same.supported, same.contradicted) == pytest.approx((0.025, 0.025), abs=0.008)
+    independent = simulate_sharing(replicates, 2000)
+    assert max(independent.supported, independent.contradicted) < 0.004
+
+
+def test_a_true_difference_in_sharing_is_found():
+    assert simulate_sharing(5, 500, effect=3).supported >= LEAST_POWER
