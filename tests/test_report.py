@@ -1,93 +1,150 @@
-"""results.py and 06_report.py, on result files with known contents."""
+"""What 06_report.py says and shows, on result files with known contents. test_results.py has the statistics."""
 
 import csv
-import itertools
-import math
+import html
+import importlib
+import re
 import shutil
 
 import numpy as np
 import pytest
-from helpers import TINY, picture, read, refused, stage, table, write
-from planted import SETUPS, draw_dataset, edit, hold_out, name_recipes, plant, replicate, reported
-from scipy import stats
-
-import results
-from clipstudy import (
-    files,
+from helpers import TINY, picture, read, stage, table, write
+from PIL import Image
+from planted import (
+    SETUPS,
+    edit,
+    hold_out,
+    name_recipes,
+    plan_rows,
+    plant,
+    plant_analysis,
+    plant_pairs,
+    replicate,
+    reported,
+    store_plan,
 )
 
+import common
+import results
+from clipstudy import cell_grids, figure_forms, files
+from clipstudy.page import Page
 
-def findings(work):
-    return results.findings(results.Study(work))
+report = importlib.import_module("06_report")
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The report's figures by name. Their captions are on the page, but they are not rendered, which is slow."""
+    drawn = {}
+
+    def keep(page, name, figure, caption):
+        drawn[name] = figure
+        page.text(caption)
+
+    monkeypatch.setattr(Page, "figure", keep)
+    return drawn
 
 
 def page(work):
     return (work / "report/index.html").read_text()
 
 
-# ---- The claims
+def words(work):
+    """Make the report, and return its page as a reader sees it."""
+    stage(6, "--work", work)
+    return html.unescape(re.sub("<[^>]*>", "", page(work).partition("</style>")[2]))
 
 
-@pytest.mark.parametrize(("step", "verdict"), [(5, "supported"), (-5, "contradicted"), (0, "undecided")])
-def test_the_first_three_claims_can_get_each_verdict(step, verdict, bed):
-    write(bed / "s/n01631663/0.JPEG", picture(0, "gear", "sketch"))
-    stage(1, "imagenet-sketch", "--source", bed / "s", "--mapping", write(bed / "m.json", "{}"), "--work", bed)
-    runs = [(SETUPS[setup], rank, []) for setup, rank in zip(SETUPS, (-2, 1, -1, 0), strict=True)]
-    runs += [("all sketch", rank, ["--imagenet-sketch", f"--keep-classes={keep}"]) for rank, keep in ((2, 4),)]
-    for mixture, rank, flags in runs:
-        replicate(bed, mixture, 25 + step * rank, *flags)
-    found = findings(bed)[:3]
-    assert [finding.verdict for finding in found] == [verdict] * 3
-    values = [score.estimate.value for finding in found for score in finding.contrasts.values()]
-    assert values == pytest.approx([6 * step, 2 * step, 4 * step, 4 * step])
+def chance_levels(ax, along="x"):
+    return {getattr(line, f"get_{along}data")()[0] for line in ax.lines if line.get_linestyle() == ":"}
 
 
-@pytest.fixture(scope="module")
-def five_domains(tmp_path_factory):
-    return draw_dataset(tmp_path_factory.mktemp("five"), ("a", "b", "c", "real", "sketch"), tests=20)
+def curves(figure, panel=0):
+    """The y values of each series in a panel, by its name in the legend."""
+    names = [text.get_text().strip() for text in figure.legends[0].get_texts()]
+    return {name: list(line.get_ydata()) for name, line in zip(names, figure.axes[panel].lines, strict=False)}
 
 
-@pytest.mark.parametrize(
-    ("step", "count", "verdict"), [(1, 6, "supported"), (-1, 6, "contradicted"), (1, 4, "undecided")]
-)
-def test_the_fourth_claim_takes_five_mixtures_that_hold_the_test_domain(step, count, verdict, five_domains, tmp_path):
-    work = shutil.copytree(five_domains, tmp_path / "work")
-    for rank, domains in enumerate(["sketch", "all", "a,sketch", "b,sketch", "c,sketch", "a,b,sketch"][:count]):
-        replicate(work, f"{domains} sketch", 10 + step * rank, cka=rank / 10)
-    replicate(work, "a,b,c sketch", 10 - 5 * step, cka=0.9)  # leave-out, which must not count
-    found = findings(work)[3]
-    assert (found.verdict, found.correlation.value, len(found.points)) == (verdict, pytest.approx(step), count)
+def number(metric, value, detail=None, group="held_out", domain="sketch"):
+    return {"domain": domain, "group": group, "metric": metric, "detail": detail, "value": value}
 
 
-def test_one_permutation_serves_all_domains():
-    x, y = [1, 2, 3, 4, 5], [2, 1, 3, 5, 4]
-    alone = results.correlation_within([(x, y)])
-    exact = stats.permutation_test(
-        [y], lambda y: stats.spearmanr(x, y).statistic, permutation_type="pairings", alternative="greater"
-    )
-    assert alone[:2] == pytest.approx((exact.statistic, exact.pvalue), abs=0.01)
-    assert results.correlation_within([(x, y), (np.add(x, 50), np.add(y, 9))] * 2) == pytest.approx(alone)
+# ---- The question and the claims
 
 
-def test_a_verdict_needs_three_paired_replicates(bed):
-    for seed in range(2):
-        plant(bed, SETUPS["leave-out"], 45, seed=seed)
-        plant(bed, SETUPS["CG low"], 5, seed=seed)
-    plant(bed, SETUPS["leave-out"], 45, seed=2)
-    assert findings(bed)[1].verdict == "undecided" and "needs 3 replicates" in findings(bed)[1].reason
-    plant(bed, SETUPS["CG low"], 5, seed=2)
-    assert findings(bed)[1].verdict == "supported"
-    plant(bed, SETUPS["CG low"], 50, seed=2)  # unstable seeds
-    assert findings(bed)[1].verdict == "undecided" and "would need about 7 replicates" in findings(bed)[1].reason
-
-
-def test_the_first_claim_needs_both_contrasts(bed):
-    for mixture, right in zip(SETUPS.values(), (10, 30, 20, 10), strict=True):
+def test_the_page_tells_the_story_in_order_with_accuracies_before_differences(bed, capsys):
+    for mixture, right in zip(SETUPS.values(), (10, 30, 5, 25), strict=True):
         replicate(bed, mixture, right)
-    assert [finding.verdict for finding in findings(bed)[:2]] == ["undecided", "supported"]
+    text = words(bed)
+    plain = "Accuracy on the held-out classes is 60.0 % for leave-out and 10.0 % for CG low."
+    story = ["has never seen that class in that style", "What was found", f"Supported. {plain}", "CG low is 50.0 ["]
+    assert sorted(story, key=text.index) == story
+    assert plain in capsys.readouterr().out
+
+    rows = table(bed, "claims")
+    assert [row["claim"].split(".")[0] for row in rows] == ["1", "1", "2", "3", "4a", "4b"]
+    assert ",".join(rows[0]) == (
+        "claim,verdict,contrast,value,value, low,value, high,from,replicates,about,among held-out classes,"
+        "among held-out classes, low,among held-out classes, high,verdict among held-out classes,one-sided p,"
+        "why undecided"
+    )
+    for name in ("setups", "claims", "claim-1", "claim-2", "main"):
+        assert (bed / f"report/figures/{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert Image.open(bed / f"report/figures/{name}.png").width in (650, 1350)
+
+    # An unchanged figure's PDF is kept, and a changed figure gets a new one.
+    before = {name: (bed / f"report/figures/{name}.pdf").read_bytes() for name in ("claim-1", "claim-2")}
+    replicate(bed, SETUPS["CG high"], 35)
+    stage(6, "--work", bed)
+    assert [(bed / f"report/figures/{name}.pdf").read_bytes() == before[name] for name in before] == [False, True]
 
 
-def test_a_bias_is_told_from_recognition(bed):
+def test_every_accuracy_plot_has_its_own_chance_level(bed, figures):
+    replicate(bed, SETUPS["leave-out"], 30, queries=[35] * 5)
+    replicate(bed, SETUPS["CG low"], 5)
+    replicate(bed, "all sketch", 10, "--half=A", queries=[30, 25, 20, 15, 10][::-1])
+    replicate(bed, "all sketch", 10, "--half=B", queries=[30, 25, 20, 15, 10])
+    assert "60.0 % for no overlap and 20.0 % for full overlap" in words(bed)
+    assert chance_levels(figures["claim-2"].axes[0]) == {100 / 8}
+    assert chance_levels(figures["main"].axes[0]) == {100 / 8, 100 / 4}
+
+    # Claim 3 chooses among the four held-out classes and two of the seen ones.
+    sweep = figures["claim-3"].axes[0]
+    assert chance_levels(sweep) == {100 / 6}
+    assert [text.get_text() for text in sweep.texts] == ["60.0", "50.0", "40.0", "30.0", "20.0", "70.0", "chance"]
+    assert sweep.get_yticklabels()[-1].get_text() == "leave-out"
+
+
+def framed_cells(ax):
+    """Each use of a cell -> the cells (column, row) that have its frame."""
+    found = {}
+    for use, frames in zip(cell_grids.FRAMES, ax.collections, strict=True):
+        found[use.name] = {tuple(path.vertices[0].astype(int).tolist()) for path in frames.get_paths()}
+    return found
+
+
+def test_the_grids_mark_what_each_setup_trains_on(bed, figures):
+    plant(bed, SETUPS["CG low"], 5)
+    words(bed)
+    natural, other, seen_part = ({(x, y) for x in range(width)} for y, width in enumerate((5, 5, 3)))
+    expected = [natural, natural | other, natural | seen_part, natural | other | seen_part]
+    for ax, trained in zip(figures["setups"].axes, expected, strict=True):
+        absent = (natural | other | seen_part) - trained
+        assert framed_cells(ax) == {"TRAINED": trained, "ABSENT": absent, "WITHHELD": {(3, 2), (4, 2)}}
+
+
+def test_the_grids_show_a_corner_of_a_large_dataset(tmp_path, figures):
+    for d in range(20):
+        for c in range(2):
+            for i in range(4):
+                write(tmp_path / f"tree/a domain with a long name {d}/c{c}/{i}.jpg", picture([d, c, i]))
+    natural = "a domain with a long name 7"
+    stage(1, "domains", "--root", tmp_path / "tree", "--natural", natural, "--held-out", "c1", "--work", tmp_path)
+    assert "20 domains and 2 classes" in words(tmp_path)
+    assert framed_cells(figures["setups"].axes[0])["WITHHELD"] == {(1, 5)}
+
+
+def test_a_bias_is_told_from_recognition(bed, figures):
     replicate(bed, SETUPS["leave-out"], 40, among=43)
     replicate(bed, SETUPS["CG low"], 6, among=43)
     row = reported(bed)[2]
@@ -96,56 +153,7 @@ def test_a_bias_is_told_from_recognition(bed):
     assert "the gap may be a bias" in page(bed) and "these classes only: c0, c1, c2, c3" in page(bed)
 
 
-def test_areas_are_compared_only_between_like_setups(bed):
-    for mixture, area in zip(SETUPS.values(), (0.1, 0.2, 0.3, 0.5), strict=True):
-        for seed in range(3):
-            plant(bed, mixture, 20, seed=seed, area=area * (1 + seed / 10))
-    rows = reported(bed, "contrasts")
-    assert [row["area"] for row in rows] == ["11.0", "22.0", "", ""]
-    expected = stats.ttest_1samp([20, 22, 24], 0).confidence_interval()
-    assert (float(rows[1]["area, low"]), float(rows[1]["area, high"])) == pytest.approx(expected)
-
-
-def test_no_verdict_rests_on_a_model_that_has_not_learned(bed):
-    replicate(bed, SETUPS["leave-out"], 40)
-    replicate(bed, SETUPS["CG low"], 5)
-    plant(bed, SETUPS["CG low"], 5, natural=0.13)  # chance is 0.125
-    assert findings(bed)[1].verdict == "undecided" and "cannot be told from chance" in findings(bed)[1].reason
-
-
-@pytest.mark.parametrize(
-    ("file", "key", "values", "cause"),
-    [
-        ("config.json", "behaviour", ([1, 2.5], [1, 4]), "how the code trains"),
-        ("config.json", "model_config", ({"width": 1}, {"width": 2}), "the model's shape"),
-        ("eval.json", "made_from", ({"behaviour of clip": [7]}, {"behaviour of clip": [9]}), "how the code scores"),
-    ],
-)
-def test_sides_that_were_made_otherwise_get_no_verdict(file, key, values, cause, bed):
-    sides = [replicate(bed, SETUPS["leave-out"], 40), replicate(bed, SETUPS["CG low"], 5)]
-    for folder in sides[0]:
-        edit(folder / file, **{key: values[0]})
-    assert findings(bed)[1].verdict == "supported"  # runs that record nothing are taken as they are
-    for folder in sides[1]:
-        edit(folder / file, **{key: values[1]})
-    assert findings(bed)[1].verdict == "undecided" and cause in findings(bed)[1].reason
-
-
-def test_over_folds_the_interval_is_students(bed):
-    hold_out(bed, "c0,c1")
-    for fold, right in enumerate((30, 32, 35)):
-        for seed in (0, 1):
-            plant(bed, SETUPS["leave-out"], right + 2 * seed, seed=seed, fold=fold)
-            plant(bed, SETUPS["CG low"], 10, seed=seed, fold=fold)
-    found = results.Study(bed).difference_between("leave-out", "cg-low", ["sketch"])
-    assert found.replicates == pytest.approx([42, 46, 52]) and found.verdict == "supported"
-    assert found.estimate[1:] == pytest.approx(stats.ttest_1samp([42, 46, 52], 0).confidence_interval())
-    for wrong, choices in ((("leave-out", "low"), "cg-low"), (("leave-out", "cg-low", ["x"]), "domains: sketch")):
-        with pytest.raises(results.ResultsError, match=choices):
-            results.Study(bed).difference_between(*wrong)
-
-
-def test_a_setup_that_lacks_folds_is_not_drawn_beside_the_others(bed):
+def test_a_setup_that_lacks_folds_is_not_drawn_beside_the_others(bed, figures):
     hold_out(bed, "c0,c1")
     for fold in range(3):
         for mixture in ("other,real sketch", "real,sketch sketch", "real,sketch other"):
@@ -156,69 +164,166 @@ def test_a_setup_that_lacks_folds_is_not_drawn_beside_the_others(bed):
     assert table(bed, "claims")[2]["from"] == "sketch; 3 folds"
 
 
-def test_a_seed_that_one_domain_lacks_in_one_of_two_folds_stays_paired(bed):
-    hold_out(bed, "c0,c1")
-    for fold, mixture in itertools.product(range(2), ("other,real sketch", "real,sketch other")):
-        runs = replicate(bed, mixture, 20, fold=fold)
-    shutil.rmtree(runs[-1])
-    study = results.Study(bed)
-    design = study.score(study.setup("leave-out")).design
-    assert design == [*itertools.product(["other", "sketch"], [0], range(3))]
-
-
-def test_one_held_out_class_has_no_recognition_score(bed):
-    hold_out(bed, "c0")
-    plant(bed, SETUPS["leave-out"], 20, among=50)
-    assert [(row["held-out"], row["among held-out"]) for row in reported(bed, "main")] == [("40.0", "")]
-
-
-@pytest.mark.parametrize(("seeds", "seed_noise"), [(3, 0), (3, 0.05), (5, 0.15)])
-def test_intervals_cover_the_truth(seeds, seed_noise):
-    rng, covered = np.random.default_rng(0), np.zeros(2)
-    labels, chance = np.repeat(range(6), [5, 10, 20, 40, 60, 100]), np.linspace(0.2, 0.6, 6)
-    for _ in range(400):
-        difficulty = rng.random(len(labels))
-        a, b = (1.0 * (difficulty < chance[labels] + gain + rng.normal(0, seed_noise, (seeds, 1))) for gain in (0.2, 0))
-        found = results.proportion([(b, labels)]), results.difference([(a - b, labels)])
-        covered += [e.low <= truth <= e.high for e, truth in zip(found, (40, 20), strict=True)]
-    assert (covered / 400 > 0.93).all()
-
-
-def test_one_class_and_one_seed_give_wilsons_interval():
-    found = results.proportion([(1.0 * (np.arange(500) < 100)[None], np.zeros(500))])
-    assert found[1:] == pytest.approx(100 * np.array(stats.binomtest(100, 500).proportion_ci(method="wilson")))
-
-
-# ---- Recipes
-
-
-def test_intervals_widen_with_the_number_of_distinct_recipes(bed):
-    gains, recipes = np.array([8, 11, 14]), {"base": replicate(bed, "all sketch", 20, lr=0)}
-    recipes["twin"] = recipes["base"]
-    for count in (1, 2, 3):
-        recipes[f"r{count}"] = [plant(bed, "all sketch", 20 + gain, seed=i, lr=count) for i, gain in enumerate(gains)]
-        name_recipes(bed, recipes)
-        found = {(c.recipe, c.measure): c for c in results.comparisons(results.Study(bed))}
-        # By hand: four classes of 50 images, each with two imaginary ones.
-        per_image = (np.arange(50) >= 20) * (np.arange(50) < 20 + gains[:, None])
-        mean, square = per_image.mean(0).sum() / 52, ((per_image.mean(0) ** 2).sum() + 2) / 52
-        quantile = 1 - 0.025 / count
-        images, seeds = (square - mean**2) / 50 / 4, (gains / 50).var(ddof=1) / 3
-        reach = 100 * math.sqrt(stats.norm.ppf(quantile) ** 2 * images + stats.t.ppf(quantile, 2) ** 2 * seeds)
-        for measure in ("held-out", "seen"):
-            assert found["r1", measure].difference == pytest.approx((22, 22 - reach, 22 + reach))
-            assert found["r1", measure].baseline == pytest.approx(40)
-        assert found["r1", "held-out"].verdict == ("higher" if reach < 22 else "undecided")
-        assert found["twin", "held-out"].difference == (0, 0, 0)
-    assert reach > 22
-
-
-def test_a_recipe_that_helps_every_setup_changes_no_contrast(bed):
-    recipes = {}
-    for name, rights in {"base": (20, 10), "all": (35, 25), "cure": (20, 22)}.items():
-        recipes[name] = replicate(bed, SETUPS["leave-out"], rights[0], lr=name) + replicate(
-            bed, "all sketch", rights[1], lr=name
+def test_the_bias_curve_is_a_mean_whose_dot_is_the_model_as_it_is(bed):
+    runs = replicate(bed, SETUPS["CG low"], 5)
+    accuracies = []
+    for seed, folder in enumerate(runs):
+        arrays = dict(np.load(folder / "predictions.npz"))
+        label = arrays["label"]
+        margin = np.random.default_rng(seed).normal(seed / 2, 1, len(label))
+        np.savez(
+            folder / "predictions.npz", **arrays | {"margin": margin, "among_seen": label, "among_held_out": label}
         )
+        sketches = arrays["domain"] == 2
+        accuracies.append([np.mean(margin[sketches & (label >= 4)] >= 0), np.mean(margin[sketches & (label < 4)] < 0)])
+    study = results.Study(bed)
+    curve = report.mean_bias_curve(study, list(study.runs.values()), "sketch")
+    assert curve["dot"] == pytest.approx(100 * np.mean(accuracies, axis=0))
+    assert [curve[axis][end] for axis in "xy" for end in (0, -1)] == pytest.approx([100, 0, 0, 100], abs=1e-9)
+
+
+# ---- What is missing, kept or outdated
+
+
+def test_missing_and_accepted_runs_are_named_on_the_page_and_in_the_output(bed, figures, capsys):
+    runs = replicate(bed, SETUPS["leave-out"], 40) + replicate(bed, SETUPS["CG low"], 5)
+    store_plan(bed, plan_rows(bed, runs, "main"))
+    shutil.rmtree(runs[-1])
+    edit(runs[0] / "config.json", accepted=True)
+    capsys.readouterr()
+    for text in (words(bed), capsys.readouterr().out):
+        assert f"1 of the 6 planned: {runs[-1].name} (not trained)" in text
+        assert re.search(f"`make accept` kept .*: {re.escape(runs[0].name)}\\.", text)
+    assert table(bed, "missing") == [{"run": runs[-1].name, "state": "not trained"}]
+    assert [row["run"] for row in table(bed, "runs") if row["kept by make accept"]] == [runs[0].name]
+
+
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_splits_of_an_earlier_dataset_are_not_counted(change, bed, tmp_path, figures):
+    root = shutil.copytree(common.Domains(bed).root, tmp_path / "data")
+    work = ["--work", tmp_path / "study"]
+    lists = [root / "other_train.txt", root / "other_test.txt"]
+
+    def read_dataset(with_other):
+        for path in lists if not with_other else ():
+            path.rename(tmp_path / path.name)
+        stage(1, "domains", "--root", root, "--held-out", "c0,c1,c2,c3", "--unlisted", "skip", *work)
+        for path in lists if not with_other else ():
+            (tmp_path / path.name).rename(path)
+
+    read_dataset(with_other=change == "removed")
+    stage(2, "--domains", "all", "--test-domain", "sketch", *work)
+    read_dataset(with_other=change == "added")
+    stage(2, "--domains", "real", *work)
+    rows = reported(tmp_path / "study", "mixtures")
+    assert [(row["mixture"], row["in real"], row["in sketch"]) for row in rows] == [("real", "32", "0")]
+
+
+def test_an_analysis_of_other_weights_is_not_shown(bed, figures):
+    folder = plant(bed, SETUPS["CG high"], 20)
+    plant_pairs(folder, "cka", lambda a, b: 0.5, made_from={"weights": "old"})
+    for weights, is_shown in (("old", True), ("new", False)):
+        edit(folder / "eval.json", made_from={"weights": weights})
+        assert ("CKA is −50.0 for CG high" in words(bed)) == is_shown
+
+
+def test_the_defined_cka_pairs_are_shown_and_the_others_explained(bed, figures):
+    for folder in replicate(bed, SETUPS["CG high"], 20):
+        notes = ["CKA needs at least six classes, and there are 0"]
+        plant_pairs(folder, "cka", lambda a, b: None if "other" in (a, b) else 0.5, notes=notes)
+    assert "CKA needs at least six classes" in words(bed)
+    assert curves(figures["cka"]) == {"CG high": [-50, 50, -50]}
+    assert {row["two domains"] for row in table(bed, "similarities")} == {"50.0"}
+
+
+def test_a_failed_sae_is_explained_and_gets_no_score(bed, figures):
+    folder = plant(bed, SETUPS["CG high"], 20)
+    health = {"explained_variance": 0.11, "active_per_image": 9.0, "dead_share": 0.0, "names": ["a"]}
+    plant_analysis(folder, "sae", failure="the autoencoder explains only 11%", pairs=[], examples=[], **health)
+    assert f"{folder.name} are missing. The autoencoder explains only 11%." in words(bed)
+    assert "sharing" not in figures
+
+
+# ---- How it happens
+
+
+def test_sentences_about_layers_follow_the_numbers(bed, figures):
+    planted = {"leave-out": (0.2, 0.2, 0.4), "CG high": (0.3, 0.2, 0.1)}
+    for setup, accuracies in planted.items():
+        for seed, folder in enumerate(replicate(bed, SETUPS[setup], 20)):
+            noise = (seed - 1) / 100 if setup == "CG high" else 0
+            numbers = [number("top1", value + noise, layer) for layer, value in zip("abc", accuracies, strict=True)]
+            plant_analysis(folder, "probes", layers=[*"abc"], numbers=numbers)
+    text = words(bed)
+    assert "(c), the probe's accuracy is 40.0 % for leave-out and 10.0 % for CG high" in text
+    assert "Leave-out is lower than CG high at a, and higher than CG high at c. At the other layers, the diff" in text
+    assert curves(figures["probes"])["CG high"] == pytest.approx([30, 20, 10])
+    assert chance_levels(figures["probes"].axes[0], "y") == {12.5}
+    assert len(figures["probes"].axes[0].collections) == 2  # a band for each setup
+
+
+def test_setups_in_one_figure_are_averaged_over_the_same_runs(bed, figures):
+    for setup, values in {"leave-out": (0.1, 0.9), "CG high": (0.2,)}.items():
+        for folder, value in zip(replicate(bed, SETUPS[setup], 20), values, strict=False):
+            plant_analysis(folder, "probes", layers=["a"], numbers=[number("top1", value, "a")])
+    assert "10.0 % for leave-out and 20.0 % for CG high" in words(bed)
+
+
+def test_the_intervention_and_the_circuits_stand_beside_their_controls(bed, figures):
+    for seed, folder in enumerate(replicate(bed, SETUPS["CG high"], 20)):
+        noise = (seed - 1) / 100
+        scores = {"before": 0.1, "edited": 0.3 + noise, "control": 0.1 - noise}
+        numbers = [number(kind, value, "a") for kind, value in scores.items()]
+        numbers += [number("ausuc_before", 0.2, "a", "all"), number("ausuc_edited", 0.2 + noise, "a", "all")]
+        plant_analysis(folder, "intervention", layers=["a"], numbers=numbers)
+
+        margins = {"whole": 0.3, "kept": 0.1 + noise, "random": 0.1, "empty": 0.0}
+        margins = {"sketch": {kind: [value] * 3 for kind, value in margins.items()}}
+        pairs = []
+        for domains, value in ((["other", "real"], 0.8), (["other", "sketch"], 0.4), (["real", "sketch"], 0.2)):
+            score = dict.fromkeys(("nodes/a", "nodes/b", "nodes/c", "edges", "wl1", "wl2", "wl3"), value)
+            pairs.append({"domains": domains, "group": "all", "score": score})
+        plant_analysis(folder, "circuits", layers=[*"abc"], pairs=pairs, margin_faithfulness=margins, example=None)
+    text = words(bed)
+    assert "scores 10.0 % with no edit. Depending on the layer, it scores 30.0 % with the edit, and 10.0 % with" in text
+    assert "The edit is higher than the control at every layer." in text
+    assert "the area with the edit and the area without it is undecided at every layer" in text
+    assert "The circuit is higher than no channel at every layer." in text
+    assert "the circuit and random channels is undecided" in text
+    assert "30.0 for sketch, 50.0 for real and 60.0 for other" in text
+    assert curves(figures["faithfulness"])["no channel"] == [0, 0, 0]
+
+
+def test_an_unknown_analysis_is_shown_by_itself(bed, figures):
+    for seed, folder in enumerate(replicate(bed, SETUPS["CG high"], 20)):
+        plant_analysis(folder, "norms", about="Shows how long embeddings are.", numbers=[number("length", 2 + seed)])
+    assert "Shows how long embeddings are." in words(bed)
+    (row,) = table(bed, "norms")
+    assert (row["models"], row["metric"], row["value"], row["from"]) == ("CG high", "length", "3.0", "3 seeds")
+    assert "norms" in figures
+
+
+def test_a_model_from_elsewhere_has_no_held_out_classes_and_no_claims(bed, figures, capsys):
+    folder = plant(bed, SETUPS["CG high"], 20, cka=0.5)
+    plant_analysis(folder, "probes", layers=["a"], numbers=[number("top1", 0.7, "a", "all")])
+    config = read(folder / "config.json")
+    files.write_json(folder / "config.json", config | {"mixture": None, "pretrained": "openai"})
+    capsys.readouterr()
+    text = words(bed)
+    assert "RN50 (openai)" in text and "70.0 % for sketch" in text
+    assert not re.search("held.out|undecided|claim", text + capsys.readouterr().out.partition("Report:")[0], re.I)
+    assert [row["accuracy"] for row in table(bed, "outside")] == ["40.0", "80.0", "40.0"]
+    assert curves(figures[f"cka-{folder.name}"])["real"] == [-50, 50, -50]
+
+
+# ---- Recipes and other experiments
+
+
+def test_a_recipe_that_helps_every_setup_changes_no_contrast(bed, figures, capsys):
+    recipes = {}
+    for name, (leave_out, cg_high) in {"base": (20, 10), "all": (35, 25), "cure": (20, 22)}.items():
+        recipes[name] = replicate(bed, SETUPS["leave-out"], leave_out, lr=name)
+        recipes[name] += replicate(bed, SETUPS["CG high"], cg_high, lr=name)
     name_recipes(bed, recipes)
     rows = [row for row in reported(bed, "recipes") if row["measure"] == "held-out" and "CG high" in row["setup"]]
     assert [[row[key] for key in ("recipe", "setup", "baseline", "difference", "verdict")] for row in rows] == [
@@ -227,63 +332,10 @@ def test_a_recipe_that_helps_every_setup_changes_no_contrast(bed):
         ["cure", "CG high", "20.0", "24.0", "higher"],
         ["cure", "leave-out − CG high", "20.0", "-24.0", "lower"],
     ]
+    assert next(iter(figures)) == "recipes" and "difference of cure, CG high: 24.0 [" in capsys.readouterr().out
 
 
-def test_a_change_in_cka_needs_every_run_analysed_and_by_the_same_code(bed):
-    recipes = {"a": replicate(bed, "all sketch", 20, lr=1, cka=0.2)}
-    recipes["b"] = [plant(bed, "all sketch", 20, lr=2, seed=i, cka=0.5 + i / 100) for i in range(3)]
-    name_recipes(bed, recipes)
-    (row,) = reported(bed, "recipes-cka")
-    assert float(row["difference"]) == pytest.approx(31) and row["verdict"] == "higher on these test images"
-    edit(recipes["b"][0] / "analysis/cka.json", made_from={"code": "other"})
-    assert "different code" in reported(bed, "recipes-cka")[0]["beware"]
-    (recipes["b"][0] / "analysis/cka.json").unlink()
-    assert "lack a run" in reported(bed, "recipes-cka")[0]["beware"]
-
-
-def test_a_plan_of_format_1_counts_no_run_that_was_retrained_otherwise(bed):
-    recipes = {"a": replicate(bed, "all sketch", 5, lr=1), "b": replicate(bed, "all sketch", 40, lr=2)}
-    name_recipes(bed, recipes)
-    assert results.comparisons(results.Study(bed))[0].verdict == "higher"
-    edit(recipes["a"][0] / "config.json", args=read(recipes["a"][0] / "config.json")["args"] | {"lr": 3})
-    assert {c.verdict for c in results.comparisons(results.Study(bed))} == {"undecided"}
-
-
-def test_a_plan_of_format_1_waits_for_its_runs(bed):
-    runs = replicate(bed, "other,real sketch", 40) + replicate(bed, "real,sketch sketch", 10)
-    for lacking, verdict in (([], "supported"), (["untrained"], "undecided")):
-        files.write_json(bed / "plan.json", {"headline": [run.name for run in runs] + lacking})
-        assert results.findings(results.Study(bed))[1].verdict == verdict
-
-
-# ---- Runs made by hand
-
-
-def test_a_renamed_backup_does_not_count(bed):
-    old = plant(bed, "all sketch", 5)
-    old = old.rename(old.with_name(f"OLD_{old.name}"))
-    new = plant(bed, "all sketch", 30)
-    assert reported(bed, "main")[0]["held-out"] == "60.0" and table(bed, "other-runs")[0]["run"] == old.name
-    new.rename(new.with_name("another"))
-    assert not results.Study(bed).plan.rows
-
-
-def test_budgets_are_not_mixed(bed):
-    replicate(bed, "other,real sketch", 40, "--budget=natural")
-    replicate(bed, "real,sketch sketch", 10)
-    assert "differ in the budget" in results.findings(results.Study(bed))[1].reason
-    replicate(bed, "real,sketch sketch", 10, "--budget=natural")
-    assert results.findings(results.Study(bed))[1].verdict == "supported"
-
-
-def test_a_run_from_before_a_setting_pools_with_its_old_value(bed):
-    plant(bed, "real", 20)
-    for seed, flip in ((1, 0), (2, 0.5)):
-        edit(plant(bed, "real", 20, seed=seed, flip=flip) / "config.json", implied={"args": {"flip": 0}})
-    assert {key.seed for key in results.Study(bed).setup("natural-only", ["sketch"])} == {0, 1}
-
-
-def test_tables_hold_the_planted_numbers(bed):
+def test_tables_hold_the_planted_numbers(bed, figures):
     for mixture, right in zip(SETUPS.values(), (10, 30, 5, 25), strict=True):
         plant(bed, mixture, right)
     plant(bed, "all sketch", 45, "--allow=1")
@@ -292,8 +344,9 @@ def test_tables_hold_the_planted_numbers(bed):
     stage(6, "--published", "--work", bed)
     assert [row["held-out"] for row in table(bed, "main")] == ["20.0", "60.0", "10.0", "50.0"]
     for name, gain in (("upper", "40.0"), ("allow", "20.0"), ("others", "-20.0")):
-        assert [row["less the plain setup"] for row in table(bed, name)] == ["", gain]
+        assert [row["minus the plain setup"] for row in table(bed, name)] == ["", gain]
     assert [*table(bed, "per-class")[0].values()] == ["sketch", "c0", "natural-only", "20.0", "c1", "80.0", "50"]
+    assert [row["leave-out"] for row in table(bed, "published")][:2] == ["27.1", "31.8"]
     assert "second-hand" in page(bed) and "its score is not generalization" in page(bed)
 
     rows = list(csv.DictReader((bed / "report/results.csv").read_text().splitlines()))
@@ -304,27 +357,27 @@ def test_tables_hold_the_planted_numbers(bed):
     assert len(sketches) == 400 and sum(row["prediction"] == row["path"].split("/")[1] for row in sketches) == 240
 
 
-def test_a_folder_with_no_runs_has_a_report(bed):
+def test_a_folder_with_no_runs_has_a_report(bed, figures):
     assert {row["verdict"] for row in reported(bed)} == {"undecided"} and "1,296 images of 8 classes" in page(bed)
 
 
-@pytest.mark.parametrize("key", ["domains", "test_set"])
-def test_runs_on_other_data_are_refused(key, bed):
-    folder = plant(bed, "real", 5)
-    if key == "test_set":
-        edit(folder / "eval.json", test_set="other")
-    else:
-        edit(folder / "config.json", data=read(folder / "config.json")["data"] | {key: "other"})
-    assert f"{folder} was made from other data" in refused(6, "--work", bed)
+# ---- The forms
 
 
-def test_names_stay_text_everywhere(tmp_path):
+def test_an_estimate_without_replicates_gets_no_bar_or_band():
+    lone = results.Unreplicated(5.0, -np.inf, np.inf)
+    assert len(figure_forms.intervals([{"label": "a", "value": lone}], "x").axes[0].lines) == 1
+    assert not figure_forms.lines([{"y": [lone, None]}], "x", "y", ["a", "b"]).axes[0].collections
+
+
+def test_names_stay_text_everywhere_and_the_dataset_may_be_gone(tmp_path):
     names = ["<b>x", "=1+1", r"$\x$y", "50%_a", "z{}&#"]
     for d, domain in enumerate(["photo", "<i>$x$"]):
         for c, name in enumerate(names):
             for i in range(6):
                 write(tmp_path / "tree" / domain / name / f"=<b>{i}.jpg", picture([d, c, i]))
-    here, mixture = ["--work", tmp_path], ["--domains", "all", "--test-domain", "<i>$x$"]
+    here = ["--work", tmp_path]
+    mixture = ["--domains", "all", "--test-domain", "<i>$x$"]
     stage(1, "domains", "--root", tmp_path / "tree", "--natural", "photo", "--held-out", ",".join(names[:4]), *here)
     stage(2, *mixture, "--keep-copies", *here)
     stage(3, "--base", "none", *mixture, *TINY, *here)
@@ -339,4 +392,4 @@ def test_names_stay_text_everywhere(tmp_path):
     for folder in ("tree", "cache"):
         shutil.rmtree(tmp_path / folder)
     stage(6, *here)
-    assert "Images are not shown" in page(tmp_path)
+    assert "Images are not shown" in page(tmp_path) and (tmp_path / "report/figures/setups.png").exists()
