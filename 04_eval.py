@@ -1,325 +1,476 @@
-"""Score runs zero-shot: the final weights on every domain, each snapshot on the test and natural domains.
+"""Score runs zero-shot: the model picks one of all the dataset's classes for each test image.
 
     python 04_eval.py work/runs/*
-    python 04_eval.py --model ViT-B-32 --pretrained laion2b_s34b_b79k
+    python 04_eval.py work/runs/* --prompts my_templates.txt
+    python 04_eval.py --model ViT-B-32-quickgelu --pretrained openai
 
-Reads WORK/manifests and each run's weights. Writes predictions.npz, epochs/N.json and eval.json in the run's
-folder. Scores are fractions. The default precision is mixed fp16 on a GPU, and fp32 on a CPU.
+The final weights are scored on every domain. Each snapshot is scored on the test domain and the natural domain. A run
+has never seen a cell that it withholds, so its final weights are also scored on that cell's training images.
 
-No run has trained on a cell that it withholds, so the final weights are scored on that cell's training images too.
+Reads WORK/manifests and each run's weights. Writes eval.json, predictions.npz and epochs/N.json in the run's folder.
+Scores are fractions. The default precision is mixed fp16 on a GPU, and fp32 on a CPU. See docs/analyses.md.
 """
 
 import argparse
-import contextlib
-import functools
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 import common
-from clipstudy import (
-    cli,
-    current,
-    files,
-    hardware,
-    inference,
-    loading,
-    manifests,
-    outside,
-)
+from clipstudy import accuracy, cli, current, files, hardware, inference, loading, manifests, resized, tables
 from clipstudy.board import Board
-from clipstudy.cli import UserError, listing
+from clipstudy.cli import UserError
 from clipstudy.files import Json
 from clipstudy.manifests import Manifest
 from clipstudy.run_folder import Run
 from clipstudy.sequences import chunks
 from common import Domains
 
-PROBE_TOLERANCE = 1e-5  # of a score
-GROUP = 16  # snapshots that are held on the device together, and share each decoded image
+GROUPS = ("held_out", "seen", "all")  # of classes
+OVERLAP_STEPS = 4  # the queried seen classes go from half A to half B in this many steps
+SNAPSHOTS_AT_ONCE = 16  # they are held on the device together, so that each image is decoded once for all of them
+SAME_SCORE = 0.005  # another device rounds differently, which changes a few predictions
 PRETRAINED = "it started from pretrained weights, which may have seen the held-out cells"
 
-# ---- Predictions -------------------------------------------------------------------------------------------------
+Arrays = dict[str, np.ndarray]  # as in predictions.npz: each array has one entry for each image
+
+# ---- What a run is tested on ----------------------------------------------------------------------------------------
 
 
 class TestSet(NamedTuple):
+    """Images to classify, and the classes to choose from."""
+
     manifest: Manifest
+    parts: list[tuple[int, np.ndarray]]  # pairs of a domain's number and rows of that domain
     classes: Sequence[str]
-    parts: list[tuple[int, np.ndarray]]  # a domain's place in the dataset's list, and some rows that are of it
-    held_out: np.ndarray | bool = False  # by label
+    held_out: np.ndarray  # bool [classes]
+    queries: np.ndarray  # bool [sets, classes]: smaller sets of classes to choose from
 
 
-def choose(logits: Tensor, held_out: Tensor) -> dict[str, Tensor]:
-    """What is kept of the scores [n, classes]."""
-    best_held_out = logits.masked_fill(~held_out, -torch.inf).max(1)
-    best_seen = logits.masked_fill(held_out, -torch.inf).max(1)
-    return {
-        "top5": logits.topk(min(5, logits.shape[1])).indices.int(),
-        "among_held_out": best_held_out.indices.int(),
-        "among_seen": best_seen.indices.int(),
-        "margin": best_seen.values - best_held_out.values,
-    }
+def query_sets(data: Domains) -> np.ndarray:
+    """Return the sets of classes that test claim 3, as bool [OVERLAP_STEPS + 1, classes].
+
+    Each set has the held-out classes and half of the seen classes. The first set has half A, and the last has half B.
+    """
+    halves = data.seen_halves()
+    queries = np.tile(data.held_out, (OVERLAP_STEPS + 1, 1))
+    for step, query in enumerate(queries):
+        from_b = round(len(halves["B"]) * step / OVERLAP_STEPS)
+        query[halves["B"][:from_b] + halves["A"][from_b:]] = True
+    return queries
+
+
+def domain_test_set(data: Domains, rows: np.ndarray) -> TestSet:
+    parts = [(number, rows[data.domain[rows] == number]) for number in range(len(data.domains))]
+    return TestSet(data, parts, data.classes, data.held_out, query_sets(data))
+
+
+def imagenet_test_set(imagenet: Manifest, data: Domains) -> TestSet:
+    """Describe ImageNet's validation set. It counts as the natural domain, and holds no class out."""
+    classes = manifests.imagenet_classes()
+    parts = [(data.domains.index(data.natural), np.arange(len(imagenet)))]
+    return TestSet(imagenet, parts, classes, np.zeros(len(classes), bool), np.ones((1, len(classes)), bool))
+
+
+def tracked_domains(run: Run, data: Domains) -> list[str]:
+    """List the domains that a run's snapshots are scored on. A run without a test domain serves for all domains."""
+    if run.test_domain is None:
+        return data.domains
+    return [domain for domain in data.domains if domain in (run.test_domain, data.natural)]
+
+
+def read_prompts(path: Path | None) -> Sequence[Callable[[str], str]]:
+    """Return the functions that turn a class name into prompts: those of a --prompts file, or else the paper's."""
+    if path is None:
+        return common.PROMPTS
+    example = "such as: a photo of a {}."
+    if not path.is_file():
+        raise UserError(f"--prompts {path} is not a file. It should list one template on each line, {example}")
+
+    prompts = []
+    for where, line in tables.read_lines(path):
+        template = line.strip()
+        if not template:
+            continue
+        if "{}" not in template:
+            raise UserError(f"{where}: a template needs {{}} where the class name goes, {example}")
+        # Any other braces are part of the text, so they are escaped for str.format.
+        pieces = [piece.replace("{", "{{").replace("}", "}}") for piece in template.split("{}")]
+        prompts.append("{0}".join(pieces).format)
+    if not prompts:
+        raise UserError(f"{path} is empty. It should list one template on each line, {example}")
+    return tuple(prompts)
+
+
+# ---- Predictions ----------------------------------------------------------------------------------------------------
+
+
+class Checkpoint(NamedTuple):
+    """What scoring needs of one set of weights. The text tower is not kept."""
+
+    visual: Any  # the image tower
+    classifiers: dict[str, Callable[[Tensor], Tensor]]  # by the name of the test set
+
+
+def load_checkpoint(
+    run: Run,
+    weights: Path | None,
+    objective: common.Clip,
+    tests: dict[str, TestSet],
+    device: torch.device,
+    precision: str,
+) -> Checkpoint:
+    """Load a snapshot, or the final weights if `weights` is None, and make its classifier for each test set."""
+    model = common.load_model(run, device, weights)
+    with hardware.autocast(device, precision):
+        classifiers = {name: objective.classifier(model, run.model_name, test.classes) for name, test in tests.items()}
+    return Checkpoint(common.for_inference(model.visual), classifiers)
+
+
+def choose(scores: Tensor, held_out: Tensor, queries: Tensor) -> dict[str, Tensor]:
+    """Reduce the scores, [images, classes], to the choices that predictions.npz keeps."""
+    top5 = scores.topk(min(5, scores.shape[1])).indices
+    among_queries = scores[:, None].masked_fill(~queries, -torch.inf).argmax(dim=2)  # [images, sets]
+    choices = {"top5": top5.int(), "among_queries": among_queries.int()}
+    return choices | accuracy.best_in_each_group(scores, held_out)
 
 
 @torch.no_grad()
 def predict(
-    run: Run, checkpoints: Sequence[Path | None], test: TestSet, device: torch.device, args: argparse.Namespace
-) -> list[Json]:
-    """Each checkpoint's arrays, as in predictions.npz. None stands for the final weights."""
-    objective, towers = common.objective_of(run), []
-    for weights in checkpoints:
-        model = common.load_model(run, device, weights)
-        with hardware.autocast(device, args.precision):
-            classify = objective.classifier(model, run.model_name, test.classes)
-        towers.append((common.for_inference(model.visual), classify))  # the text tower is not kept
+    run: Run, weights: Sequence[Path | None], tests: dict[str, TestSet], device: torch.device, args: argparse.Namespace
+) -> list[dict[str, Arrays]]:
+    """Classify the images of each test set with each set of weights. None stands for the final weights."""
+    objective = common.objective_of(run)
+    objective.prompts = read_prompts(args.prompts)
+    precision = precision_on(device, args)
+    checkpoints = [load_checkpoint(run, path, objective, tests, device, precision) for path in weights]
+    preprocess = checkpoints[0].visual.preprocess_cfg
+    batch_size = args.batch_size or loading.inference_batch(device, preprocess)
 
-    preprocess, held_out = model.visual.preprocess_cfg, torch.as_tensor(test.held_out, device=device)
-    size = args.batch_size or loading.inference_batch(device, preprocess)
-    batches = [(domain, rows) for domain, part in test.parts for rows in chunks(part, size)]
-    domains, rows = zip(*batches, strict=True)
-    loaded = loading.load_images(test.manifest, rows, preprocess, args.workers, device)
-    # Results stay on the device until the end, so that it is never waited for.
-    chosen: list[list[dict[str, Tensor]]] = [[] for _ in towers]
-    for domain, images in zip(domains, loaded, strict=True):
-        for (visual, classify), own in zip(towers, chosen, strict=True):
-            with hardware.autocast(device, args.precision):
-                logits = objective.scores(visual, classify, images, domain)
-            own.append(choose(logits, held_out) | {"finite": logits.isfinite().all(1)})
+    predictions: list[dict[str, Arrays]] = [{} for _ in checkpoints]
+    for name, test in tests.items():
+        held_out = torch.as_tensor(test.held_out, device=device)
+        queries = torch.as_tensor(test.queries, device=device)
+        batches = [(domain, rows) for domain, part in test.parts for rows in chunks(part, batch_size)]
+        batch_rows = [rows for _, rows in batches]
+        loaded = resized.load_images(test.manifest, batch_rows, preprocess, args.workers, device)
 
-    row, found = np.concatenate(rows), []
-    for own in chosen:
-        arrays = {key: torch.cat([batch[key] for batch in own]).cpu().numpy() for key in own[0]}
-        if not arrays.pop("finite").all():
-            raise UserError(
-                f"{run.folder} gives scores that are not finite in {args.precision}: "
-                "check its weights, or try --precision fp32"
-            )
-        found.append({"row": row} | {key: test.manifest.index[key][row] for key in ("domain", "label")} | arrays)
-    return found
+        # The choices stay on the device until the end, so that the loop never waits for a GPU.
+        choices: list[list[dict[str, Tensor]]] = [[] for _ in checkpoints]
+        for (domain, _), images in zip(batches, loaded, strict=True):
+            for i, checkpoint in enumerate(checkpoints):
+                with hardware.autocast(device, precision):
+                    scores = objective.scores(checkpoint.visual, checkpoint.classifiers[name], images, domain)
+                choices[i].append(choose(scores, held_out, queries) | {"finite": scores.isfinite().all(dim=1)})
 
-
-def select(found: Json, images: np.ndarray) -> Json:
-    return {key: values[images] for key, values in found.items()}
+        for i in range(len(checkpoints)):
+            arrays = join_batches(choices[i], test.manifest, np.concatenate(batch_rows))
+            if not arrays.pop("finite").all():
+                raise UserError(
+                    f"{run.folder} gives scores that are not finite in {precision}: "
+                    "check its weights, or try --precision fp32"
+                )
+            predictions[i][name] = arrays
+    return predictions
 
 
-# ---- Metrics -----------------------------------------------------------------------------------------------------
+def precision_on(device: torch.device, args: argparse.Namespace) -> str:
+    return str(args.precision or ("fp16" if device.type == "cuda" else "fp32"))
 
 
-def class_means(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The mean for each class that has images."""
-    counts = np.bincount(labels)
-    return np.asarray(np.bincount(labels, values)[counts > 0] / counts[counts > 0])
+def join_batches(batches: list[dict[str, Tensor]], manifest: Manifest, rows: np.ndarray) -> Arrays:
+    """Join the batches' choices into arrays on the host, with each image's row, domain and true label."""
+    arrays = {"row": rows, "domain": manifest.index["domain"][rows], "label": manifest.index["label"][rows]}
+    for key in batches[0]:
+        arrays[key] = torch.cat([batch[key] for batch in batches]).cpu().numpy()
+    return arrays
 
 
-def metrics(labels: np.ndarray, top: np.ndarray, classes: Sequence[str]) -> Json | None:
-    """From a group's images alone, averaged over its classes that have any."""
+def select(arrays: Arrays, images: np.ndarray) -> Arrays:
+    return {key: values[images] for key, values in arrays.items()}
+
+
+# ---- Metrics --------------------------------------------------------------------------------------------------------
+
+
+def metrics(labels: np.ndarray, top5: np.ndarray, classes: Sequence[str]) -> Json | None:
+    """Compute the metrics of some images. A balanced metric is a mean over the classes that have images here."""
     if not len(labels):
         return None
-    present, right = np.unique(labels), top[:, 0] == labels
-    accuracy = class_means(right, labels)
-    true, predicted = (np.bincount(x, minlength=len(classes))[present] for x in (labels, top[:, 0]))
+    top1 = top5[:, 0]
+    present = np.unique(labels)
+    per_class = accuracy.class_means(top1 == labels, labels)
+    in_top5 = (top5 == labels[:, None]).any(axis=1)
+
+    true_counts = np.bincount(labels, minlength=len(classes))[present]
+    predicted_counts = np.bincount(top1, minlength=len(classes))[present]
+    f1 = 2 * per_class * true_counts / (true_counts + predicted_counts)
     return {
         "images": len(labels),
-        "balanced_top1": float(accuracy.mean()),
-        "top1": float(right.mean()),
-        "balanced_top5": float(class_means((top == labels[:, None]).any(1), labels).mean()),
-        "macro_f1": float((2 * accuracy * true / (true + predicted)).mean()),
-        "per_class": {classes[label]: float(value) for label, value in zip(present, accuracy, strict=True)},
+        "balanced_top1": float(per_class.mean()),
+        "top1": float(np.mean(top1 == labels)),
+        "balanced_top5": float(accuracy.class_means(in_top5, labels).mean()),
+        "macro_f1": float(f1.mean()),
+        "per_class": {classes[label]: float(value) for label, value in zip(present, per_class, strict=True)},
     }
 
 
-def group_metrics(found: Json, held_out: np.ndarray, classes: Sequence[str]) -> Json:
-    labels, top = found["label"], found["top5"]
-    held = held_out[labels]
-    groups = {"held_out": held, "seen": ~held, "all": slice(None)}
-    result: Json = {name: metrics(labels[chosen], top[chosen], classes) for name, chosen in groups.items()}
-    if result["held_out"]:  # these two tell a bias towards seen classes from a failure to recognise
-        result["held_out"]["predicted_as_seen"] = float(np.mean(~held_out[top[held, 0]]))
-        restricted = class_means(found["among_held_out"][held] == labels[held], labels[held])
-        result["held_out"]["balanced_top1_among_held_out"] = float(restricted.mean())
-    curve = common.seen_held_out_curve(found, held_out)
-    return result | {"ausuc": float(np.clip(np.trapezoid(*curve), 0, 1)) if curve else None}
-
-
-def score(run: Run, data: Domains, found: Json, on_imagenet: Json | None) -> Json:
-    result: Json = {"chance": 1 / len(data.classes), "domains": {}, "imagenet": None}
-    for i, domain in enumerate(data.domains):
-        whole = select(found, found["domain"] == i)
-        train = data.train[whole["row"]]
-        if train.all():  # it has no test image here
-            continue
-        scores = group_metrics(select(whole, ~train), data.held_out, data.classes)
-        if train.any():
-            scores["held_out_whole"] = group_metrics(whole, data.held_out, data.classes)["held_out"]
-        if run.init:
-            scores["caveat"] = PRETRAINED
-        result["domains"][domain] = {"withheld": run.config["withheld"][domain]} | scores
-    if on_imagenet:
-        names = [f"{label} {name}" for label, name in enumerate(manifests.imagenet_classes())]
-        result["imagenet"] = metrics(on_imagenet["label"], on_imagenet["top5"], names)
+def group_metrics(arrays: Arrays, held_out: np.ndarray, classes: Sequence[str]) -> Json:
+    """Compute one domain's metrics for the held-out classes, for the seen classes, and for all classes."""
+    held = select(arrays, held_out[arrays["label"]])
+    seen = select(arrays, ~held_out[arrays["label"]])
+    result: Json = {
+        "held_out": metrics(held["label"], held["top5"], classes),
+        "seen": metrics(seen["label"], seen["top5"], classes),
+        "all": metrics(arrays["label"], arrays["top5"], classes),
+        "ausuc": accuracy.area_under_curve(arrays, held_out),
+    }
+    if result["held_out"]:
+        # These two separate a bias towards the seen classes from a failure to recognise the held-out classes.
+        result["held_out"] |= {
+            "predicted_as_seen": float(np.mean(~held_out[held["top5"][:, 0]])),
+            "balanced_top1_among_held_out": accuracy.balanced_top1(held["among_held_out"], held["label"]),
+        }
     return result
 
 
+def score(run: Run, data: Domains, predictions: dict[str, Arrays]) -> Json:
+    """Compute the scores of eval.json from one checkpoint's predictions."""
+    result: Json = {"chance": 1 / len(data.classes), "domains": {}, "imagenet": None}
+    for number, domain in enumerate(data.domains):
+        both_splits = select(predictions["domains"], predictions["domains"]["domain"] == number)
+        is_test = ~data.train[both_splits["row"]]
+        if not is_test.any():
+            continue
+        scores = {"withheld": run.config["withheld"][domain]}
+        scores |= group_metrics(select(both_splits, is_test), data.held_out, data.classes)
+        if not is_test.all():
+            scores["held_out_whole"] = group_metrics(both_splits, data.held_out, data.classes)["held_out"]
+        if run.init:
+            scores["caveat"] = PRETRAINED
+        result["domains"][domain] = scores
+
+    if "imagenet" in predictions:
+        # Two of ImageNet's classes can have the same name, so each name starts with its label.
+        names = [f"{label} {name}" for label, name in enumerate(manifests.imagenet_classes())]
+        result["imagenet"] = metrics(predictions["imagenet"]["label"], predictions["imagenet"]["top5"], names)
+    return result
+
+
+# ---- The curve over epochs ------------------------------------------------------------------------------------------
+
+
 def curve_point(result: Json, epoch: int) -> Json:
-    """Only balanced top-1."""
-    domains = {
-        domain: {group: scores[group] and scores[group]["balanced_top1"] for group in ("held_out", "seen", "all")}
-        for domain, scores in result["domains"].items()
-    }
-    return {"epoch": epoch, "domains": domains, "imagenet": result["imagenet"] and result["imagenet"]["balanced_top1"]}
+    """Reduce a checkpoint's scores to balanced top-1."""
+
+    def balanced(scores: Json | None) -> float | None:
+        return scores["balanced_top1"] if scores else None
+
+    domains = {}
+    for domain, scores in result["domains"].items():
+        domains[domain] = {group: balanced(scores[group]) for group in GROUPS}
+    return {"epoch": epoch, "domains": domains, "imagenet": balanced(result["imagenet"])}
 
 
-# ---- What scores are made from -----------------------------------------------------------------------------------
+def point_values(point: Json) -> dict[tuple[str, str], float]:
+    values = {("", "imagenet"): point["imagenet"]}
+    for domain, groups in point["domains"].items():
+        values |= {(domain, group): value for group, value in groups.items()}
+    return {key: value for key, value in values.items() if value is not None}
 
 
-@functools.cache
-@torch.no_grad()
-def probe(name: str) -> list[float]:
-    """Numbers that change if the code would score otherwise: an untrained tiny model's scores, and some metrics."""
-    objective = common.find_objective(name)
-    torch.manual_seed(0)
-    classes, held_out = list(common.HELD_OUT[:4]), np.arange(4) < 2
-    model = common.create_model("RN-tiny", objective, len(classes)).eval()
-    if "domains" in objective.targets:  # its scores may rest on a record that its loss keeps
-        objective.loss(model, common.probe_batch(outside.model_config("RN-tiny")["embed_dim"]))
-    preprocess, visual = model.visual.preprocess_cfg, common.for_inference(model.visual)
-    pixels = [loading.eval_transform(preprocess)(Image.fromarray(common.probe_pixels(i))) for i in range(4)]
-    images = loading.to_device(torch.from_numpy(np.stack(pixels)), torch.device("cpu"), preprocess)
-    numbers = objective.scores(visual, objective.classifier(model, "RN-tiny", classes), images, 1).flatten().tolist()
-
-    logits = torch.from_numpy(np.random.default_rng(0).normal(size=(30, 4)))
-    found = {key: values.numpy() for key, values in choose(logits, torch.from_numpy(held_out)).items()}
-    scores = group_metrics(found | {"label": np.arange(30) % 7 % 4}, held_out, classes)
-    numbers += [value for value in (scores | scores["held_out"]).values() if isinstance(value, float)]
-    return [round(number / PROBE_TOLERANCE, 2) for number in numbers]
+def points_that_still_hold(run: Run, final_point: Json) -> dict[int, Json]:
+    """Return the curve of the eval.json that is being replaced, if the final weights still get the same scores."""
+    try:
+        old_curve = files.read_json(run.folder / "eval.json")["epochs"]
+    except UserError:  # it is missing or damaged
+        return {}
+    old = point_values(old_curve[-1])
+    new = point_values(final_point)
+    if any(abs(old[key] - new[key]) > SAME_SCORE for key in old.keys() & new.keys()):
+        return {}
+    return {point["epoch"]: point["domains"] for point in old_curve}
 
 
-def made_from(run: Run, args: argparse.Namespace) -> Json:
-    """CLIP's way of scoring is always probed, so that runs of any two objectives have something to be compared by."""
-    record: Json = {"weights": run.weights_digest(), "precision": args.precision, "imagenet": None}
-    if args.imagenet and "tokens" in common.objective_of(run).targets:  # it needs a text tower
-        record["imagenet"] = Manifest(args.work, "imagenet-val").info["digest"]
-    record["behaviour of clip"] = probe("clip")
-    if "pretrained" not in run.config:
-        with contextlib.suppress(RuntimeError, AttributeError):  # a fork's way of scoring may need its own tower
-            record[f"behaviour of {run.config['args']['objective']}"] = probe(run.config["args"]["objective"])
-    return record
+def collect_curve(run: Run, final_point: Json, record: Json) -> list[Json]:
+    """Gather the snapshots' points, and leave out those that come from another way of scoring.
+
+    A pruned snapshot cannot be scored again. Its point stays if the change did not move the final weights' scores.
+    """
+    still_hold = points_that_still_hold(run, final_point)
+    curve = []
+    for path in sorted(run.folder.glob("epochs/[0-9]*.json"), key=lambda path: int(path.stem)):
+        point = files.read_json(path)
+        if point.pop("made_from", None) == record:
+            curve.append(point)
+        elif still_hold.get(point["epoch"]) == point["domains"]:
+            curve.append(point)
+            if not path.with_suffix(".pt").exists():
+                files.write_json(path, point | {"made_from": record})
+        else:
+            cli.say(f"the curve leaves out {path}, because it was scored in another way")
+    return [*curve, final_point]
 
 
-def unscored_snapshots(run: Run, args: argparse.Namespace, record: Json) -> list[Path]:
-    paths = sorted(run.folder.glob("epochs/*.pt"))
-    if args.final_only:  # the score before training is always wanted
-        paths = [path for path in paths if run.init and path.stem == "0"]
-    return [path for path in paths if not current.is_current(path.with_suffix(".json"), record)]
+# ---- Scoring a run --------------------------------------------------------------------------------------------------
 
 
-def is_done(args: argparse.Namespace) -> bool:
-    """Whether this command would change nothing for its one run. Make asks: see runner/stages.py."""
-    run = Run.open(Path(args.runs[0]))
-    record = made_from(run, args)
-    whole = (run.folder / "predictions.npz").exists() and not unscored_snapshots(run, args, record)
-    return whole and current.is_current(run.folder / "eval.json", record)
+def evaluate(run: Run, record: Json, device: torch.device, args: argparse.Namespace) -> Json:
+    """Score a run's snapshots and its final weights, and write the files. `record` is what they are made from."""
+    data = Domains(args.work, args.data_root, run.fold)
+    about = {"precision": precision_on(device, args), "made_from": record}
+    tests = {}
+    if record["imagenet"]:
+        tests["imagenet"] = imagenet_test_set(Manifest(args.work, "imagenet-val", args.data_root), data)
+
+    tracked = tracked_domains(run, data)
+    rows = np.concatenate([data.rows(domain, train=False) for domain in tracked])
+    if not len(rows):
+        raise UserError(f"{' and '.join(tracked)} have no test images to score {run.folder} on: check their split")
+    tests["domains"] = domain_test_set(data, rows)
+    for snapshots in chunks(unscored_snapshots(run, args, record), SNAPSHOTS_AT_ONCE):
+        for path, predictions in zip(snapshots, predict(run, snapshots, tests, device, args), strict=True):
+            point = curve_point(score(run, data, predictions), int(path.stem))
+            files.write_json(path.with_suffix(".json"), point | about)
+
+    is_scored = ~data.train
+    for domain in tracked:
+        if run.config["withheld"][domain]:
+            is_scored[data.held_out_rows(domain)] = True
+    tests["domains"] = domain_test_set(data, np.flatnonzero(is_scored))
+    (predictions,) = predict(run, [None], tests, device, args)
+
+    result = score(run, data, predictions)
+    result["epochs"] = collect_curve(run, curve_point(result, run.config["args"].get("epochs", 0)), record)
+    if record["imagenet"]:
+        result["imagenet"]["digest"] = record["imagenet"]
+    if run.init:
+        first_point = result["epochs"][0]
+        before_training = first_point if first_point["epoch"] == 0 else None
+        result["init"] = {"weights": run.init, "caveat": PRETRAINED, "before_training": before_training}
+
+    # eval.json says what predictions.npz was made from. So it is removed first, and written last.
+    (run.folder / "eval.json").unlink(missing_ok=True)
+    write_predictions(run, data, predictions)
+    if (run.folder / "tensorboard").is_dir():
+        write_board(run, result["epochs"])
+    files.write_json(run.folder / "eval.json", {"test_set": data.info["digest"]} | result | about)
+    return result
 
 
-# ---- Files -------------------------------------------------------------------------------------------------------
-
-
-def write_predictions(run: Run, data: Domains, found: Json, on_imagenet: Json | None) -> None:
-    train = data.train[found["row"]]
-    arrays = select(found, ~train) | {f"rest_{key}": values for key, values in select(found, train).items()}
-    if on_imagenet:
-        arrays["imagenet_top5"] = on_imagenet["top5"]
+def write_predictions(run: Run, data: Domains, predictions: dict[str, Arrays]) -> None:
+    """Write predictions.npz. The arrays for the withheld cells' training images have `rest_` before their names."""
+    is_train = data.train[predictions["domains"]["row"]]
+    arrays: Json = select(predictions["domains"], ~is_train)
+    for key, values in select(predictions["domains"], is_train).items():
+        arrays[f"rest_{key}"] = values
+    if "imagenet" in predictions:
+        arrays["imagenet_top5"] = predictions["imagenet"]["top5"]
     with files.atomic(run.folder / "predictions.npz") as file:
         np.savez_compressed(file, format=files.FORMAT, **arrays)
 
 
-def read_curve(run: Run, record: Json) -> list[Json]:
-    """A pruned snapshot cannot be scored again, and its point must not pass for one of today's way of scoring."""
-    curve = []
-    for path in sorted(run.folder.glob("epochs/*.json"), key=lambda path: int(path.stem)):
-        point = files.read_json(path)
-        if current.same_behaviour(point.pop("made_from", record)["behaviour of clip"], record["behaviour of clip"]):
-            curve.append(point)
-    return curve
-
-
 def write_board(run: Run, curve: list[Json]) -> None:
-    """Each snapshot's balanced top-1, at its step."""
-    per_epoch = run.config["steps"] // max(1, run.config["args"]["epochs"])
+    """Write each snapshot's balanced top-1 for TensorBoard, at the snapshot's step."""
+    steps_per_epoch = run.config["steps"] // max(1, run.config["args"]["epochs"])
     board = Board(run.folder / "tensorboard" / "scores")
     for point in curve:
-        for domain, groups in (point["domains"] | {"imagenet": {"all": point["imagenet"]}}).items():
-            board.add(domain, groups, point["epoch"] * per_epoch)
+        step = point["epoch"] * steps_per_epoch
+        for domain, groups in point["domains"].items():
+            board.add(domain, groups, step)
+        board.add("imagenet", {"all": point["imagenet"]}, step)
 
 
-def show(run: Run, result: Json, tested: list[str]) -> None:
-    """Make shows only the line that starts with `scored`."""
-    headline, others = list[str](), list[str]()
+def show(run: Run, result: Json) -> None:
+    """Print the main scores. Make shows only the line that starts with `scored`."""
+
+    def percent(scores: Json | None) -> str:
+        return f"{100 * scores['balanced_top1']:.1f}" if scores else "-"
+
+    headline = []
+    others = []
     for domain, scores in result["domains"].items():
-        held_out, seen = (f"{100 * scores[g]['balanced_top1']:.1f}" if scores[g] else "-" for g in ("held_out", "seen"))
-        text = f"{domain} {held_out} held-out, {seen} seen" + ("" if scores["withheld"] else " (not withheld)")
-        (headline if domain in (run.test_domain, *tested) else others).append(text)
-    caveat = f". Beware: {PRETRAINED}" if run.init else ""
-    headline = headline or ["it has no image of a withheld domain"]
-    cli.say(f"scored {run.folder.name} on the test split: {'; '.join(headline)}{caveat}")
-    besides = listing(others, limit=len(others))
-    cli.say(f"Balanced top-1 (%), with chance at {100 * result['chance']:.1f}. Besides:{besides}")
+        text = f"{domain} {percent(scores['held_out'])} held-out, {percent(scores['seen'])} seen"
+        if not scores["withheld"]:
+            text += " (not withheld)"
+        is_tested = domain == run.test_domain if run.test_domain else scores["withheld"]
+        if is_tested:
+            headline.append(text)
+        else:
+            others.append(text)
 
-
-# ---- The command -------------------------------------------------------------------------------------------------
-
-
-def evaluate(
-    run: Run, record: Json, data: Domains, imagenet: Manifest | None, device: torch.device, args: argparse.Namespace
-) -> None:
-    about = {"precision": args.precision, "made_from": record}
-    tracked = [d for d in data.domains if run.test_domain in (None, d) or d == data.natural]
-    tested = [domain for domain in tracked if run.config["withheld"][domain]]
-
-    def predictions(checkpoints: Sequence[Path | None], rows: np.ndarray) -> list[tuple[Json, Json | None]]:
-        """Each checkpoint's, for these rows of the dataset and for ImageNet."""
-        parts = [(i, rows[data.domain[rows] == i]) for i in range(len(data.domains))]
-        found = predict(run, checkpoints, TestSet(data, data.classes, parts, data.held_out), device, args)
-        if not (imagenet and record["imagenet"]):
-            return [(own, None) for own in found]
-        parts = [(data.domains.index(data.natural), np.arange(len(imagenet)))]
-        test = TestSet(imagenet, manifests.imagenet_classes(), parts)
-        return list(zip(found, predict(run, checkpoints, test, device, args), strict=True))
-
-    rows = np.concatenate([data.rows(domain, train=False) for domain in tracked])
-    if not len(rows):
-        raise UserError(f"{' and '.join(tracked)} have no test images to score {run.folder} on: see their split")
-    for snapshots in chunks(unscored_snapshots(run, args, record), GROUP):
-        for path, own in zip(snapshots, predictions(snapshots, rows), strict=True):
-            files.write_json(path.with_suffix(".json"), curve_point(score(run, data, *own), int(path.stem)) | about)
-
-    rows = np.unique(np.concatenate([np.flatnonzero(~data.train), *map(data.held_out_rows, tested)]))
-    (final,) = predictions([None], rows)
-    result, curve = score(run, data, *final), read_curve(run, record)
-    curve.append(curve_point(result, run.config["args"].get("epochs", 0)))
-    if record["imagenet"]:
-        result["imagenet"]["digest"] = record["imagenet"]
+    summary = "; ".join(headline) or "it has no image of a withheld domain"
     if run.init:
-        before = curve[0] if curve[0]["epoch"] == 0 else None
-        result["init"] = {"weights": run.init, "caveat": PRETRAINED, "before_training": before}
-    (run.folder / "eval.json").unlink(missing_ok=True)  # it vouches for the predictions
-    write_predictions(run, data, *final)
-    if (run.folder / "tensorboard").is_dir():
-        write_board(run, curve)
-    files.write_json(run.folder / "eval.json", {"test_set": data.info["digest"]} | result | {"epochs": curve} | about)
-    show(run, result, tested)
+        summary += f". Beware: {PRETRAINED}"
+    cli.say(f"scored {run.folder.name} on the test split: {summary}")
+    other_domains = cli.listing(others, limit=len(others))
+    cli.say(f"Scores are balanced top-1 (%), and chance is {100 * result['chance']:.1f}. Other domains:{other_domains}")
+
+
+# ---- Whether a run's scores are up to date --------------------------------------------------------------------------
+
+
+def made_from(run: Run, args: argparse.Namespace) -> Json:
+    """Describe all that a run's scores depend on. Runs can be pooled only if `code` and `prompts` are equal."""
+    objective = common.objective_of(run)
+    objective_class: Any = type(objective)
+    has_text_tower = "tokens" in objective.targets
+    return {
+        "weights": run.weights_digest(),
+        "precision": args.precision,  # as it was asked for, so that scores stay current on another kind of device
+        "imagenet": Manifest(args.work, "imagenet-val").info["digest"] if args.imagenet and has_text_tower else None,
+        "prompts": files.digest([prompt("{}") for prompt in read_prompts(args.prompts)]),
+        "code": current.code_digest(evaluate, common.Clip),
+        "objective_code": current.code_digest(evaluate, objective_class),
+    }
+
+
+def unscored_snapshots(run: Run, args: argparse.Namespace, record: Json) -> list[Path]:
+    paths = sorted(run.folder.glob("epochs/[0-9]*.pt"))
+    if args.final_only:
+        # A run that starts from pretrained weights always gets its score before training.
+        paths = [path for path in paths if run.init and path.stem == "0"]
+    return [path for path in paths if not current.is_current(path.with_suffix(".json"), record)]
+
+
+def has_intact_predictions(run: Run) -> bool:
+    """Check that predictions.npz is there, and that each of its arrays matches its checksum."""
+    try:
+        with zipfile.ZipFile(run.folder / "predictions.npz") as archive:
+            return "top5.npy" in archive.namelist() and archive.testzip() is None
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error):
+        return False
+
+
+def is_done(args: argparse.Namespace) -> bool:
+    """Say whether this command would change nothing for its one run. The runner asks this."""
+    run = Run.open(Path(args.runs[0]))
+    record = made_from(run, args)
+    if unscored_snapshots(run, args, record) or not has_intact_predictions(run):
+        return False
+    return current.is_current(run.folder / "eval.json", record)
+
+
+# ---- The command ----------------------------------------------------------------------------------------------------
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = cli.new_parser(__doc__)
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
     parser.add_argument("--imagenet", action="store_true", help="also score ImageNet validation (not supervised runs)")
-    parser.add_argument("--final-only", action="store_true", help="leave the snapshots unscored")
+    parser.add_argument("--final-only", action="store_true", help="do not score the snapshots")
+    parser.add_argument(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="your own templates, one on each line, with {} for the class name (default: the paper's 86)",
+    )
     inference.add_inference_args(parser)
     parser.set_defaults(precision=None)
     return parser.parse_args(argv)
@@ -328,17 +479,15 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     device = common.launch(distributed=False, asked=args.device)
-    in_fold = functools.cache(lambda fold: Domains(args.work, args.data_root, fold))
-    data = in_fold(0)
-    imagenet = Manifest(args.work, "imagenet-val", args.data_root) if args.imagenet else None
-    for manifest in filter(None, (data, imagenet)):
-        manifest.require_unchanged()
-    # A record has the precision that was asked for, so that scores stay current on another machine.
-    records = [(run, made_from(run, args)) for run in inference.open_runs(args.runs, args, data)]
-    args.precision = args.precision or ("fp16" if device.type == "cuda" else "fp32")
-    for run, record in records:
+    runs = inference.open_runs(args.runs, args)
+    for name in ["domains", "imagenet-val"] if args.imagenet else ["domains"]:
+        Manifest(args.work, name, args.data_root).require_unchanged()
+
+    records = [made_from(run, args) for run in runs]  # any run that cannot be scored is refused before the work starts
+    for run, record in zip(runs, records, strict=True):
         with files.lock(run.folder / ".eval.lock"):
-            evaluate(run, record, in_fold(run.fold), imagenet, device, args)
+            result = evaluate(run, record, device, args)
+        show(run, result)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,29 @@
-"""Explain a run: how alike are its embeddings, features, representations and circuits across domains?
+"""Look inside a trained model, to see how it treats the different domains.
 
-    python 05_analyze.py embeddings RUN --projection umap
-    python 05_analyze.py sae RUN
-    python 05_analyze.py cka RUN
+    python 05_analyze.py all RUN
+    python 05_analyze.py cka,probes RUN
     torchrun --nproc_per_node 4 05_analyze.py circuits RUN --classes held-out
-    python 05_analyze.py cka --model ViT-B-32 --pretrained laion2b_s34b_b79k --test-domain sketch
+    python 05_analyze.py all --model ViT-B-32-quickgelu --pretrained openai --test-domain sketch
 
-Each similarity comes with a split-half reference and a floor; see `compare`. The mathematics is in pure functions.
+    embeddings    How far apart are the domains' image embeddings?
+    sae           Do two domains use the same features of a sparse autoencoder for a class?
+    cka           Do two domains arrange the classes in the same way, at each layer?
+    circuits      Do the same channels decide a class in two domains?
+    probes        At which layer can the held-out classes still be read from the test domain's images?
+    intervention  Does the score rise when the test domain's mean offset is subtracted from a layer?
 
-Reads WORK/manifests and the run's final weights. Writes analysis/NAME.json in the run's folder. The SAE and the
-circuits save their work as they go, and a rerun continues it.
+Reads WORK/manifests and the run's final weights. Writes analysis/NAME.json in the run's folder. The autoencoder and the
+circuits save their work as they go, so the same command continues it. docs/analyses.md explains each analysis.
 """
 
 import argparse
-import ast
 import collections
 import contextlib
 import copy
 import dataclasses
 import functools
 import importlib.util
+import inspect
 import itertools
 import math
 import re
@@ -29,138 +33,316 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import open_clip
 import torch
 import torch.nn.functional as F
-from open_clip.modified_resnet import Bottleneck, ModifiedResNet
-from open_clip.transformer import VisionTransformer
+from open_clip.modified_resnet import Bottleneck
 from torch import Tensor, nn
 
 import common
 from clipstudy import (
+    accuracy,
     cli,
     current,
     files,
-    hardware,
     inference,
     loading,
-    manifests,
     naming,
     outside,
     parallel,
+    resized,
+    splits,
     tables,
+    towers,
     weight_files,
 )
 from clipstudy.cli import COUNT, POSITIVE, UserError
 from clipstudy.files import Json
-from clipstudy.manifests import Manifest
+from clipstudy.manifests import DomainManifest, Manifest
+from clipstudy.open_model import Edit, OpenModel, finite
 from clipstudy.run_folder import Run
 from clipstudy.sequences import chunks, evenly
+from clipstudy.superseded import delete_superseded
+from clipstudy.towers import Layer, by_channel, layers, through
 from common import Domains
 
 SEED = 0
-MAP_POINTS = 2000  # per domain
-MISMATCHES = 5  # class pairings that a floor is averaged over
-SAE_EXPANSION = 4
+AFFORDABLE = 1e14  # floating-point operations that a default may cost: about ten minutes on a laptop
+MOST_REMEMBERED = 20_000  # the analyses of one command share the activations of a dataset up to this many images
+
+# ---- What all analyses share ----------------------------------------------------------------------------------------
+
+
+@dataclasses.dataclass(repr=False)
+class Subject(OpenModel):
+    """The model that is analysed. clipstudy/open_model.py has the methods that read and edit its layers."""
+
+    test_domain: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.run.folder / "analysis"
+
+    @property
+    def tested_domains(self) -> list[str]:
+        """The test domain. A run without one is tested on the domains that it withholds, or else on all but natural."""
+        if self.test_domain:
+            return [self.test_domain]
+        others = [domain for domain in self.data.domains if domain != self.data.natural]
+        return [domain for domain in others if self.run.config["withheld"][domain]] or others
+
+
+class Analysis(NamedTuple):
+    compute: Callable[[Subject, argparse.Namespace], Json]
+    flags: Sequence[str]  # the only ones that it is given; it is made again when one of them changes
+    needs_layers: bool
+    needs_text: bool
+
+
+ANALYSES: dict[str, Analysis] = {}
+
+
+def analysis(name: str, flags: Sequence[str] = (), needs_layers: bool = False, needs_text: bool = False) -> Any:
+    """Register a function as an analysis. What it returns is stored in analysis/NAME.json.
+
+    Whatever it lists under "numbers" reaches results.csv and the report, with the first sentence of its docstring.
+    """
+
+    def register(compute: Any) -> Any:
+        ANALYSES[name] = Analysis(compute, flags, needs_layers, needs_text)
+        return compute
+
+    return register
+
+
+def number(
+    metric: str, value: float, domain: str | None = None, group: str | None = None, detail: str | None = None
+) -> Json:
+    """Make an entry of an analysis's "numbers". The group is held_out, seen or all, and the detail is a layer."""
+    return {"domain": domain, "group": group, "metric": metric, "detail": detail, "value": float(value)}
+
+
+def random_for(*names: Any) -> np.random.Generator:
+    """Return a generator that depends only on these names, so that other domains and classes cannot change a draw."""
+    return np.random.default_rng(int(files.digest([SEED, *names]), 16))
+
+
+def working_version(subject: Subject, *functions: Any) -> str:
+    """Return a digest of the weights and of the code behind some working files. It ends their names."""
+    objective_class: Any = type(subject.objective)
+    code = current.code_digest(open_subject, objective_class, *functions)
+    return files.digest([subject.run.weights_digest(), code])[:8]
+
+
+# ---- Comparing two domains, class by class --------------------------------------------------------------------------
+
+MISMATCHES = 5  # the pairings of wrong classes that a floor is averaged over
+KINDS = ("score", "within", "across", "floor")
+
+Scores = dict[str, float | None]  # None: the score is undefined
+
+
+class Cell(NamedTuple):
+    """The test images of one class in one domain, or a random part of them."""
+
+    domain: str
+    label: int
+    half: int = 0  # 0 for all the images, and 1 or 2 for one of two disjoint parts
+    size: int = 0  # of such a part
+
+
+Cells = dict[Cell, np.ndarray]  # the rows of each
+Measure = Callable[[Sequence[Cell], Sequence[Cell]], Scores | None]  # compares two lists of cells, place by place
+
+
+def chosen_labels(data: DomainManifest, classes: str | None) -> list[int]:
+    """Read the flag --classes."""
+    if classes in (None, "all"):
+        return list(range(len(data.classes)))
+    if classes == "held-out":
+        return np.flatnonzero(data.held_out).tolist()
+    return [data.classes.index(name) for name in naming.resolve_all(str(classes), data.classes, "class")]
+
+
+def half_size(cells: Cells, a: str, b: str, label: int) -> int:
+    """Return the size of the halves on which two domains compare a class: half of the smaller domain's images."""
+    return min(len(cells.get(Cell(domain, label), ())) for domain in (a, b)) // 2
+
+
+def test_cells(data: DomainManifest, labels: Sequence[int], limit: int | None = None) -> Cells:
+    """Return each cell's first `limit` test rows, and the halves that it needs for each other domain."""
+    cells: Cells = {}
+    for domain in data.domains:
+        domain_rows = data.rows(domain, train=False)
+        for label in labels:
+            rows = domain_rows[data.label[domain_rows] == label][:limit]
+            if len(rows):
+                cells[Cell(domain, label)] = rows
+
+    for cell, rows in list(cells.items()):
+        shuffled = random_for(cell.domain, data.classes[cell.label]).permutation(rows)
+        for other in data.domains:
+            size = half_size(cells, cell.domain, other, cell.label)
+            if size and other != cell.domain:
+                cells[cell._replace(half=1, size=size)] = shuffled[:size]
+                cells[cell._replace(half=2, size=size)] = shuffled[-size:]
+    return cells
+
+
+def sides(kind: str, a: str, b: str, labels: Sequence[int], cells: Cells) -> list[tuple[list[Cell], list[Cell]]]:
+    """List the pairs of sides that one kind of result is averaged over. A side has one cell for each class.
+
+    score         the two domains, on all their images
+    within        two halves of one domain: the highest score that the sampling noise allows
+    across        one half of each domain: the score at the sample size of `within`
+    floor         the two domains with their classes mismatched: what any two classes have in common
+    cyclic_floor  the same, over all the mismatches and not just a few
+    """
+
+    def whole(domain: str, shift: int = 0) -> list[Cell]:
+        return [Cell(domain, label) for label in (*labels[shift:], *labels[:shift])]
+
+    def half(domain: str, which: int) -> list[Cell]:
+        sizes = {label: half_size(cells, a, b, label) for label in labels}
+        return [Cell(domain, label, which, size) for label, size in sizes.items() if size]
+
+    if kind == "score":
+        return [(whole(a), whole(b))]
+    if kind == "within":
+        return [(half(a, 1), half(a, 2)), (half(b, 1), half(b, 2))]
+    if kind == "across":
+        return [(half(a, 1), half(b, 2)), (half(a, 2), half(b, 1))]
+    shifts = range(1, len(labels))
+    if kind == "floor":
+        shifts = shifts[:MISMATCHES]
+    return [(whole(a), whole(b, shift)) for shift in shifts]
+
+
+def average(results: Iterable[Scores | None]) -> Scores | None:
+    """Average each score over the results that exist. A score that is undefined in one of them is undefined."""
+    existing = [scores for scores in results if scores]
+    if not existing:
+        return None
+    means: Scores = {}
+    for key in existing[0]:
+        values: list[Any] = [scores[key] for scores in existing]
+        means[key] = None if None in values else sum(values) / len(values)
+    return means
+
+
+def class_by_class(measure: Callable[[Cell, Cell], Scores]) -> Measure:
+    """Turn a measure of two cells into its mean over the classes of two sides."""
+    return lambda side_a, side_b: average(map(measure, side_a, side_b))
+
+
+def compare(measure: Measure, cells: Cells, data: DomainManifest, kinds: Sequence[str] = KINDS) -> list[Json]:
+    """Apply `measure` to each pair of domains and each group of classes. Each kind of result is one of `sides`."""
+
+    @functools.cache  # with --classes held-out, two of the groups are the same
+    def result(kind: str, a: str, b: str, labels: tuple[int, ...]) -> Scores | None:
+        return average(itertools.starmap(measure, sides(kind, a, b, labels, cells)))
+
+    # A floor pairs each class with the next ones. Neighbours in the alphabet are often alike, so the order is random.
+    shuffled = sorted(range(len(data.classes)), key=lambda label: files.digest([SEED, data.classes[label]]))
+    groups = {"held_out": data.held_out, "seen": ~data.held_out, "all": np.ones_like(data.held_out)}
+    pairs = []
+    for a, b in cli.progress(list(itertools.combinations(data.domains, 2)), "comparing domains"):
+        in_both = [label for label in shuffled if Cell(a, label) in cells and Cell(b, label) in cells]
+        for group, is_member in groups.items():
+            labels = tuple(label for label in in_both if is_member[label])
+            pair: Json = {"domains": [a, b], "group": group, "classes": len(labels)}
+            pairs.append(pair | {kind: result(kind, a, b, labels) for kind in kinds})
+    return pairs
+
+
+def example_classes(subject: Subject, cells: Cells) -> tuple[list[str], list[int]]:
+    """Choose two domains for the report's examples, and list the classes that both have, held-out classes first."""
+    data = subject.data
+    focus = next(domain for domain in (*subject.tested_domains, *data.domains) if domain != data.natural)
+    domains = [focus, data.natural]
+    labels = [label for label in range(len(data.classes)) if all(Cell(domain, label) in cells for domain in domains)]
+    return domains, sorted(labels, key=lambda label: not data.held_out[label])
+
+
+# ---- Embeddings -----------------------------------------------------------------------------------------------------
+
+MAP_POINTS = 2000  # of each domain
+
+
+def test_embeddings(subject: Subject) -> tuple[np.ndarray, Tensor]:
+    """Return the rows of all test images and their embeddings. These are computed once, and kept on disk."""
+    rows = np.flatnonzero(~subject.data.train)
+    path = subject.folder / f"test-embeddings-{subject.precision}-{working_version(subject, test_embeddings)}.npy"
+    with files.lock(subject.folder / ".test-embeddings.lock", wait=True):
+        if not path.exists():
+            embeddings = subject.embeddings(rows)
+            with files.atomic(path) as file:
+                np.save(file, embeddings.numpy())
+        delete_superseded(path, "test-embeddings-*.npy")
+        return rows, torch.from_numpy(np.load(path))
+
+
+def project(points: Tensor, method: str) -> np.ndarray:
+    """Map [points, dimensions] to [points, 2], with UMAP or with principal component analysis."""
+    if method == "umap":
+        import umap  # it is optional, and slow to import
+
+        return np.asarray(umap.UMAP(densmap=True, random_state=SEED, n_jobs=1).fit_transform(points.numpy()))
+    centred = points.double() - points.double().mean(0)
+    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, [-1, -2]]
+    # An eigenvector's sign is arbitrary. Making its largest entry positive gives the same map on any machine.
+    signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+    return np.asarray(centred @ (axes * signs))
+
+
+@analysis("embeddings", flags=["projection"])
+def analyze_embeddings(subject: Subject, flags: argparse.Namespace) -> Json:
+    """Shows how far apart the domains' image embeddings are."""
+    data = subject.data
+    projection = flags.projection or ("umap" if importlib.util.find_spec("umap") else "pca")
+    rows, embeddings = test_embeddings(subject)
+
+    means = {}
+    class_means = {}
+    on_map = {}  # places in `rows`
+    for domain in data.domains:
+        places = np.flatnonzero(data.domain[rows] == data.domains.index(domain))
+        if len(places):
+            labels = data.label[rows[places]]
+            means[domain] = embeddings[places].mean(0)
+            class_means[domain] = {label: embeddings[places[labels == label]].mean(0) for label in np.unique(labels)}
+            on_map[domain] = np.sort(np.random.default_rng(SEED).permutation(places)[:MAP_POINTS])
+
+    distances = []
+    for a, b in itertools.combinations(means, 2):
+        in_both = [label for label in class_means[a] if label in class_means[b]]
+        by_class = [float((class_means[a][label] - class_means[b][label]).norm()) for label in in_both]
+        per_class = sum(by_class) / len(by_class) if by_class else None
+        distances.append({"domains": [a, b], "plain": float((means[a] - means[b]).norm()), "per_class": per_class})
+
+    maps = []
+    for without in dict.fromkeys([None, subject.test_domain]):
+        shown = [places for domain, places in on_map.items() if domain != without]
+        if shown:
+            places = np.concatenate(shown)
+            points = project(embeddings[places], projection).astype(float).round(4)
+            maps.append({"without": without, "rows": rows[places].tolist(), "points": points.tolist()})
+    return {"projection": projection, "distances": distances, "maps": maps}
+
+
+# ---- Sparse autoencoder (SAE) ---------------------------------------------------------------------------------------
+
+SAE_EXPANSION = 4  # features for each dimension of the embedding
 SAE_SHARD = 65_536  # embeddings in memory at a time
+SAE_STEPS = 1000  # the fewest that the default number of epochs gives
+LEAST_EXPLAINED = 0.5  # of the variance; an SAE that explains less has failed
 TOP_PER_IMAGE = 20
 TOP_KS = (5, 10, 15, 20)
-KEPT_ONE_IN = 10  # channels of a layer that are in the circuit
-EDGES_PER_NODE = 3
-WL_ROUNDS = (1, 2, 3)
-RANDOM_CIRCUITS = 3
-CODE = files.digest(ast.dump(ast.parse(Path(__file__).read_bytes())))  # comments and layout do not count
-
-Layer = Callable[[Tensor], Tensor]
-Graph = tuple[Sequence[str], Sequence[Sequence[str]]]  # nodes, edges
-Cell = tuple[str, int, str]  # domain, label, and which images: "all", "half 1" or "half 2"
-Scores = dict[str, float | None]  # None: undefined
-
-
-class Undefined(ValueError):
-    """A score that these inputs do not have."""
-
-
-# ---- Layers ------------------------------------------------------------------------------------------------------
-
-
-def layers(visual: Any) -> dict[str, Layer]:
-    """The tower as a chain. Every layer's output is [images, channels, positions...]."""
-    if isinstance(visual, ModifiedResNet):
-        stem = [[getattr(visual, f"{kind}{i}") for kind in ("conv", "bn", "act")] for i in (1, 2, 3)]
-        blocks = [*visual.layer1, *visual.layer2, *visual.layer3, *visual.layer4]
-        return {
-            **{f"act{i}": nn.Sequential(*parts) for i, parts in enumerate(stem, 1)},
-            "avgpool": visual.avgpool,
-            **{f"resblock{i}": block for i, block in enumerate(blocks, 1)},
-            "attnpool": visual.attnpool,
-        }
-    if isinstance(getattr(visual, "trunk", None), common.ConvTiny):
-        return dict(visual.trunk.named_children())
-    if isinstance(visual, VisionTransformer):
-
-        def block(i: int, x: Tensor) -> Any:
-            return visual.transformer.resblocks[i](x.mT if i else visual._embeds(x)).mT
-
-        def head(x: Tensor) -> Any:
-            pooled = visual._pool(x.mT)[0]
-            return pooled if visual.proj is None else pooled @ visual.proj
-
-        depth = len(visual.transformer.resblocks)
-        return {**{f"block{i + 1}": functools.partial(block, i) for i in range(depth)}, "head": head}
-    raise UserError(
-        f"CKA and circuits support open_clip's ResNet and ViT towers and Conv-tiny, not this {type(visual).__name__}; "
-        "embeddings and sae work on any tower"
-    )
-
-
-def through(chain: Iterable[Layer], x: Tensor) -> Tensor:
-    for layer in chain:
-        x = layer(x)
-    return x
-
-
-def by_channel(x: Tensor) -> Tensor:
-    return x.reshape(*x.shape[:2], -1)  # [images, channels, positions]
-
-
-def frozen_layers(visual: nn.Module, dtype: torch.dtype) -> dict[str, Layer]:
-    """Of a copy, in eval mode and with no weight gradients, so that the tower stays as it was."""
-    return layers(copy.deepcopy(visual).to(dtype).eval().requires_grad_(False))
-
-
-# ---- Mathematics: CKA --------------------------------------------------------------------------------------------
-
-
-def centred_kernel(x: Tensor, kernel: str) -> Tensor:
-    """The U-centred kernel matrix. The inner product of two is their unbiased HSIC, times n(n - 3)."""
-    x, n = x.double() - x.double().mean(0), len(x)
-    gram = x @ x.T
-    if kernel == "rbf":
-        distances = gram.diag()[:, None] + gram.diag() - 2 * gram
-        apart = distances[distances > 1e-12 * distances.max()]
-        gram = torch.exp(-distances / (2 * apart.median())) if len(apart) else 0 * gram
-    elif kernel != "linear":
-        raise ValueError(f"kernel is 'linear' or 'rbf', not {kernel!r}")
-    gram.fill_diagonal_(0)
-    means = gram.sum(0) / (n - 2)
-    centred = (gram - means - means[:, None] + gram.sum() / ((n - 1) * (n - 2))).fill_diagonal_(0)
-    if not centred.norm() > 1e-10 * gram.norm():
-        raise Undefined("CKA is undefined where the classes do not differ")
-    return centred
-
-
-def cka(x: Tensor, y: Tensor, kernel: str) -> float:
-    """Unbiased CKA of [classes, a] and [classes, b]. It can fall below zero."""
-    if len(x) < 4:
-        raise Undefined(f"CKA needs at least four classes, and there are {len(x)}")
-    k, m = centred_kernel(x, kernel), centred_kernel(y, kernel)
-    return float((k * m).sum() / (k.norm() * m.norm()))
-
-
-# ---- Mathematics: sparse autoencoder -----------------------------------------------------------------------------
 
 
 class SparseAutoencoder(nn.Module):
+    """Rewrites an embedding as a sum of a few features. Each feature is a unit-length column of the decoder."""
+
     def __init__(self, dimensions: int, features: int, generator: torch.Generator) -> None:
         super().__init__()
 
@@ -179,89 +361,468 @@ class SparseAutoencoder(nn.Module):
         return F.linear(features, self.decoder, self.bias)
 
 
+def training_sets(subject: Subject) -> dict[Manifest, np.ndarray]:
+    """Return the rows that the SAE is trained on: every domain's training images, and the run's base set."""
+    data = subject.data
+    sets: dict[Manifest, np.ndarray] = {data: np.flatnonzero(data.train)}
+    for name in splits.base_names(subject.run.config):
+        base = Manifest(data.work, name, data.data_root)
+        if base.info["digest"] != subject.run.config["data"][name]:
+            raise UserError(f"{base.folder} is not the base set that {subject.run.folder} was trained on")
+        sets[base] = np.arange(len(base))
+    return sets
+
+
+def training_embeddings(subject: Subject) -> list[Path]:
+    """Embed the SAE's training images into fp16 shards on disk, and return the shards' paths.
+
+    Each shard is a random sample of all the images, so training has to shuffle only within a shard.
+    """
+    sets = training_sets(subject)
+    folder = subject.folder / f"embeddings-{subject.precision}-{working_version(subject, training_embeddings)}"
+    order = np.random.default_rng(SEED).permutation(sum(map(len, sets.values())))  # numbers run on from set to set
+
+    paths = []
+    for shard, numbers in enumerate(cli.progress(chunks(order, SAE_SHARD), "embedding shards")):
+        path = folder / f"{shard:05}.npy"
+        paths.append(path)
+        if path.exists():
+            continue
+        parts = []
+        for manifest, rows in sets.items():
+            places = np.sort(numbers[(numbers >= 0) & (numbers < len(rows))])
+            if len(places):
+                parts.append(subject.embeddings(rows[places], manifest).half())
+            numbers = numbers - len(rows)
+        with files.atomic(path) as file:
+            np.save(file, torch.cat(parts).numpy())
+    delete_superseded(folder, "embeddings-*")
+    return paths
+
+
+def sae_settings(shards: list[Path], flags: argparse.Namespace) -> Json:
+    """Choose the settings that the flags leave open, from the number of embeddings, their width and their spread."""
+    count = sum(len(np.load(path, mmap_mode="r")) for path in shards)
+    sample = np.load(shards[0], mmap_mode="r")[:4096].astype(np.float32)
+    width = sample.shape[1]
+    spread = math.sqrt(sample.var(axis=0).sum())  # an embedding's typical distance from the mean
+
+    batch_size = flags.sae_batch or min(2048, max(256, count // 100))
+    epochs = max(10, math.ceil(SAE_STEPS / math.ceil(count / batch_size)))
+    lr = 3e-3 * math.sqrt(64 / width)
+    # The error is a mean over the dimensions, so a feature fires only where it exceeds l1 * width / 2.
+    l1 = float(f"{0.064 * spread / width:.2g}")
+    return {
+        "epochs": flags.epochs or epochs,
+        "batch_size": batch_size,
+        "lr": lr if flags.lr is None else flags.lr,
+        "l1": l1 if flags.l1 is None else flags.l1,
+    }
+
+
 @torch.enable_grad()
 def sae_step(sae: SparseAutoencoder, optimizer: torch.optim.Optimizer, x: Tensor, l1: float) -> None:
     features = sae.encode(x)
+    loss = F.mse_loss(sae.decode(features), x) + l1 * features.sum(1).mean()
     optimizer.zero_grad()
-    (F.mse_loss(sae.decode(features), x) + l1 * features.sum(1).mean()).backward()
-    columns, gradient = sae.decoder.data, sae.decoder.grad
+    loss.backward()
+
+    # The decoder's columns keep unit length, so the part of the gradient that would stretch them is removed.
+    columns = sae.decoder.data
+    gradient = sae.decoder.grad
     assert gradient is not None
     gradient -= (gradient * columns).sum(0) * columns
     optimizer.step()
-    columns /= columns.norm(dim=0)
+    columns /= columns.square().sum(0).sqrt()
+
+
+def train_sae(shards: list[Path], settings: Json, path: Path, device: torch.device) -> SparseAutoencoder:
+    """Train an SAE on the shards. Training continues from `path` if that was saved with the same settings."""
+    dimensions = np.load(shards[0], mmap_mode="r").shape[1]
+    sae = SparseAutoencoder(dimensions, SAE_EXPANSION * dimensions, torch.Generator().manual_seed(SEED)).to(device)
+    optimizer = torch.optim.Adam(sae.parameters(), settings["lr"], fused=True)
+
+    epochs_done = 0
+    saved = weight_files.load_tensors(path) if path.exists() else {}
+    if saved.get("settings") == settings:
+        epochs_done = saved["epochs"]
+        sae.load_state_dict(saved["weights"])
+        optimizer.load_state_dict(saved["optimizer"])
+
+    saved_at = time.monotonic()
+    for epoch in cli.progress(range(epochs_done, settings["epochs"]), "autoencoder", unit=" epochs"):
+        rng = np.random.default_rng([SEED, epoch])
+        for shard in rng.permutation(len(shards)):
+            embeddings = torch.from_numpy(np.load(shards[shard])).to(device)
+            order = torch.from_numpy(rng.permutation(len(embeddings))).to(device)
+            for batch in order.split(settings["batch_size"]):
+                sae_step(sae, optimizer, embeddings[batch].float(), settings["l1"])
+
+        if epoch + 1 == settings["epochs"] or time.monotonic() - saved_at > 60:
+            state = {"format": files.FORMAT, "settings": settings, "epochs": epoch + 1}
+            weight_files.save_tensors(path, state | {"weights": sae.state_dict(), "optimizer": optimizer.state_dict()})
+            saved_at = time.monotonic()
+    return sae.requires_grad_(False)
+
+
+def sae_health(sae: SparseAutoencoder, embeddings: Tensor) -> Json:
+    """Measure how well and how sparsely the SAE rebuilds these embeddings, and say why if it has failed."""
+    error = 0.0
+    times_fired = torch.zeros(len(sae.encoder), dtype=torch.long)
+    for batch in embeddings.split(4096):
+        x = batch.to(sae.encoder.device)
+        features = finite(sae.encode(x))
+        error += float((sae.decode(features) - x).square().sum())
+        times_fired += (features > 0).sum(0).cpu()
+    variance = float(embeddings.var(0, correction=0).sum()) * len(embeddings)
+    explained = 1 - error / variance if variance else None
+    active = int(times_fired.sum()) / len(embeddings)
+    alive = int((times_fired > 0).sum())
+
+    failure = None
+    if explained is None:
+        failure = "all the test images have the same embedding, so there is nothing to explain"
+    elif active < 1 or alive < max(TOP_KS):
+        failure = (
+            f"the autoencoder is dead: {alive} of its {len(times_fired)} features ever fire, and {active:.1f} fire "
+            "on an average image. Lower --l1 or --lr"
+        )
+    elif explained < LEAST_EXPLAINED:
+        failure = (
+            f"the autoencoder explains only {max(0, explained):.0%} of the embeddings' variance, and at least "
+            f"{LEAST_EXPLAINED:.0%} is needed. Raise --epochs or --lr, or lower --l1"
+        )
+    dead_share = 1 - alive / len(times_fired)
+    return {"explained_variance": explained, "active_per_image": active, "dead_share": dead_share, "failure": failure}
 
 
 def feature_counts(activations: Tensor) -> Tensor:
-    """Algorithm 1: how often each feature is among an image's largest positive activations."""
+    """Count how often each feature of [images, features] is among an image's strongest: the paper's Algorithm 1."""
     values, features = activations.sort(dim=1, descending=True, stable=True)
-    return torch.bincount(features[:, :TOP_PER_IMAGE][values[:, :TOP_PER_IMAGE] > 0], minlength=activations.shape[1])
+    fires = values[:, :TOP_PER_IMAGE] > 0
+    return torch.bincount(features[:, :TOP_PER_IMAGE][fires], minlength=activations.shape[1])
 
 
-def top_features(counts: Tensor, k: int) -> list[int]:
-    """Ties go to the lower index, and a feature that was never counted is left out."""
+def top_features(counts: Tensor) -> list[int]:
+    """List the most counted features first. Ties go to the lower index, and a feature never counted is left out."""
     values, features = counts.sort(descending=True, stable=True)
-    return features[:k][values[:k] > 0].tolist()
+    return features[values > 0][: max(TOP_KS)].tolist()
+
+
+def ranking_overlap(top_a: list[int], top_b: list[int]) -> float:
+    """Return the share of the top k features that two rankings have in common, averaged over TOP_KS."""
+    return sum(len(set(top_a[:k]).intersection(top_b[:k])) / k for k in TOP_KS) / len(TOP_KS)
 
 
 def feature_overlap(counts_a: Tensor, counts_b: Tensor) -> float:
-    """Algorithm 2, for one class in two domains."""
-    a, b = top_features(counts_a, max(TOP_KS)), top_features(counts_b, max(TOP_KS))
-    return sum(len({*a[:k]} & {*b[:k]}) / k for k in TOP_KS) / len(TOP_KS)
+    """Return the feature sharing of one class in two domains. This is the paper's Algorithm 2."""
+    return ranking_overlap(top_features(counts_a), top_features(counts_b))
 
 
-# ---- Mathematics: circuits ---------------------------------------------------------------------------------------
+def vocabulary(subject: Subject, path: Path | None) -> list[str]:
+    """List the words that features may be named after: a file's lines, or else the words that the model knows."""
+    if path:
+        words = [line.strip() for _, line in tables.read_lines(path) if line.strip()]
+        if not words:
+            raise UserError(f"{path} is empty: list one word or phrase on each line")
+        return words
+
+    run = subject.run
+    has_pretrained_weights = run.is_from_elsewhere or (run.init and not run.init.startswith("timm/"))
+    if has_pretrained_weights and run.model_name not in common.MODEL_CONFIGS:  # those are only ever trained here
+        tokens = open_clip.SimpleTokenizer().encoder  # a whole word ends in </w>
+        return [token.removesuffix("</w>") for token in tokens if re.fullmatch(r"[a-z]{3,}</w>", token)]
+
+    counts: collections.Counter[str] = collections.Counter()
+    for manifest, rows in training_sets(subject).items():
+        for row in evenly(rows, 100_000):
+            counts.update(re.findall(r"[^\W\d_]{3,}", manifest[row]["caption"].lower()))
+    return [word for word, _ in counts.most_common(5000)]
+
+
+def name_features(subject: Subject, sae: SparseAutoencoder, words: list[str]) -> list[str]:
+    """Name each feature after the word whose text embedding is closest to it."""
+    tokenize = common.tokenizer(subject.run.model_name)
+    batches = cli.progress(chunks(words, 512), "naming features")
+    embeddings = torch.cat([common.encode_text(subject.model, tokenize(batch)) for batch in batches])
+    return [words[i] for i in (embeddings @ sae.decoder).argmax(0).tolist()]
+
+
+def feature_examples(subject: Subject, sae: SparseAutoencoder, cells: Cells, top: dict[Cell, list[int]]) -> list[Json]:
+    """For a few held-out classes, pick features that two domains share or do not share, with their top images."""
+    data = subject.data
+    rows, embeddings = test_embeddings(subject)
+    domains, labels = example_classes(subject, cells)
+
+    def top_images(feature: int) -> dict[str, list[int]]:
+        offset = sae.encoder_bias[feature] - sae.bias @ sae.encoder[feature]
+        strength = (embeddings @ sae.encoder[feature].cpu() + offset.cpu()).numpy()
+        order = np.argsort(-strength, kind="stable")
+        active = rows[order[strength[order] > 0]]
+        return {domain: active[data.domain[active] == data.domains.index(domain)][:4].tolist() for domain in domains}
+
+    examples = []
+    for label in [label for label in labels if data.held_out[label]][:3]:
+        top_a, top_b = (top[Cell(domain, label)] for domain in domains)
+        kinds = {
+            "shared": [feature for feature in top_a if feature in top_b],
+            f"{domains[0]} only": [feature for feature in top_a if feature not in top_b],
+            f"{domains[1]} only": [feature for feature in top_b if feature not in top_a],
+        }
+        for kind, features in kinds.items():
+            for feature in features[:2]:
+                example = {"class": data.classes[label], "kind": kind, "feature": feature}
+                examples.append(example | {"rows": top_images(feature)})
+    return examples
+
+
+@analysis("sae", flags=["classes", "epochs", "sae_batch", "lr", "l1", "vocabulary"], needs_text=True)
+def analyze_sae(subject: Subject, flags: argparse.Namespace) -> Json:
+    """Shows whether two domains use the same features of a sparse autoencoder for a class."""
+    data = subject.data
+    words = vocabulary(subject, flags.vocabulary)
+    shards = training_embeddings(subject)
+    settings = sae_settings(shards, flags)
+    cli.say(f"autoencoder: {', '.join(f'{name} {value:g}' for name, value in settings.items())}")
+    settings |= {"precision": subject.precision, "version": working_version(subject, training_embeddings, train_sae)}
+    sae = train_sae(shards, settings, subject.folder / "sae.pt", subject.device)
+
+    rows, embeddings = test_embeddings(subject)
+    result = {"settings": settings, "names": name_features(subject, sae, words)} | sae_health(sae, embeddings)
+    if result["failure"]:
+        cli.warn(f"{subject.run.folder.name} gets no score of feature sharing, because {result['failure']}")
+        return result | {"pairs": [], "examples": []}
+
+    cells = test_cells(data, chosen_labels(data, flags.classes))
+    top = {}
+    for cell, cell_rows in cells.items():
+        activations = sae.encode(embeddings[np.searchsorted(rows, cell_rows)].to(subject.device))
+        top[cell] = top_features(feature_counts(activations).cpu())
+
+    measure = class_by_class(lambda a, b: {"sharing": ranking_overlap(top[a], top[b])})
+    pairs = compare(measure, cells, data, (*KINDS, "cyclic_floor"))
+    return result | {"pairs": pairs, "examples": feature_examples(subject, sae, cells, top)}
+
+
+# ---- Centred kernel alignment (CKA) ---------------------------------------------------------------------------------
+
+KERNELS = ("linear", "rbf")
+FEWEST_CKA_CLASSES = 6  # with fewer, even photos against pure noise can score near 1
+IMAGES_IN_MEMORY = 2048  # whose activations are held at a time
+
+
+class Undefined(ValueError):
+    """These inputs do not have the score that was asked for."""
+
+
+def gram_matrix(x: Tensor) -> Tensor:
+    """Return the inner products of the centred rows of [classes, channels], in float64."""
+    centred = x.double() - x.double().mean(0)
+    return centred @ centred.T
+
+
+def unit_kernels(grams: Tensor, kernel: str) -> Tensor:
+    """Turn Gram matrices, [layers, n, n], into U-centred kernel matrices of unit length (Song et al. 2012).
+
+    The inner product of two of them is their unbiased CKA. A layer in which the classes do not differ gets NaN.
+    """
+    n = grams.shape[1]
+    if kernel == "rbf":
+        lengths = grams.diagonal(dim1=1, dim2=2)
+        distances = lengths[:, :, None] + lengths[:, None] - 2 * grams  # squared
+        is_apart = distances > 1e-12 * distances.amax((1, 2), keepdim=True)
+        medians = distances.where(is_apart, torch.nan).flatten(1).nanmedian(1).values
+        grams = torch.exp(-distances / (2 * medians[:, None, None]))
+    elif kernel != "linear":
+        raise ValueError(f"kernel is 'linear' or 'rbf', not {kernel!r}")
+
+    off_diagonal = 1 - torch.eye(n, dtype=grams.dtype, device=grams.device)
+    grams = grams * off_diagonal
+    means = grams.sum(1, keepdim=True) / (n - 2)
+    centred = (grams - means - means.mT + means.sum(2, keepdim=True) / (n - 1)) * off_diagonal
+    lengths = torch.linalg.matrix_norm(centred, keepdim=True)
+    classes_differ = lengths > 1e-10 * torch.linalg.matrix_norm(grams, keepdim=True)
+    return (centred / lengths).where(classes_differ, torch.nan)
+
+
+def cka(x: Tensor, y: Tensor, kernel: str) -> float:
+    """Return the unbiased CKA of [classes, channels of x] and [classes, channels of y]. It can be below zero."""
+    if len(x) < 4:
+        raise Undefined(f"the unbiased estimate needs at least four classes, and there are {len(x)}")
+    kernel_x, kernel_y = unit_kernels(torch.stack([gram_matrix(x), gram_matrix(y)]), kernel)
+    score = float((kernel_x * kernel_y).sum())
+    if math.isnan(score):
+        raise Undefined("CKA is undefined where the classes do not differ")
+    return score
+
+
+def cell_means(subject: OpenModel, cells: Cells) -> dict[str, Tensor]:
+    """Return each layer's mean activations in each cell, as [cells, channels] in the order of `cells`."""
+    rows = np.concatenate([cell_rows for cell, cell_rows in cells.items() if not cell.half])
+    sums: dict[str, Tensor] = {}
+    for batch in chunks(rows, IMAGES_IN_MEMORY):
+        # Only the running sums are kept, so memory does not grow with the number of images.
+        in_batch = np.zeros(len(subject.data), bool)
+        in_batch[batch] = True
+        touched = {i: cell_rows for i, cell_rows in enumerate(cells.values()) if in_batch[cell_rows].any()}
+        is_member = np.stack([(batch[:, None] == cell_rows).any(axis=1) for cell_rows in touched.values()])
+        members = torch.from_numpy(is_member).double()  # [touched cells, images]
+        for name, activations in subject.mean_activations(batch).items():
+            if name not in sums:
+                sums[name] = torch.zeros(len(cells), activations.shape[1], dtype=torch.float64)
+            sums[name][list(touched)] += members @ activations.double()
+    sizes = torch.tensor([len(cell_rows) for cell_rows in cells.values()])
+    return {name: total.div_(sizes[:, None]) for name, total in sums.items()}
+
+
+def compare_by_cka(subject: OpenModel, cells: Cells, kinds: Sequence[str]) -> tuple[list[Json], list[str]]:
+    """Compare the domains by CKA at each layer. Also return the reasons for any scores that are undefined."""
+    means = cell_means(subject, cells)
+    place = {cell: i for i, cell in enumerate(cells)}
+    keys = [f"{kernel}/{layer}" for kernel in KERNELS for layer in means]
+    notes = set()
+
+    @functools.lru_cache(8)  # a pair of domains uses each side several times
+    def kernels_of(side: tuple[Cell, ...]) -> Tensor:
+        places = torch.tensor([place[cell] for cell in side])
+        grams = torch.stack([gram_matrix(activations[places]) for activations in means.values()])
+        return torch.cat([unit_kernels(grams, kernel) for kernel in KERNELS])  # [keys, classes, classes]
+
+    def measure(side_a: Sequence[Cell], side_b: Sequence[Cell]) -> Scores:
+        if len(side_a) < FEWEST_CKA_CLASSES:
+            if side_a:  # a group that --classes leaves out needs no note
+                notes.add(
+                    f"CKA needs at least {FEWEST_CKA_CLASSES} classes that both domains have, "
+                    "because it is mostly noise with fewer"
+                )
+            return dict.fromkeys(keys)
+        values = (kernels_of(tuple(side_a)) * kernels_of(tuple(side_b))).sum((1, 2)).tolist()
+        if any(map(math.isnan, values)):
+            notes.add("CKA is undefined where the classes do not differ")
+        return {key: None if math.isnan(value) else value for key, value in zip(keys, values, strict=True)}
+
+    pairs = compare(measure, cells, subject.data, kinds)
+    return pairs, sorted(notes)
+
+
+def untrained_pairs(subject: Subject, cells: Cells) -> list[Json]:
+    """Compare the domains in an untrained tower of the same shape. Runs with the same seed and fold share this."""
+    run = subject.run
+    data = subject.data
+    whole_cells = {cell: rows for cell, rows in cells.items() if not cell.half}
+    seed = run.config["args"]["seed"]
+    preprocess = subject.model.visual.preprocess_cfg
+    # Starting weights may have brought their own image tower.
+    config = run.config.get("model_config") or outside.model_config(run.model_name)
+    shape = {key: config[key] for key in ("embed_dim", "vision_cfg")}
+
+    inputs = [
+        run.model_name,
+        shape,
+        preprocess,
+        seed,
+        subject.precision,
+        data.info["digest"],
+        data.fold,
+        list(whole_cells),
+    ]
+    name = f"untrained-{files.digest(inputs)}"
+    path = data.work / "cache" / "cka" / f"{name}-{current.code_digest(untrained_pairs)[:8]}.json"
+    with files.lock(path.with_name(f".{name}.lock"), wait=True):
+        if not path.exists():
+            torch.manual_seed(seed)
+            model = common.create_model(run.model_name, load_weights=False, **shape).to(subject.device).eval()
+            model.visual.preprocess_cfg = preprocess
+            untrained = dataclasses.replace(subject, model=model, remembered=None)
+            pairs, _ = compare_by_cka(untrained, whole_cells, ["score"])
+            files.write_json(path, {"pairs": pairs}, indent=None)
+        delete_superseded(path, f"{name}-*.json")
+        return list(files.read_json(path)["pairs"])
+
+
+@analysis("cka", flags=["classes"], needs_layers=True)
+def analyze_cka(subject: Subject, flags: argparse.Namespace) -> Json:
+    """Shows whether two domains arrange the classes in the same way, at each layer."""
+    cells = test_cells(subject.data, chosen_labels(subject.data, flags.classes))
+    pairs, notes = compare_by_cka(subject, cells, KINDS)
+    for note in notes:
+        cli.warn(f"some scores are undefined: {note}")
+    untrained = untrained_pairs(subject, cells)
+    return {"layers": subject.layers, "pairs": pairs, "untrained_pairs": untrained, "notes": notes}
+
+
+# ---- Circuits: the channels that decide a class, and the edges between them -----------------------------------------
+
+KEPT_ONE_IN = 10  # a circuit keeps this share of each layer's channels
+EDGES_PER_NODE = 3
+WL_ROUNDS = (1, 2, 3)
+RANDOM_CIRCUITS = 3  # that the kept channels are compared with
+FAITHFULNESS_KINDS = ("whole", "kept", "random", "empty")
+
+Graph = tuple[Sequence[str], Sequence[Sequence[str]]]  # nodes and edges
+
+
+def frozen(visual: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Return the tower in eval mode, in `dtype` and with no weight gradients. It is copied if that would change it."""
+    is_training = any(module.training for module in visual.modules())
+    if is_training or any(weight.requires_grad or weight.dtype != dtype for weight in visual.parameters()):
+        return copy.deepcopy(visual).to(dtype).eval().requires_grad_(False)
+    return visual
 
 
 def path_to_zero(a: Tensor, steps: int, batch_size: int, start: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches of (which image, its activations scaled by 1 - j / steps), for every image and each j from `start`."""
+    """Scale each image's activations by 1 - j / steps, for each j from `start`.
+
+    Yields batches: the numbers of their images, and the scaled activations.
+    """
     images = len(a)
     for numbers in chunks(torch.arange(start * images, steps * images, device=a.device), batch_size):
-        j, which = numbers // images, numbers % images
+        j = numbers // images
+        which = numbers % images
         scale = (steps - j).to(a.dtype) / steps
         yield which, a[which] * scale.view(-1, *[1] * (a.ndim - 1))
-
-
-def class_scores(rest: Iterable[Layer], x: Tensor, class_embedding: Tensor) -> Tensor:
-    """[images]: the cosine with the class, when x is put through the `rest` of the tower."""
-    return F.normalize(through(rest, x), dim=-1) @ class_embedding
 
 
 @torch.no_grad()
 def node_effects(
     visual: nn.Module, images: Tensor, class_embedding: Tensor, steps: int = 10, batch_size: int = 16, fp64: bool = True
 ) -> dict[str, Tensor]:
-    """Layer -> [channels]: integrated gradients of the class score, as the layer goes to zero.
+    """Return each layer's [channels]: the integrated gradients of the class score, as the layer goes to zero.
 
-    In fp32, a ReLU within rounding of zero falls either way, which can move an effect by 0.1 % of its layer's largest.
+    The class score is the cosine of the image's embedding with `class_embedding`. In fp32, rounding decides whether a
+    ReLU very near zero is open. That can move an effect by 0.1 % of the largest effect in its layer.
     """
     dtype = torch.float64 if fp64 else images.dtype
-    chain, totals = frozen_layers(visual, dtype), dict[str, Any]()
+    chain = layers(frozen(visual, dtype))
+    totals: dict[str, Any] = dict.fromkeys(chain, 0)
     for a in images.to(dtype).split(batch_size):
         for depth, (name, layer) in enumerate(chain.items()):
             a = layer(a)  # [images, channels, positions...]
             rest = list(chain.values())[depth + 1 :]
             for which, x in path_to_zero(a, steps, batch_size):
                 with torch.enable_grad():
-                    score = class_scores(rest, x.requires_grad_(), class_embedding.to(dtype)).sum()
-                    (gradient,) = torch.autograd.grad(score, x)
+                    embeddings = F.normalize(through(rest, x.requires_grad_()), dim=-1)
+                    (gradient,) = torch.autograd.grad((embeddings @ class_embedding.to(dtype)).sum(), x)
                 # The path runs from a to zero, so each gradient is multiplied by -a.
-                totals[name] = totals.get(name, 0) - by_channel(a[which] * gradient).sum((0, 2))
+                totals[name] -= by_channel(a[which] * gradient).sum((0, 2))
     return {name: (total / (steps * len(images))).to(images.dtype) for name, total in totals.items()}
 
 
 def kept_channels(effects: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each layer's channels of largest absolute effect, the largest first."""
+    """Return each layer's channels with the largest absolute effects, the largest first."""
     kept = {}
     for name, effect in effects.items():
         count = math.ceil(len(effect) / KEPT_ONE_IN)
-        kept[name] = effect.abs().argsort(descending=True, stable=True)[:count]
+        order = effect.abs().argsort(descending=True, stable=True)
+        kept[name] = order[:count].clone()  # torch.save would write the whole tensor behind a view
     return kept
 
 
 def slopes(layer: Layer, x: Tensor, a: Tensor, clean: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """[down, up]: the slope, at input x and along a's channel u, of channel d's squared distance from `clean`.
+    """Return [down, up]: how fast each output channel moves away from `clean`, as each input channel is scaled.
 
-    The distance is averaged over positions and summed over images. One backward pass per d, through one layer.
+    `x` is the layer's input, and `a` holds the channels `up` of its unscaled input. The distance is squared, averaged
+    over positions and summed over images. Each output channel takes one backward pass, through this layer alone.
     """
     rows = []
     with torch.enable_grad():
@@ -274,17 +835,17 @@ def slopes(layer: Layer, x: Tensor, a: Tensor, clean: Tensor, up: Tensor, down: 
 
 
 def bottleneck_slopes(block: Any, x: Tensor, a: Tensor, clean: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """`slopes` for a ResNet block, which is linear once its ReLUs' signs are known.
+    """Compute `slopes` faster for a ResNet block, which is linear once it is known which ReLUs are open.
 
     Each upstream channel is pushed forward alone: the first convolution has one input, the last only the kept outputs.
     Shapes: n images, u upstream channels, m inside the block, d downstream; h and w shrink to h' and w' in its pool.
     """
 
     def weight(conv: Any, norm: Any) -> Any:
-        """With BatchNorm's scale folded in. A slope does not depend on biases."""
+        """Return a convolution's weight times its BatchNorm's scale. A slope does not depend on biases."""
         return conv.weight * (norm.weight / (norm.running_var + norm.eps).sqrt()).view(-1, 1, 1, 1)
 
-    # Which ReLUs are open at x, as 0 or 1?
+    # Mark the ReLUs that are open at x with 1, and the others with 0.
     hidden = block.bn1(block.conv1(x)).relu_()  # [n, m, h, w]
     open1 = hidden.sign()
     open2 = block.bn2(block.conv2(hidden)).relu_().sign_()
@@ -303,14 +864,17 @@ def bottleneck_slopes(block: Any, x: Tensor, a: Tensor, clean: Tensor, up: Tenso
     first = weight(block.conv1, block.bn1)[:, up, 0, 0].T  # [u, m]
     middle = weight(block.conv2, block.bn2)
     last = weight(block.conv3, block.bn3)[down, :, 0, 0]  # [d, m]
-    open1, open2, pull = (t.permute(0, 2, 3, 1)[:, None] for t in (open1, open2, pull))  # [n, 1, h, w, channels]
+    open1 = open1.permute(0, 2, 3, 1)[:, None]  # [n, 1, h, w, m]
+    open2 = open2.permute(0, 2, 3, 1)[:, None]
+    pull = pull.permute(0, 2, 3, 1)[:, None]  # [n, 1, h', w', d]
 
     def each_map(operation: Layer, maps: Tensor) -> Tensor:
         """Apply an operation for images [m, h, w] to each of [n, u, h, w, m]."""
         result = operation(maps.flatten(0, 1).permute(0, 3, 1, 2))
         return result.permute(0, 2, 3, 1).unflatten(0, maps.shape[:2])
 
-    at_once = max(1, (2**26 if x.is_cuda else 2**20) // hidden[0].numel())  # (image, channel) pairs, to stay in cache
+    # Only so many pairs of an image and a channel go through at once, so that they stay in the processor's cache.
+    at_once = max(1, (2**26 if x.is_cuda else 2**20) // hidden[0].numel())
     for n in chunks(torch.arange(len(x), device=x.device), max(1, at_once // len(up))):
         for start in range(0, len(up), at_once):
             u = slice(start, start + at_once)
@@ -327,9 +891,13 @@ def bottleneck_slopes(block: Any, x: Tensor, a: Tensor, clean: Tensor, up: Tenso
 def edge_effects(
     visual: nn.Module, images: Tensor, kept: dict[str, Any], steps: int = 10, batch_size: int = 16
 ) -> dict[str, Tensor]:
-    """ "upstream->downstream" -> [kept downstream channels, kept upstream channels], in `kept`'s order."""
-    chain, totals = frozen_layers(visual, images.dtype), dict[str, Any]()
+    """Return the effect of each kept channel on each kept channel of the next layer, as integrated gradients.
+
+    The keys are "upstream->downstream". Each value is [downstream channels, upstream channels], in the order of `kept`.
+    """
+    chain = layers(frozen(visual, images.dtype))
     first_layer = next(iter(chain.values()))
+    totals: dict[str, Tensor] = {}
     for batch in images.split(batch_size):
         a = first_layer(batch)
         for upstream, downstream in itertools.pairwise(chain):
@@ -338,7 +906,8 @@ def edge_effects(
             if upstream in kept and downstream in kept:
                 up = torch.as_tensor(kept[upstream], device=a.device)
                 down = torch.as_tensor(kept[downstream], device=a.device)
-                kept_inputs, clean = a[:, up], output[:, down]
+                kept_inputs = a[:, up]
+                clean = output[:, down]
                 measure = bottleneck_slopes if isinstance(layer, Bottleneck) else slopes
                 total = totals.setdefault(f"{upstream}->{downstream}", a.new_zeros(len(down), len(up)))
                 for which, x in path_to_zero(a, steps, batch_size, start=1):  # at j = 0 there is no distance
@@ -348,470 +917,206 @@ def edge_effects(
     return {key: total / (steps * len(images) ** 2) for key, total in totals.items()}
 
 
-def strongest_edges(effects: dict[str, Tensor]) -> dict[str, Tensor]:
-    """For each kept downstream channel, the positions in `kept` of its upstream channels of largest signed effect."""
-    strongest = {}
-    for key, effect in effects.items():
-        order = effect.argsort(dim=1, descending=True, stable=True)
-        strongest[key] = order[:, :EDGES_PER_NODE].clone()  # torch.save would write all that a view looks into
-    return strongest
-
-
-def circuit_graph(kept: dict[str, Tensor], strongest: dict[str, Tensor]) -> Graph:
-    """A node is named layer/channel."""
-    names = {}
-    for layer, channels in kept.items():
-        names[layer] = [f"{layer}/{channel}" for channel in channels.tolist()]
-    edges = []
-    for upstream, downstream in itertools.pairwise(kept):
-        sources = strongest[f"{upstream}->{downstream}"].tolist()  # [kept downstream channels, EDGES_PER_NODE]
-        for target, positions in zip(names[downstream], sources, strict=True):
-            edges += [(names[upstream][position], target) for position in positions]
-    return list(itertools.chain(*names.values())), edges
-
-
 @torch.no_grad()
 def faithfulness(
-    visual: nn.Module, images: Tensor, class_embedding: Tensor, kept: dict[str, Tensor], batch_size: int = 16
+    visual: nn.Module, images: Tensor, class_embeddings: Tensor, kept: dict[str, Tensor], batch_size: int = 16
 ) -> Tensor:
-    """[layers, 3]: the mean class score with a whole layer, only its kept channels, and as many random ones."""
-    chain, scores = frozen_layers(visual, images.dtype), torch.zeros(len(kept), 2 + RANDOM_CIRCUITS)
+    """Return the images' mean cosine with each class when one layer is cut down, as [layers, kinds, classes].
+
+    The kinds are FAITHFULNESS_KINDS: the whole layer, only its kept channels, as many random channels, and none.
+    """
+    chain = layers(frozen(visual, images.dtype))
+    sums = images.new_zeros(len(chain), len(FAITHFULNESS_KINDS), len(class_embeddings))
+
+    def cosines(rest: Sequence[Layer], x: Tensor) -> Tensor:
+        return (F.normalize(through(rest, x), dim=-1) @ class_embeddings.T).sum(0)
+
+    def only(channels: Tensor, a: Tensor) -> Tensor:
+        x = torch.zeros_like(a)
+        x[:, channels] = a[:, channels]
+        return x
+
     for a in images.split(batch_size):
-        generator = torch.Generator().manual_seed(SEED)
+        whole = cosines(list(chain.values()), a)
+        generator = torch.Generator().manual_seed(SEED)  # so that every batch gets the same random channels
         for depth, (name, layer) in enumerate(chain.items()):
             a = layer(a)
             rest = list(chain.values())[depth + 1 :]
-            choices = [torch.arange(a.shape[1]), kept[name]]
+            random = torch.zeros_like(whole)
             for _ in range(RANDOM_CIRCUITS):
-                choices.append(torch.randperm(a.shape[1], generator=generator)[: len(kept[name])])
-            for i, channels in enumerate(choices):
-                x = torch.zeros_like(a)
-                x[:, channels] = a[:, channels]
-                scores[depth, i] += class_scores(rest, x, class_embedding).sum().item() / len(images)
-    return torch.cat([scores[:, :2], scores[:, 2:].mean(1, keepdim=True)], 1)
+                channels = torch.randperm(a.shape[1], generator=generator)[: len(kept[name])]
+                random += cosines(rest, only(channels, a)) / RANDOM_CIRCUITS
+            empty = len(a) * cosines(rest, torch.zeros_like(a[:1]))  # it is the same for every image
+            sums[depth] += torch.stack([whole, cosines(rest, only(kept[name], a)), random, empty])
+    return sums / len(images)
+
+
+def find_circuit(
+    visual: nn.Module, node_tower: nn.Module, images: Tensor, class_embedding: Tensor, steps: int, batch_size: int
+) -> Json:
+    """Find one cell's circuit. `node_tower` is the tower again, in the precision that the node effects are to have."""
+    fp64 = next(node_tower.parameters()).dtype == torch.float64
+    effects = node_effects(node_tower, images, class_embedding, steps, batch_size, fp64)
+    effects = {name: finite(effect).cpu() for name, effect in effects.items()}
+    kept = kept_channels(effects)
+
+    circuit: Json = {"format": files.FORMAT, "node_effects": effects, "kept": kept, "edges": {}, "edge_effects": {}}
+    for key, effect in edge_effects(visual, images, kept, steps, batch_size).items():
+        # Each downstream channel keeps the edges with the largest signed effects. They are stored as places in `kept`.
+        values, places = finite(effect).cpu().sort(dim=1, descending=True, stable=True)
+        circuit["edges"][key] = places[:, :EDGES_PER_NODE].clone()
+        circuit["edge_effects"][key] = values[:, :EDGES_PER_NODE].clone()
+    return circuit
+
+
+class CircuitJob(NamedTuple):
+    """Which circuits to find, and how exactly."""
+
+    labels: list[int]
+    images: int  # of each cell
+    steps: int  # of the integrated gradients
+    fp64: bool
+
+
+def choose_circuit_job(subject: Subject, flags: argparse.Namespace) -> CircuitJob:
+    """Fill in the flags that were not given: the paper's settings if they are affordable, and else a smaller job."""
+    data = subject.data
+    held_out = chosen_labels(data, "held-out")
+    defaults = [
+        (chosen_labels(data, "all"), 50, 10),  # the paper's
+        (held_out, 50, 10),
+        (held_out, 10, 10),
+        (held_out, 4, 5),
+        (held_out[:8], 2, 3),
+        (held_out[:4], 2, 2),
+    ]
+    jobs = []
+    for labels, images, steps in defaults:
+        labels = chosen_labels(data, flags.classes) if flags.classes else labels
+        jobs.append(CircuitJob(labels, flags.images or images, flags.steps or steps, flags.fp64))
+    if jobs[0] == jobs[-1]:  # the flags leave nothing to choose
+        return jobs[0]
+
+    tower_operations = towers.operations_per_image(subject.model.visual)
+    widths = [outputs.shape[1] for outputs in subject.mean_activations(np.arange(1)).values()]
+    kept_per_layer = float(np.mean(widths)) / KEPT_ONE_IN
+
+    def cost(job: CircuitJob) -> float:
+        # An image's nodes cost about one pass through the tower for each layer and step, and its edges one pass for
+        # each kept channel and step.
+        passes = job.steps * len(widths) + (job.steps - 1) * kept_per_layer
+        images = sum(map(len, test_cells(data, job.labels, job.images).values()))
+        return images * passes * tower_operations
+
+    job = next((job for job in jobs if cost(job) <= AFFORDABLE), jobs[-1])
+    if job != jobs[0]:
+        cli.note(
+            f"to save time, the circuits cover {len(job.labels)} classes, with {job.images} images of each and "
+            f"{job.steps} steps. The paper's settings are --classes all --images 50 --steps 10"
+        )
+    return job
+
+
+def find_circuits(subject: Subject, job: CircuitJob, rank: int = 0, processes: int = 1) -> dict[Cell, Path]:
+    """Find this process's share of the circuits that are not on disk yet. Return the paths of all the circuits."""
+    data = subject.data
+    visual = subject.model.visual
+    cells = test_cells(data, job.labels, job.images)
+    settings = f"{job.images}images-{job.steps}steps-{'fp64' if job.fp64 else 'fp32'}"
+    folder = subject.folder / f"circuits-{settings}-{working_version(subject, find_circuits)}"
+    paths = {}
+    for cell in cells:
+        # A domain goes by its number, because two domains' names may be the same once they are made fit for a file.
+        part = f"half{cell.half}of{cell.size}" if cell.half else "all"
+        paths[cell] = folder / f"{data.domains.index(cell.domain)}-{cell.label}-{part}.pt"
+    missing = [cell for cell in list(cells)[rank::processes] if not paths[cell].exists()]
+    if not missing:
+        return paths
+
+    class_embeddings = common.class_embeddings(subject.model, subject.run.model_name, data.classes)
+    node_tower = frozen(visual, torch.float64 if job.fp64 else torch.float32)
+    # Gradients need much memory, so a GPU gets the small batches of a CPU.
+    batch_size = subject.batch_size or loading.inference_batch(torch.device("cpu"), visual.preprocess_cfg)
+    batches = [cells[cell] for cell in missing]
+    loaded = resized.load_images(data, batches, visual.preprocess_cfg, subject.workers, subject.device)
+    for cell, images in zip(missing, loaded, strict=True):
+        circuit = find_circuit(visual, node_tower, images, class_embeddings[cell.label], job.steps, batch_size)
+        if not cell.half:
+            cosines = finite(faithfulness(visual, images, class_embeddings, circuit["kept"], batch_size)).cpu()
+            with_class = cosines[:, :, cell.label]  # [layers, kinds]
+            with_others = (cosines.sum(2) - with_class) / max(1, len(data.classes) - 1)
+            circuit["faithfulness"] = with_class[:, :3].clone()  # a bare cosine is not comparable with `empty`
+            circuit["margin_faithfulness"] = with_class - with_others
+        weight_files.save_tensors(paths[cell], circuit)
+    return paths
+
+
+def circuit_graph(circuit: Json) -> Graph:
+    """Turn a stored circuit into a graph. A node is named layer/channel, and a layer's strongest node comes first."""
+    nodes = {}
+    for layer, channels in circuit["kept"].items():
+        nodes[layer] = [f"{layer}/{channel}" for channel in channels.tolist()]
+    edges = []
+    for upstream, downstream in itertools.pairwise(nodes):
+        sources = circuit["edges"][f"{upstream}->{downstream}"].tolist()  # [downstream channels, EDGES_PER_NODE]
+        for target, places in zip(nodes[downstream], sources, strict=True):
+            edges += [(nodes[upstream][place], target) for place in places]
+    return list(itertools.chain(*nodes.values())), edges
 
 
 def hashed(items: Iterable[Any]) -> np.ndarray:
-    """A set, small enough to hold for thousands of circuits. Valid within one process."""
+    """Store a set as its hashes, so that thousands of circuits fit in memory. They are valid within one process."""
     return np.unique(np.fromiter(map(hash, items), np.int64))
 
 
-def shared(a: np.ndarray, b: np.ndarray) -> int:
+def count_shared(a: np.ndarray, b: np.ndarray) -> int:
     return len(np.intersect1d(a, b, assume_unique=True))
 
 
 def jaccard(a: np.ndarray, b: np.ndarray) -> float:
-    both = shared(a, b)
-    return both / max(1, len(a) + len(b) - both)
+    """Return the size of two sets' intersection, divided by the size of their union."""
+    in_both = count_shared(a, b)
+    return in_both / max(1, len(a) + len(b) - in_both)
 
 
 def wl_labels(graph: Graph, rounds: int) -> list[np.ndarray]:
-    """The nodes' labels in rounds 0 to `rounds`. Names are unique, so no label occurs twice in a round."""
-    successors: dict[str, list[str]] = {node: [] for node in graph[0]}
-    for source, target in graph[1]:
+    """Return the nodes' Weisfeiler-Lehman labels in rounds 0 to `rounds`.
+
+    A node starts with its name. In each round, its label takes in the labels of its successors. Names are unique, so
+    no label occurs twice in a round.
+    """
+    nodes, edges = graph
+    successors: dict[str, list[str]] = {node: [] for node in nodes}
+    for source, target in edges:
         successors[source].append(target)
-    labels = [{node: hash(node) for node in successors}]
+
+    labels = {node: hash(node) for node in nodes}
+    by_round = [hashed(labels.values())]
     for _ in range(rounds):
-        old = labels[-1]
-        labels.append({node: hash((old[node], *sorted(old[n] for n in after))) for node, after in successors.items()})
-    return [hashed(labelling.values()) for labelling in labels]
+        labels = {node: hash((labels[node], *sorted(labels[after] for after in successors[node]))) for node in nodes}
+        by_round.append(hashed(labels.values()))
+    return by_round
 
 
 def wl_cosine(a: list[np.ndarray], b: list[np.ndarray]) -> float:
-    return sum(map(shared, a, b)) / max(1, math.sqrt(sum(map(len, a)) * sum(map(len, b))))
+    in_both = sum(map(count_shared, a, b))
+    return in_both / max(1, math.sqrt(sum(map(len, a)) * sum(map(len, b))))
 
 
 def wl_similarity(a: Graph, b: Graph, rounds: int) -> float:
-    """The cosine-normalised Weisfeiler-Lehman subtree kernel."""
+    """Return the cosine-normalised Weisfeiler-Lehman subtree kernel of two graphs."""
     return wl_cosine(wl_labels(a, rounds), wl_labels(b, rounds))
 
 
-# ---- Comparing domains -------------------------------------------------------------------------------------------
-
-
-def test_cells(data: Domains, labels: Sequence[int], limit: int | None = None) -> dict[Cell, np.ndarray]:
-    """Each cell's first `limit` test rows, and two disjoint random halves, of one size in all domains."""
-    cells, rows = {}, {domain: data.rows(domain, train=False) for domain in data.domains}
-    for label in labels:
-        own = {domain: found[data.label[found] == label][:limit] for domain, found in rows.items()}
-        half = min((len(found) // 2 for found in own.values() if len(found) >= 2), default=0)
-        for domain, found in own.items():
-            if len(found):
-                cells[domain, label, "all"] = found
-            if len(found) >= 2:
-                shuffled = np.random.default_rng([SEED, label, data.domains.index(domain)]).permutation(found)
-                cells[domain, label, "half 1"] = shuffled[:half]
-                cells[domain, label, "half 2"] = shuffled[half : 2 * half]
-    return cells
-
-
-def average(scores: Sequence[Scores]) -> Scores | None:
-    """Undefined wherever one of them is."""
-    if not scores:
-        return None
-    means: Scores = {}
-    for key in scores[0]:
-        values: list[Any] = [score[key] for score in scores]
-        means[key] = None if None in values else sum(values) / len(values)
-    return means
-
-
-def compare(
-    measure: Callable[[list[Cell], list[Cell]], Scores | None], cells: Iterable[Cell], data: Domains
-) -> list[Json]:
-    """For each pair of domains and group of classes, four results of `measure`:
-
-    score   the two domains, on all their images
-    within  two halves of one domain: what "the same" looks like, given the sampling noise
-    across  a half of each domain: the score at the sample size of `within`
-    floor   the two domains with their classes mismatched: what any two classes have in common
-    """
-    have, results = set(cells), []
-
-    @functools.cache  # with --classes held-out, two groups are the same
-    def mean(labels: tuple[int, ...], *sides: tuple[str, str, str, str], shifts: range = range(1)) -> Scores | None:
-        """Over pairs of sides. A shift pairs each class with the one that many places on."""
-        found = []
-        for (a, part_a, b, part_b), shift in itertools.product(sides, shifts):
-            partners = labels[shift:] + labels[:shift]
-            if scores := measure([(a, c, part_a) for c in labels], [(b, c, part_b) for c in partners]):
-                found.append(scores)
-        return average(found)
-
-    groups = {"held_out": data.held_out, "seen": ~data.held_out, "all": np.ones_like(data.held_out)}
-    shuffled = np.random.default_rng(SEED).permutation(len(data.classes)).tolist()  # neighbours by name are often alike
-    one, two = "half 1", "half 2"
-    for a, b in cli.progress([*itertools.combinations(data.domains, 2)], "comparing domains"):
-        for group, member in groups.items():
-            labels = [c for c in shuffled if member[c]]
-            whole = tuple(c for c in labels if (a, c, "all") in have and (b, c, "all") in have)
-            halved = tuple(c for c in labels if (a, c, one) in have and (b, c, one) in have)
-            results.append(
-                {
-                    "domains": [a, b],
-                    "group": group,
-                    "classes": len(whole),
-                    "score": mean(whole, (a, "all", b, "all")),
-                    "within": mean(halved, (a, one, a, two), (b, one, b, two)),
-                    "across": mean(halved, (a, one, b, two), (a, two, b, one)),
-                    "floor": mean(whole, (a, "all", b, "all"), shifts=range(1, len(whole))[:MISMATCHES]),
-                }
-            )
-    return results
-
-
-def class_by_class(measure: Callable[[Cell, Cell], Scores]) -> Callable[[list[Cell], list[Cell]], Scores | None]:
-    return lambda a, b: average(list(map(measure, a, b)))
-
-
-@dataclasses.dataclass
-class Subject:
-    """A model, and the data to put through it."""
-
-    run: Run
-    model: Any
-    data: Domains
-    device: torch.device
-    args: argparse.Namespace
-
-    @property
-    def folder(self) -> Path:
-        return self.run.folder / "analysis"
-
-    @property
-    def batch_size(self) -> int:
-        return int(self.args.batch_size or loading.inference_batch(self.device, self.model.visual.preprocess_cfg))
-
-    def images(self, manifest: Manifest, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
-        return loading.load_images(manifest, batches, self.model.visual.preprocess_cfg, self.args.workers, self.device)
-
-    def embed(self, manifest: Manifest, rows: np.ndarray) -> Tensor:
-        """Unit image embeddings, on the host."""
-        found = []
-        for images in self.images(manifest, chunks(rows, self.batch_size)):
-            with hardware.autocast(self.device, self.args.precision):
-                found.append(F.normalize(common.encode_image(self.model.visual, images), dim=-1).cpu())
-        return finite(torch.cat(found))
-
-
-def version(run: Run) -> str:
-    """It is in the names of the files of unfinished work, so that other weights, code or prompts start afresh."""
-    return files.digest([run.weights_digest(), CODE, [prompt("{}") for prompt in common.PROMPTS]])[:8]
-
-
-def finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise UserError("the model's activations are not finite: use --precision fp32, or check its weights")
-    return values
-
-
-# ---- Analysis: embeddings ----------------------------------------------------------------------------------------
-
-
-def project(points: Tensor, method: str) -> np.ndarray:
-    if method == "umap":
-        import umap  # an extra, and slow to import
-
-        return np.asarray(umap.UMAP(densmap=True, random_state=SEED, n_jobs=1).fit_transform(points.numpy()))
-    centred = points.double() - points.double().mean(0)
-    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, [-1, -2]]
-    return np.asarray(centred @ (axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()))
-
-
-def analyze_embeddings(subject: Subject) -> Json:
-    data, means, class_means, samples = subject.data, {}, {}, {}
-    for domain in data.domains:
-        if len(rows := data.rows(domain, train=False)):
-            embeddings, labels = subject.embed(data, rows), data.label[rows]
-            means[domain] = embeddings.mean(0)
-            class_means[domain] = {label: embeddings[labels == label].mean(0) for label in np.unique(labels)}
-            chosen = np.sort(np.random.default_rng(SEED).permutation(len(rows))[:MAP_POINTS])
-            samples[domain] = rows[chosen], embeddings[chosen]
-
-    distances = []
-    for a, b in itertools.combinations(means, 2):
-        apart = [float((class_means[a][c] - class_means[b][c]).norm()) for c in class_means[a] if c in class_means[b]]
-        per_class = sum(apart) / len(apart) if apart else None
-        distances.append({"domains": [a, b], "plain": float((means[a] - means[b]).norm()), "per_class": per_class})
-
-    maps = []
-    for without in dict.fromkeys([None, subject.args.test_domain]):
-        shown = [sample for domain, sample in samples.items() if domain != without]
-        points = project(torch.cat([embeddings for _, embeddings in shown]), subject.args.projection)
-        rows = np.concatenate([rows for rows, _ in shown])
-        maps.append({"without": without, "rows": rows.tolist(), "points": points.astype(float).round(4).tolist()})
-    return {"projection": subject.args.projection, "distances": distances, "maps": maps}
-
-
-# ---- Analysis: sparse autoencoder --------------------------------------------------------------------------------
-
-
-def training_sets(subject: Subject) -> dict[Manifest, np.ndarray]:
-    """The run's base set, and every domain's training images."""
-    sets: dict[Manifest, np.ndarray] = {subject.data: np.flatnonzero(subject.data.train)}
-    for name, digest in subject.run.config["data"].items():
-        if name.startswith(manifests.BASE_PREFIX):
-            base = Manifest(subject.args.work, name, subject.args.data_root)
-            if base.info["digest"] != digest:
-                raise UserError(f"{base.folder} is not the base set that {subject.run.folder} was trained on")
-            sets[base] = np.arange(len(base))
-    return sets
-
-
-def write_embeddings(subject: Subject, sets: dict[Manifest, np.ndarray]) -> list[Path]:
-    """fp16 shards, each a uniform random sample of all the images, so that shuffling within one is enough."""
-    order = np.random.default_rng(SEED).permutation(sum(map(len, sets.values())))
-    starts, paths = np.cumsum([0, *map(len, sets.values())]), []
-    for i, numbers in enumerate(cli.progress(chunks(order, SAE_SHARD), "embedding shards")):
-        paths.append(subject.folder / f"embeddings-{subject.args.precision}-{version(subject.run)}" / f"{i:05}.npy")
-        if not paths[-1].exists():
-            parts = []
-            for (manifest, rows), start in zip(sets.items(), starts, strict=False):
-                if len(own := np.sort(numbers[(start <= numbers) & (numbers < start + len(rows))])):
-                    parts.append(subject.embed(manifest, rows[own - start]).half())
-            with files.atomic(paths[-1]) as file:
-                np.save(file, torch.cat(parts).numpy())
-    return paths
-
-
-def train_sae(shards: list[Path], settings: Json, path: Path, device: torch.device) -> SparseAutoencoder:
-    """Train from shards on disk, continuing from `path` if it was made with the same settings."""
-    dimensions = np.load(shards[0], mmap_mode="r").shape[1]
-    sae = SparseAutoencoder(dimensions, SAE_EXPANSION * dimensions, torch.Generator().manual_seed(SEED)).to(device)
-    optimizer = torch.optim.Adam(sae.parameters(), settings["lr"], fused=True)
-    state, saved_at = weight_files.load_tensors(path) if path.exists() else {}, time.monotonic()
-    done = state["epochs"] if state.get("settings") == settings else 0
-    if done:
-        sae.load_state_dict(state["weights"])
-        optimizer.load_state_dict(state["optimizer"])
-    for epoch in cli.progress(range(done, settings["epochs"]), "autoencoder", unit=" epochs"):
-        rng = np.random.default_rng([SEED, epoch])
-        for shard in rng.permutation(len(shards)):
-            embeddings = torch.from_numpy(np.load(shards[shard])).to(device)
-            for rows in torch.from_numpy(rng.permutation(len(embeddings))).to(device).split(settings["batch_size"]):
-                sae_step(sae, optimizer, embeddings[rows].float(), settings["l1"])
-        if epoch + 1 == settings["epochs"] or time.monotonic() - saved_at > 60:
-            state = {"format": files.FORMAT, "settings": settings, "epochs": epoch + 1}
-            weight_files.save_tensors(path, state | {"weights": sae.state_dict(), "optimizer": optimizer.state_dict()})
-            saved_at = time.monotonic()
-    return sae.requires_grad_(False)
-
-
-def vocabulary(sets: dict[Manifest, np.ndarray], path: Path | None) -> list[str]:
-    """The file's lines, or the most frequent words in a sample of the captions."""
-    if path:
-        words = [line.strip() for _, line in tables.read_lines(path) if line.strip()]
-        if not words:
-            raise UserError(f"{path} is empty: list one word or phrase a line")
-        return words
-    captions = (m[row]["caption"] for m, rows in sets.items() for row in evenly(rows, 100_000))
-    counts = collections.Counter(word for caption in captions for word in re.findall(r"[^\W\d_]{3,}", caption.lower()))
-    return [word for word, _ in counts.most_common(5000)]
-
-
-def name_features(subject: Subject, sae: SparseAutoencoder, words: list[str]) -> list[str]:
-    tokens = common.tokenizer(subject.run.model_name)(words)
-    embeddings = torch.cat([common.encode_text(subject.model, batch) for batch in tokens.split(512)])
-    return [words[i] for i in (embeddings @ sae.decoder).argmax(0).tolist()]
-
-
-def feature_examples(
-    subject: Subject, sae: SparseAutoencoder, counts: dict[Cell, Tensor], rows: np.ndarray, embeddings: Tensor
-) -> list[Json]:
-    """For a few held-out classes, features that the focus and natural domains share or do not, with top images."""
-    data, examples = subject.data, []
-    pair = (subject.args.focus, data.natural)
-    labels = [c for c in np.flatnonzero(data.held_out).tolist() if all((d, c, "all") in counts for d in pair)]
-    for label in labels[:3]:
-        a, b = (top_features(counts[domain, label, "all"], max(TOP_KS)) for domain in pair)
-        kinds = {
-            "shared": [f for f in a if f in b],
-            f"{pair[0]} only": [f for f in a if f not in b],
-            f"{pair[1]} only": [f for f in b if f not in a],
-        }
-        for kind, feature in ((kind, feature) for kind, features in kinds.items() for feature in features[:2]):
-            direction = sae.encoder[feature]
-            strength = (embeddings @ direction.cpu() + (sae.encoder_bias[feature] - sae.bias @ direction).cpu()).numpy()
-            order = np.argsort(-strength, kind="stable")
-            active = rows[order[strength[order] > 0]]
-            images = {domain: active[data.domain[active] == data.domains.index(domain)][:4].tolist() for domain in pair}
-            examples.append({"class": data.classes[label], "kind": kind, "feature": feature, "rows": images})
-    return examples
-
-
-def analyze_sae(subject: Subject) -> Json:
-    args, data, sets = subject.args, subject.data, training_sets(subject)
-    words = vocabulary(sets, args.vocabulary)
-    settings = {
-        "epochs": args.epochs,
-        "batch_size": args.sae_batch,
-        "lr": args.lr,
-        "l1": args.l1,
-        "precision": args.precision,
-        "version": version(subject.run),
-    }
-    sae = train_sae(write_embeddings(subject, sets), settings, subject.folder / "sae.pt", subject.device)
-
-    rows = np.flatnonzero(~data.train)
-    embeddings, error = subject.embed(data, rows), 0.0
-    fired = torch.zeros(len(sae.encoder), dtype=torch.long, device=subject.device)
-    for batch in embeddings.split(4096):
-        features = finite(sae.encode(batch := batch.to(subject.device)))
-        error += float((sae.decode(features) - batch).square().sum())
-        fired += (features > 0).sum(0)
-    variance = float(embeddings.var(0, correction=0).sum()) * len(rows)
-
-    counts = {
-        cell: feature_counts(sae.encode(embeddings[np.searchsorted(rows, own)].to(subject.device))).cpu()
-        for cell, own in test_cells(data, args.labels).items()
-    }
-    return {
-        "settings": settings,
-        "explained_variance": 1 - error / variance if variance else None,
-        "active_per_image": int(fired.sum()) / len(rows),
-        "dead_share": float((fired == 0).float().mean()),
-        "pairs": compare(class_by_class(lambda a, b: {"sharing": feature_overlap(counts[a], counts[b])}), counts, data),
-        "examples": feature_examples(subject, sae, counts, rows, embeddings),
-        "names": name_features(subject, sae, words),
-    }
-
-
-# ---- Analysis: CKA -----------------------------------------------------------------------------------------------
-
-
-def class_mean_activations(subject: Subject, cells: dict[Cell, np.ndarray]) -> dict[str, Tensor]:
-    """Layer -> [cells, channels], in the order of `cells`. Running sums: memory does not grow with the images."""
-    data, chain, sums = subject.data, layers(subject.model.visual), dict[str, Tensor]()
-    slots = np.full((len(data), 2), len(cells))  # each row's cell, and its half; the spare slot takes the rest
-    for i, ((_, _, part), rows) in enumerate(cells.items()):
-        slots[rows, int(part != "all")] = i
-    batches = chunks(np.flatnonzero(slots[:, 0] < len(cells)), subject.batch_size)
-    for x, rows in zip(subject.images(data, batches), batches, strict=True):
-        for name, layer in chain.items():
-            with hardware.autocast(subject.device, subject.args.precision):
-                x = layer(x)
-            pooled = by_channel(x).mean(2, dtype=torch.float32).cpu().double()
-            if name not in sums:
-                sums[name] = pooled.new_zeros(len(cells) + 1, pooled.shape[1])
-            for slot in torch.from_numpy(slots[rows]).T:
-                sums[name].index_add_(0, slot, pooled)
-    sizes = torch.tensor([len(rows) for rows in cells.values()])
-    return {name: finite(total[:-1].div_(sizes[:, None])) for name, total in sums.items()}
-
-
-def analyze_cka(subject: Subject) -> Json:
-    cells = test_cells(subject.data, subject.args.labels)
-    means, slot = class_mean_activations(subject, cells), {cell: i for i, cell in enumerate(cells)}
-    notes: set[str] = set()
-
-    def measure(a: list[Cell], b: list[Cell]) -> Scores:
-        scores: Scores = {}
-        for name, activations in means.items():
-            x, y = (activations[[slot[cell] for cell in side]] for side in (a, b))
-            for kernel in ("linear", "rbf"):
-                try:
-                    scores[f"{kernel}/{name}"] = cka(x, y, kernel)
-                except Undefined as reason:
-                    scores[f"{kernel}/{name}"] = None
-                    if a:  # a group that --classes leaves out is no news
-                        notes.add(str(reason))
-        return scores
-
-    pairs = compare(measure, cells, subject.data)
-    for note in sorted(notes):
-        cli.warn(f"some scores are undefined: {note}")
-    return {"layers": list(means), "pairs": pairs, "notes": sorted(notes)}
-
-
-# ---- Analysis: circuits ------------------------------------------------------------------------------------------
-
-
-def find_circuit(subject: Subject, images: Tensor, class_embedding: Tensor, check: bool) -> Json:
-    visual, steps, batch_size = subject.model.visual, subject.args.steps, subject.args.batch_size or 16
-    effects = node_effects(visual, images, class_embedding, steps, batch_size, subject.args.fp64)
-    effects = {name: finite(effect).cpu() for name, effect in effects.items()}
-    kept = {name: channels.clone() for name, channels in kept_channels(effects).items()}
-    edges = edge_effects(visual, images, kept, steps, batch_size)
-    edges = {key: finite(effect).cpu() for key, effect in edges.items()}
-    circuit: Json = {"format": files.FORMAT, "node_effects": effects, "kept": kept, "edges": strongest_edges(edges)}
-    circuit["edge_effects"] = {key: e.gather(1, circuit["edges"][key]) for key, e in edges.items()}
-    if check:
-        circuit["faithfulness"] = finite(faithfulness(visual, images, class_embedding, kept, batch_size))
-    return circuit
-
-
-def circuit_path(subject: Subject, cell: Cell) -> Path:
-    args, (domain, label, part) = subject.args, cell
-    folder = f"circuits-{args.images}images-{args.steps}steps-{'fp64' if args.fp64 else 'fp32'}-{version(subject.run)}"
-    # By their numbers, as two domains' names may be alike once they are made fit for a file's.
-    return subject.folder / folder / f"{subject.data.domains.index(domain)}-{label}-{naming.slug(part)}.pt"
-
-
-def find_circuits(subject: Subject) -> None:
-    """This process's share of the circuits that are not on disk yet."""
-    data, cells = subject.data, test_cells(subject.data, subject.args.labels, subject.args.images)
-    pairs = [cell[:2] for cell in cells if cell[2] == "all"]
-    mine = set(pairs[parallel.rank() :: parallel.world_size()])
-    todo = [cell for cell in cells if cell[:2] in mine and not circuit_path(subject, cell).exists()]
-
-    @functools.cache
-    def class_embedding(label: int) -> Tensor:
-        return common.class_embeddings(subject.model, subject.run.model_name, [data.classes[label]])[0]
-
-    for images, cell in zip(subject.images(data, [cells[cell] for cell in todo]), todo, strict=True):
-        circuit = find_circuit(subject, images, class_embedding(cell[1]), check=cell[2] == "all")
-        weight_files.save_tensors(circuit_path(subject, cell), circuit)
-
-
-class Summary(NamedTuple):
-    """What comparing a circuit needs."""
+class CircuitSummary(NamedTuple):
+    """What is needed to compare a circuit with others."""
 
     nodes: dict[str, np.ndarray]  # by layer
     edges: np.ndarray
     wl: list[np.ndarray]  # by round
 
 
-def circuit_similarity(a: Summary, b: Summary) -> Scores:
+def circuit_similarity(a: CircuitSummary, b: CircuitSummary) -> Scores:
     scores: Scores = {}
     for layer in a.nodes:
         scores[f"nodes/{layer}"] = jaccard(a.nodes[layer], b.nodes[layer])
@@ -821,142 +1126,377 @@ def circuit_similarity(a: Summary, b: Summary) -> Scores:
     return scores
 
 
-def example_circuits(subject: Subject, cells: dict[Cell, np.ndarray]) -> Json | None:
-    """One class's graphs in the focus and natural domains, to draw. A layer's nodes come strongest first."""
-    data, domains = subject.data, (subject.args.focus, subject.data.natural)
-    for label in sorted(subject.args.labels, key=lambda label: not data.held_out[label]):  # a held-out one if possible
-        if all((domain, label, "all") in cells for domain in domains):
-            graphs = {}
-            for domain in domains:
-                circuit = weight_files.load_tensors(circuit_path(subject, (domain, label, "all")))
-                graphs[domain] = circuit_graph(circuit["kept"], circuit["edges"])
-            return {"class": data.classes[label], "graphs": graphs}
-    return None
+def mean_faithfulness(by_domain: dict[str, list[Tensor]]) -> Json:
+    """Average each domain's tensors of [layers, kinds] over its classes, and name the kinds."""
+    means = {}
+    for domain, by_class in by_domain.items():
+        by_kind = torch.stack(by_class).mean(0).T.tolist()
+        means[domain] = dict(zip(FAITHFULNESS_KINDS, by_kind, strict=False))
+    return means
 
 
-def analyze_circuits(subject: Subject) -> Json:
-    args, data = subject.args, subject.data
-    cells = test_cells(data, args.labels, args.images)
-    summaries, faithful = {}, collections.defaultdict(list)
-    for cell in cli.progress(cells, "reading circuits"):
-        circuit = weight_files.load_tensors(circuit_path(subject, cell))
-        graph = circuit_graph(circuit["kept"], circuit["edges"])
-        nodes = {name: channels.numpy() for name, channels in circuit["kept"].items()}
-        summaries[cell] = Summary(nodes, hashed(graph[1]), wl_labels(graph, max(WL_ROUNDS)))
-        domain, _, part = cell
-        if part == "all":
-            faithful[domain].append(circuit["faithfulness"])
+@analysis("circuits", flags=["classes", "images", "steps", "fp64"], needs_layers=True, needs_text=True)
+def analyze_circuits(subject: Subject, flags: argparse.Namespace) -> Json:
+    """Shows whether the same channels, and the same edges between them, decide a class in two domains."""
+    data = subject.data
+    job = choose_circuit_job(subject, flags)
+    cells = test_cells(data, job.labels, job.images)
+    paths = find_circuits(subject, job)
+    delete_superseded(next(iter(paths.values())).parent, "circuits-*")
+
+    summaries = {}
+    cosines = collections.defaultdict(list)
+    margins = collections.defaultdict(list)
+    for cell, path in cli.progress(paths.items(), "reading circuits"):
+        circuit = weight_files.load_tensors(path)
+        graph = circuit_graph(circuit)
+        nodes = {layer: channels.numpy() for layer, channels in circuit["kept"].items()}
+        summaries[cell] = CircuitSummary(nodes, hashed(graph[1]), wl_labels(graph, max(WL_ROUNDS)))
+        if not cell.half:
+            cosines[cell.domain].append(circuit["faithfulness"])
+            margins[cell.domain].append(circuit["margin_faithfulness"])
+
+    example = None
+    domains, labels = example_classes(subject, cells)
+    if labels:
+        graphs = {
+            domain: circuit_graph(weight_files.load_tensors(paths[Cell(domain, labels[0])])) for domain in domains
+        }
+        example = {"class": data.classes[labels[0]], "graphs": graphs}
 
     measure = class_by_class(lambda a, b: circuit_similarity(summaries[a], summaries[b]))
-    means = {domain: torch.stack(found).mean(0).T.tolist() for domain, found in faithful.items()}
     return {
-        "settings": {"images": args.images, "steps": args.steps, "fp64": args.fp64},
-        "layers": list(layers(subject.model.visual)),
+        "classes": [data.classes[label] for label in job.labels],
+        "settings": {"images": job.images, "steps": job.steps, "fp64": job.fp64},
+        "layers": subject.layers,
         "pairs": compare(measure, cells, data),
-        "faithfulness": {d: dict(zip(("whole", "kept", "random"), rows, strict=True)) for d, rows in means.items()},
-        "example": example_circuits(subject, cells),
+        "faithfulness": mean_faithfulness(cosines),
+        "margin_faithfulness": mean_faithfulness(margins),
+        "example": example,
     }
+
+
+# ---- Probes ---------------------------------------------------------------------------------------------------------
+
+PROBE_IMAGES = 20_000  # the most that a probe is fitted on
+PROBE_SHRINKAGE = 0.01
+
+
+def fit_probe(x: Tensor, labels: Tensor, shrinkage: float = PROBE_SHRINKAGE) -> Callable[[Tensor], Tensor]:
+    """Fit a linear classifier to [images, channels], and return the function that predicts labels.
+
+    This is linear discriminant analysis in which all classes are equally likely. It has an exact solution, so no
+    learning rate or stopping rule can favour one layer over another.
+    """
+    x = x.double()
+    classes, which, counts = labels.unique(return_inverse=True, return_counts=True)
+    means = x.new_zeros(len(classes), x.shape[1]).index_add_(0, which, x) / counts[:, None]
+    residuals = x - means[which]
+    covariance = residuals.T @ residuals / len(x)
+
+    # Shrinking towards the diagonal keeps the fit stable with few images. The constant is for channels that never vary.
+    variances = covariance.diag() + 1e-9 * covariance.diag().mean() + 1e-30
+    covariance = (1 - shrinkage) * covariance + shrinkage * variances.diag()
+    weights = torch.linalg.solve(covariance, means.T)  # [channels, classes]
+    biases = -(means.T * weights).sum(0) / 2
+    return lambda new: classes[(new.double() @ weights + biases).argmax(1)]
+
+
+@analysis("probes", needs_layers=True)
+def analyze_probes(subject: Subject, flags: argparse.Namespace) -> Json:
+    """Shows how well a linear classifier at each layer, fitted on the other domains, does on the test domain."""
+    data = subject.data
+    is_fitted_on = data.train.copy()
+    is_fitted_on[splits.copies_in(data, data)["rows"]] = False  # these are copies of withheld images
+    if subject.test_domain:
+        is_fitted_on[subject.rows(subject.test_domain, split="train")] = False
+    train_rows = evenly(np.flatnonzero(is_fitted_on), PROBE_IMAGES)
+    train_activations = subject.mean_activations(train_rows)
+
+    # Nobody knows what a model from elsewhere was trained on, so none of its classes counts as held out.
+    group = "all" if subject.run.is_from_elsewhere else "held_out"
+    numbers = []
+    for domain in subject.tested_domains:
+        rows = subject.scored_rows(domain)
+        if group == "held_out":
+            rows = rows[data.held_out[data.label[rows]]]
+        if not len(rows):
+            cli.note(f"{domain} gets no probe, because it has no image to test one on")
+            continue
+        is_other = data.domain[train_rows] != data.domains.index(domain)
+        labels = torch.from_numpy(data.label[train_rows[is_other]]).long()
+        for layer, activations in subject.mean_activations(rows).items():
+            probe = fit_probe(train_activations[layer][is_other], labels)
+            top1 = accuracy.balanced_top1(probe(activations).numpy(), data.label[rows])
+            numbers.append(number("top1", top1 or 0.0, domain, group, layer))
+    return {"layers": subject.layers, "numbers": numbers}
+
+
+# ---- Intervention ---------------------------------------------------------------------------------------------------
+
+OFFSET_IMAGES = 2000  # about this many images give a domain's offset, and each cell gives at least one
+FEWEST_EDITED_LAYERS = 4
+
+
+def domain_offsets(subject: Subject, domain: str) -> dict[str, Tensor] | None:
+    """Return each layer's [channels]: the domain's mean activation minus the mean of the other domains.
+
+    Only training images of seen classes are used, and none of those is ever scored. The difference is taken class by
+    class, so a different mix of classes does not pass for an offset. None if there is no class to take it on.
+    """
+    data = subject.data
+    seen_labels = np.flatnonzero(~data.held_out).tolist()
+    per_cell = max(1, OFFSET_IMAGES // max(1, len(seen_labels) * len(data.domains)))
+    cells: Cells = {}
+    for source in data.domains:
+        source_rows = data.rows(source, train=True)
+        for label in seen_labels:
+            rows = source_rows[data.label[source_rows] == label][:per_cell]
+            if len(rows):
+                cells[Cell(source, label)] = rows
+
+    place = {cell: i for i, cell in enumerate(cells)}
+    differences = []  # for each class, the weight of each cell
+    for label in seen_labels:
+        others = [place[cell] for cell in cells if cell.label == label and cell.domain != domain]
+        if others and Cell(domain, label) in cells:
+            weights = torch.zeros(len(cells), dtype=torch.float64)
+            weights[place[Cell(domain, label)]] = 1
+            weights[others] = -1 / len(others)
+            differences.append(weights)
+    if not differences:
+        return None
+    weights = torch.stack(differences).mean(0)
+    return {layer: (weights @ means).float() for layer, means in cell_means(subject, cells).items()}
+
+
+def subtracting(vector: Tensor) -> Layer:
+    """Make an edit that subtracts [channels] at every position of a layer's output."""
+    return lambda x: x - vector.view(-1, *[1] * (x.ndim - 2))
+
+
+def edited_layers(subject: Subject, asked: str | None) -> list[str]:
+    """Read the flag --layers. The default is every layer, or a few evenly spaced ones if that is not affordable."""
+    names = subject.layers
+    if asked:
+        return names if asked == "all" else naming.resolve_all(asked, names, "layer")
+    images = sum(len(subject.scored_rows(domain)) for domain in subject.tested_domains)
+    layer_cost = 2 * images * towers.operations_per_image(subject.model.visual)  # the edit and its control
+    count = max(FEWEST_EDITED_LAYERS, int(AFFORDABLE / max(1, layer_cost)))
+    if count >= len(names):
+        return names
+    chosen = [names[(i + 1) * len(names) // count - 1] for i in range(count)]
+    cli.note(f"to save time, only {', '.join(chosen)} are edited. For every layer, pass --layers all")
+    return chosen
+
+
+@analysis("intervention", flags=["layers"], needs_layers=True)
+def analyze_intervention(subject: Subject, flags: argparse.Namespace) -> Json:
+    """Shows the scores when the test domain's mean offset, or a random vector as long, is subtracted from one layer."""
+    names = edited_layers(subject, flags.layers)
+    numbers = []
+    for domain in subject.tested_domains:
+        offsets = domain_offsets(subject, domain)
+        if offsets is None or not len(subject.scored_rows(domain)):
+            cli.note(f"{domain} is not edited: that needs test images, and training images of the seen classes")
+            continue
+
+        edits = {}
+        for layer in names:
+            offset = offsets[layer]
+            noise = random_for(subject.run.config["args"]["seed"], domain, layer).normal(size=len(offset))
+            control = F.normalize(torch.from_numpy(noise).float(), dim=0) * offset.norm()
+            edits[layer, "edited"] = Edit(layer, subtracting(offset.to(subject.device)))
+            edits[layer, "control"] = Edit(layer, subtracting(control.to(subject.device)))
+        before, *after = subject.score_each(domain, [None, *edits.values()])
+        results = {(layer, "before"): before for layer in names} | dict(zip(edits, after, strict=True))
+
+        for (layer, kind), scored in results.items():
+            values = {(kind, "held_out"): scored.held_out, (kind, "seen"): scored.seen}
+            values[f"ausuc_{kind}", "all"] = scored.ausuc
+            if subject.run.is_from_elsewhere:  # none of its classes counts as held out
+                values = {(kind, "all"): scored.all_classes}
+            for (metric, group), value in values.items():
+                if value is not None:
+                    numbers.append(number(metric, value, domain, group, layer))
+    return {"layers": names, "numbers": numbers}
+
+
+# ---- Whether an analysis is up to date ------------------------------------------------------------------------------
+
+
+def flags_of(name: str, args: argparse.Namespace) -> argparse.Namespace:
+    """Pick an analysis's own flags out of the command line."""
+    return argparse.Namespace(**{flag: getattr(args, flag) for flag in ANALYSES[name].flags})
+
+
+def made_from(name: str, run: Run, args: argparse.Namespace) -> Json:
+    """Describe all that an analysis depends on. Runs can be pooled only if `code` and `flags` are equal."""
+    flags = {}
+    for flag, value in vars(flags_of(name, args)).items():
+        flags[flag] = weight_files.fingerprint_weights(str(value)) if isinstance(value, Path) else value
+    roots = (open_subject, ANALYSES[name].compute)
+    objective_class: Any = type(common.objective_of(run))
+    return {
+        "weights": run.weights_digest(),
+        "precision": args.precision,
+        "test_domain": args.test_domain,
+        "flags": flags,
+        "code": current.code_digest(*roots, common.Clip),
+        "objective_code": current.code_digest(*roots, objective_class),
+    }
+
+
+def applies_to(analysis: str, settings: Json) -> bool:
+    """Say whether a run with these training settings can have this analysis. The runner asks this."""
+    if ANALYSES[analysis].needs_layers:
+        timm_name = outside.model_config(settings["model"]).get("vision_cfg", {}).get("timm_model_name")
+        if settings["init"].startswith("timm/") or (timm_name and not timm_name.startswith("conv_tiny")):
+            return False
+    return not ANALYSES[analysis].needs_text or "tokens" in common.find_objective(settings["objective"]).targets
+
+
+def is_done(args: argparse.Namespace) -> bool:
+    """Say whether this command would change nothing for its one run. The runner asks this."""
+    run = Run.open(Path(args.runs[0]))
+    for name in analysis_names(args.analysis):
+        if not current.is_current(run.folder / "analysis" / f"{name}.json", made_from(name, run, args)):
+            return False
+    return True
 
 
 # ---- The command ----------------------------------------------------------------------------------------------------
 
-ANALYSES = {"embeddings": analyze_embeddings, "sae": analyze_sae, "cka": analyze_cka, "circuits": analyze_circuits}
+
+def analysis_names(text: str) -> list[str]:
+    return list(ANALYSES) if text == "all" else naming.resolve_all(text, list(ANALYSES), "analysis")
+
+
+def open_subject(run: Run, device: torch.device, args: argparse.Namespace) -> Subject:
+    data = Domains(args.work, args.data_root, run.fold)
+    test_domain = naming.resolve(args.test_domain, data.domains, "domain") if args.test_domain else run.test_domain
+    return Subject(
+        run=run,
+        model=common.load_model(run, device),
+        objective=common.objective_of(run),
+        data=data,
+        device=device,
+        precision=args.precision,
+        batch_size=args.batch_size,
+        workers=args.workers,
+        test_domain=test_domain,
+    )
+
+
+def obstacle(name: str, subject: Subject) -> str | None:
+    """Say why this model cannot have this analysis, or return None if it can."""
+    if ANALYSES[name].needs_text and "tokens" not in subject.objective.targets:
+        return f"{name} needs a text tower, and a supervised run has none"
+    if ANALYSES[name].needs_layers and not towers.has_layers(subject.model.visual):
+        return f"{name} works on open_clip's ResNet and ViT towers and on Conv-tiny; embeddings and sae work on any"
+    if name == "circuits" and subject.precision != "fp32":
+        return "circuits rank small gradients, so they need --precision fp32"
+    return None
+
+
+def possible_analyses(subject: Subject, args: argparse.Namespace) -> list[str]:
+    """List the analyses to run, and refuse what cannot work before any of them starts."""
+    names = []
+    for name in analysis_names(args.analysis):
+        reason = obstacle(name, subject)
+        if reason is None:
+            names.append(name)
+        elif args.analysis == "all":
+            cli.note(f"skipped: {reason}")
+        else:
+            raise UserError(reason)
+
+    data = subject.data
+    if not np.isin(data.label[~data.train], chosen_labels(data, args.classes)).any():
+        raise UserError("no domain has a test image of these classes: choose other --classes")
+    if "embeddings" in names and args.projection == "umap":
+        cli.require_package("umap", "umap-learn, or pass --projection pca")
+    if "sae" in names and args.vocabulary:
+        vocabulary(subject, args.vocabulary)
+    if "intervention" in names and args.layers:
+        edited_layers(subject, args.layers)
+    return names
+
+
+def run_analysis(name: str, subject: Subject, args: argparse.Namespace) -> None:
+    """Compute one analysis, and write its JSON file. Under torchrun, the processes share the search for circuits."""
+    compute = ANALYSES[name].compute
+    flags = flags_of(name, args)
+    with contextlib.ExitStack() as held:
+        with parallel.together():
+            if parallel.rank() == 0:
+                held.enter_context(files.lock(subject.folder / f".{name}.lock"))
+        if parallel.world_size() > 1:
+            with parallel.together():
+                find_circuits(subject, choose_circuit_job(subject, flags), parallel.rank(), parallel.world_size())
+        if parallel.rank() > 0:
+            return
+
+        labels = chosen_labels(subject.data, getattr(flags, "classes", None))
+        description = {
+            "about": " ".join((inspect.getdoc(compute) or "").split("\n\n")[0].split()),
+            "test_domain": subject.test_domain,
+            "classes": [subject.data.classes[label] for label in labels],
+            "precision": subject.precision,
+            "made_from": made_from(name, subject.run, args),
+        }
+        path = subject.folder / f"{name}.json"
+        files.write_json(path, description | compute(subject, flags), indent=None)
+        cli.say(f"wrote {path}")
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = cli.new_parser(__doc__, usage=f"%(prog)s {{{','.join(ANALYSES)}}} RUN [flags]")
-    parser.add_argument("analysis", choices=ANALYSES)
+    parser = cli.new_parser(__doc__, usage="%(prog)s ANALYSIS RUN [flags]")
+    parser.add_argument("analysis", metavar="ANALYSIS", help=f"all, or some of {','.join(ANALYSES)}")
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
-    parser.add_argument("--test-domain", help="the domain to put in focus (default: the run's)")
+    parser.add_argument("--test-domain", help="the domain to probe, edit and show (default: the run's test domain)")
     inference.add_inference_args(parser)
 
-    group = parser.add_argument_group("embeddings", "Distances between domains, and a map of the test images.")
-    group.add_argument("--projection", choices=["pca", "umap"], help="default: umap if installed, else pca")
+    group = parser.add_argument_group("embeddings")
+    group.add_argument("--projection", choices=["pca", "umap"], help="of the map (default: umap if it is installed)")
 
-    group = parser.add_argument_group("sae, cka and circuits", "Each compares domains, class by class.")
-    group.add_argument("--classes", metavar="held-out|A,B", help="compare only these (default: all)")
+    group = parser.add_argument_group("sae, cka and circuits")
+    group.add_argument("--classes", metavar="all|held-out|A,B", help="the classes to compare (default: all)")
 
-    group = parser.add_argument_group("sae", "The features of a sparse autoencoder that domains share.")
-    group.add_argument("--epochs", type=COUNT, default=200, help="default: %(default)s")
-    group.add_argument("--sae-batch", type=COUNT, default=2048, help="embeddings a step (default: %(default)s)")
-    group.add_argument("--lr", type=POSITIVE, default=1e-4, help="default: %(default)s")
-    group.add_argument("--l1", type=POSITIVE, default=1e-4, help="the weight of sparsity (default: %(default)s)")
-    group.add_argument("--vocabulary", type=Path, help="feature names, one a line (default: frequent caption words)")
+    group = parser.add_argument_group("sae", "The defaults follow the number of images and the embedding's width.")
+    group.add_argument("--epochs", type=COUNT, help="the paper has 200")
+    group.add_argument("--sae-batch", type=COUNT, help="embeddings in a step; the paper has 2048")
+    group.add_argument("--lr", type=POSITIVE, help="the learning rate; the paper has 1e-4")
+    group.add_argument("--l1", type=POSITIVE, help="the weight of the sparsity penalty; the paper has 1e-4")
+    group.add_argument("--vocabulary", type=Path, metavar="FILE", help="words to name features after, one on each line")
 
-    group = parser.add_argument_group("circuits", "The channels that decide a class, and the edges between them.")
-    group.add_argument("--images", type=COUNT, default=50, help="per class and domain (default: %(default)s)")
-    steps = cli.number(int, 2)
-    group.add_argument("--steps", type=steps, default=10, help="of the integrated gradients (default: %(default)s)")
-    group.add_argument("--fp64", action="store_true", help="node effects in float64: slower, and free of rounding luck")
+    group = parser.add_argument_group("circuits", "A large model gets fewer classes, images and steps by default.")
+    group.add_argument("--images", type=COUNT, help="of each class in each domain; the paper has 50")
+    group.add_argument("--steps", type=cli.number(int, 2), help="of the integrated gradients; the paper has 10")
+    group.add_argument("--fp64", action="store_true", help="compute node effects in float64: slower, but more exact")
+
+    group = parser.add_argument_group("intervention")
+    group.add_argument(
+        "--layers", metavar="all|A,B", help="the layers to edit (default: all, or four of a large model)"
+    )
     return parser.parse_intermixed_args(argv)
-
-
-def made_from(run: Run, args: argparse.Namespace) -> Json:
-    """Make runs an analysis again if this has changed. Every flag counts, unless it says where or how fast."""
-    neutral = ("runs", "work", "data_root", "out", "device", "workers", "batch_size")
-    record = {name: value for name, value in vars(args).items() if name not in neutral}
-    record["vocabulary"] = args.vocabulary and weight_files.fingerprint_weights(str(args.vocabulary))
-    return record | {"code": CODE, "version": version(run)}
-
-
-def applies_to(analysis: str, settings: Json) -> bool:
-    """Whether a run with these training settings can have this analysis. Make asks: see runner/stages.py."""
-    if analysis in ("cka", "circuits"):  # these take apart open_clip's own towers and Conv-tiny
-        vision = outside.model_config(settings["model"]).get("vision_cfg", {})
-        if vision.get("timm_model_name") not in (None, "conv_tiny") or settings["init"].startswith("timm/"):
-            return False
-    return analysis not in ("sae", "circuits") or "tokens" in common.find_objective(settings["objective"]).targets
-
-
-def is_done(args: argparse.Namespace) -> bool:
-    """Whether this command would change nothing for its one run. Make asks: see runner/stages.py."""
-    run = Run.open(Path(args.runs[0]))
-    return current.is_current(run.folder / "analysis" / f"{args.analysis}.json", made_from(run, args))
-
-
-def open_subject(args: argparse.Namespace, device: torch.device) -> Subject:
-    run, *others = inference.open_runs(args.runs, args, Domains(args.work, args.data_root))
-    if others:
-        raise UserError("analyse one run at a time")
-    data = Domains(args.work, args.data_root, run.fold)
-    if args.analysis in ("sae", "circuits") and "tokens" not in common.objective_of(run).targets:
-        raise UserError(f"{args.analysis} needs a text tower, which a supervised run lacks; embeddings and cka work")
-    if args.analysis == "circuits" and args.precision != "fp32":
-        raise UserError("circuits rank small gradients, and need --precision fp32")
-    args.projection = args.projection or ("umap" if importlib.util.find_spec("umap") else "pca")
-    if args.analysis == "embeddings" and args.projection == "umap":
-        cli.require_package("umap", "umap-learn, or pass --projection pca")
-    args.test_domain = naming.resolve(args.test_domain, data.domains, "domain") if args.test_domain else run.test_domain
-    args.focus = next(d for d in (args.test_domain, *data.domains) if d not in (None, data.natural))
-    chosen = data.info["held_out"] if args.classes == "held-out" else data.classes
-    if args.classes not in (None, "held-out"):
-        chosen = naming.resolve_all(args.classes, data.classes, "class")
-    args.labels = [data.classes.index(name) for name in chosen]
-    return Subject(run, common.load_model(run, device), data, device, args)
 
 
 @torch.no_grad()
 def main() -> None:
     args = parse_args()
-    device = common.launch(distributed=args.analysis == "circuits", asked=args.device)
-    with contextlib.ExitStack() as held:
-        with parallel.together():
-            subject = open_subject(copy.copy(args), device)  # it fills in what was not given
-            if parallel.rank() == 0:
-                held.enter_context(files.lock(subject.folder / f".{args.analysis}.lock"))
-        if args.analysis == "circuits":
-            with parallel.together():
-                find_circuits(subject)
-        if parallel.rank() == 0:
-            about = {
-                "test_domain": subject.args.test_domain,
-                "classes": [subject.data.classes[label] for label in subject.args.labels],
-                "precision": args.precision,
-                "made_from": made_from(subject.run, args),
-            }
-            path = subject.folder / f"{args.analysis}.json"
-            files.write_json(path, about | ANALYSES[args.analysis](subject), indent=None)
-            cli.say(f"wrote {path}")
+    device = common.launch(distributed=analysis_names(args.analysis) == ["circuits"], asked=args.device)
+    with parallel.together():
+        run, *others = inference.open_runs(args.runs, args)
+        if others:
+            raise UserError("analyse one run at a time")
+        subject = open_subject(run, device, args)
+        names = possible_analyses(subject, args)
+
+    if len(names) > 1 and len(subject.data) <= MOST_REMEMBERED and towers.has_layers(subject.model.visual):
+        subject.remembered = {}
+    for name in names:
+        run_analysis(name, subject, args)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,47 @@
 import copy
 import itertools
 import shutil
+import types
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import STAGES, TRAIN, assert_identical, domains_args, on_ranks, read, reference, refused, stage, write
+from code_edits import edited
+from helpers import (
+    STAGES,
+    TINY,
+    TRAIN,
+    assert_identical,
+    domains_args,
+    on_ranks,
+    read,
+    reference,
+    refused,
+    stage,
+    write,
+)
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
 from safetensors.torch import load_file
+from scipy import stats
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import balanced_accuracy_score
 from torch.testing import assert_close
 
 import common
-from clipstudy import (
-    loading,
-)
+import explore
+from clipstudy import cli, loading, towers
 from clipstudy.run_folder import Run
 
 analyze = STAGES[5]
 QUICK = {
     "embeddings": ["--projection", "pca"],
-    "sae": ["--epochs", 30],
+    "sae": ["--epochs", 300, "--sae-batch", 256],
     "cka": [],
-    "circuits": ["--steps", 2, "--classes", "star,crown"],
+    "circuits": ["--steps", 2, "--classes", "star,crown", "--images", 2],
+    "probes": [],
+    "intervention": ["--layers", "act3,resblock2,attnpool"],
 }
 
 
@@ -200,31 +218,95 @@ def test_circuits_equal_plain_autograd_at_any_batch_size_and_leave_the_model_alo
 
 
 def test_faithfulness_by_hand():
-    visual, x, target = tower("resnet"), images(), F.normalize(torch.ones(12).double(), dim=0)
-    kept = analyze.kept_channels(analyze.node_effects(visual, x, target, 2))
-    whole, only_kept, _ = analyze.faithfulness(visual, x, target, kept, batch_size=2)[-1]
+    visual, x = tower("resnet"), images()
+    classes = F.normalize(torch.randn(5, 12).double(), dim=1)
+    kept = analyze.kept_channels(analyze.node_effects(visual, x, classes[0], 2))
+    found = analyze.faithfulness(visual, x, classes, kept, batch_size=2)
     mask = torch.zeros(12).index_fill(0, kept["attnpool"], 1)
-    for found, features in ((whole, visual(x)), (only_kept, visual(x) * mask)):
-        assert found == pytest.approx(F.cosine_similarity(features, target[None]).mean().item(), abs=1e-6)
+    whole, only_kept, _, _ = found[-1]
+    _, _, _, empty = found[-2]
+    without_last_block = visual.attnpool(torch.zeros(1, 128, 1, 1).double())
+    for cosines, features in ((whole, visual(x)), (only_kept, visual(x) * mask), (empty, without_last_block)):
+        assert_close(cosines, F.cosine_similarity(features[:, None], classes[None], dim=2).mean(0))
 
 
-def test_references_use_disjoint_equal_halves_and_mismatched_classes(work):
-    data = common.Domains(work)
+@pytest.mark.parametrize("kind", ["resnet", "vit", "Conv-tiny"])
+def test_an_edit_inside_the_tower_equals_an_edit_between_its_layers(kind):
+    visual = common.create_model(kind).visual.double().eval() if kind == "Conv-tiny" else tower(kind)
+    chain, plain = list(towers.layers(visual).values()), visual(images())
+
+    def edit(x):
+        return x + torch.linspace(0, 1, x.shape[1]).view(-1, *[1] * (x.ndim - 2))
+
+    for depth, name in enumerate(towers.layers(visual), 1):
+        with towers.editing(visual, name, edit):
+            found = visual(images())
+        assert_close(found, towers.through([*chain[:depth], edit, *chain[depth:]], images()))
+        assert not torch.allclose(found, plain)
+    assert_close(visual(images()), plain)
+
+
+def test_a_probe_is_scikit_learns_discriminant_analysis():
+    rng = np.random.default_rng(0)
+    labels = np.repeat([1, 4, 5, 9], 50)
+    x = (rng.normal(size=(200, 6)) + np.eye(10)[labels] @ rng.normal(size=(10, 6))) @ rng.normal(size=(6, 6))
+    new = rng.normal(size=(300, 6)) * 3
+    expected = LinearDiscriminantAnalysis().fit(x, labels).predict(new)
+    assert (analyze.fit_probe(torch.tensor(x), torch.tensor(labels), 1e-9)(torch.tensor(new)).numpy() == expected).all()
+
+
+def made_up_dataset(counts):
+    """`counts` gives each domain's number of test images for each class."""
+    cells = [(d, label) for d, sizes in enumerate(counts.values()) for label, n in enumerate(sizes) for _ in range(n)]
+    domain, label = np.array(cells).T
+    classes = [f"class {i}" for i in range(label.max() + 1)]
+    data = types.SimpleNamespace(domains=list(counts), classes=classes, label=label, domain=domain)
+    data.held_out = np.arange(len(classes)) < 3
+    data.rows = lambda name, train: np.flatnonzero(domain == data.domains.index(name))
+    return data
+
+
+def test_references_use_disjoint_equal_halves_and_mismatched_classes():
+    data = made_up_dataset({"a": [7] * 8, "b": [20] * 8})
     cells = analyze.test_cells(data, range(8))
-    for domain, label in itertools.product(data.domains, range(8)):
-        whole, one, two = (set(cells[domain, label, part]) for part in ("all", "half 1", "half 2"))
-        assert len(one) == len(two) == 1 and not one & two and one | two <= whole
 
-    def agreement(a, b):
-        return {name: float(x == y) for name, x, y in zip(("domain", "class", "part"), a, b, strict=True)}
+    def agreement(x, y):
+        assert set(data.label[cells[x]]) == {x.label}
+        return {
+            "same domain": x.domain == y.domain,
+            "same class": x.label == y.label,
+            "shared images": len(set(cells[x]) & set(cells[y])),
+            "images": len(cells[x]) + len(cells[y]),
+        }
 
     pair = analyze.compare(analyze.class_by_class(agreement), cells, data)[0]
-    assert [[*pair[kind].values()] for kind in ("score", "within", "across", "floor")] == [
-        [0, 1, 1],
-        [1, 1, 0],
-        [0, 1, 0],
-        [0, 0, 1],
-    ]
+    found = [list(pair[kind].values()) for kind in ("score", "within", "across", "floor")]
+    assert found == [[0, 1, 0, 27], [1, 1, 0, 6], [0, 1, 0, 6], [0, 0, 0, 27]]
+
+
+def test_a_pairs_numbers_depend_on_that_pair_alone():
+    def pairs_of_b_and_c(counts):
+        data = made_up_dataset(counts)
+        cells = analyze.test_cells(data, range(len(data.classes)))
+
+        def measure(x, y):  # any change in the images or in the pairing of classes changes it
+            places = [cells[cell] - data.rows(cell.domain, False)[0] for cell in (x, y)]
+            return {"value": float(np.sqrt(places[0]).sum() * np.sqrt(places[1]).sum())}
+
+        pairs = analyze.compare(analyze.class_by_class(measure), cells, data)
+        return [pair for pair in pairs if pair["domains"] == ["b", "c"]]
+
+    alone = {"b": [10] * 9, "c": [13] * 9}
+    assert pairs_of_b_and_c({"a": [2] * 12} | alone) == pairs_of_b_and_c(alone) != []
+
+
+def test_the_cyclic_floor_is_the_mean_over_all_mismatches():
+    data = made_up_dataset({"a": [1] * 9, "b": [1] * 9})
+    table = np.random.default_rng(0).random((9, 9))
+    measure = analyze.class_by_class(lambda x, y: {"value": table[x.label, y.label]})
+    held_out, _, every = analyze.compare(measure, analyze.test_cells(data, range(9)), data, ["cyclic_floor"])
+    assert every["cyclic_floor"]["value"] == pytest.approx(table[~np.eye(9, dtype=bool)].mean())
+    assert held_out["cyclic_floor"]["value"] == pytest.approx(table[:3, :3][~np.eye(3, dtype=bool)].mean())
 
 
 # ---- The command
@@ -243,7 +325,7 @@ def test_results_do_not_depend_on_the_batch_size_and_the_model_stays(analysis, w
         shutil.rmtree(run / "analysis", ignore_errors=True)
         stage(5, analysis, run, *QUICK[analysis], "--batch-size", batch_size, "--work", work)
         results.append(numbers(read(run / "analysis" / f"{analysis}.json")))
-    assert len(results[0]) > 20 and results[0] == pytest.approx(results[1], abs=2e-3, rel=2e-3)  # some are counts
+    assert len(results[0]) > 8 and results[0] == pytest.approx(results[1], abs=2e-3, rel=2e-3)  # some are counts
     assert (run / "model.pt").read_bytes() == before
 
 
@@ -251,12 +333,12 @@ def test_cka_of_a_run_equals_cka_of_hooked_activations(work, run):
     stage(5, "cka", run, "--work", work)
     data, model, outputs = common.Domains(work), common.load_model(Run(run, read(run / "config.json")), "cpu"), []
     model.visual.layer2.register_forward_hook(lambda _, __, output: outputs.append(output.mean((0, 2, 3))))
-    for domain, label in itertools.product(("cartoon", "photo"), np.flatnonzero(data.held_out)):
+    for domain, label in itertools.product(("cartoon", "photo"), range(8)):
         rows = [row for row in data.rows(domain, train=False) if data.label[row] == label]
         preprocess = model.visual.preprocess_cfg
         model.visual(loading.to_device(loading.EvalImages(data, preprocess)[rows], "cpu", preprocess))
-    pair = read(run / "analysis" / "cka.json")["pairs"][0]
-    assert (pair["domains"], pair["group"]) == (["cartoon", "photo"], "held_out")
+    pair = read(run / "analysis" / "cka.json")["pairs"][2]
+    assert (pair["domains"], pair["group"]) == (["cartoon", "photo"], "all")
     assert pair["score"]["rbf/resblock2"] == pytest.approx(analyze.cka(*torch.stack(outputs).chunk(2), "rbf"), abs=1e-4)
 
 
@@ -270,29 +352,27 @@ def test_circuits_are_shared_out_and_continued(work, run, monkeypatch):
     assert len(done) == 1 and read(run / "analysis" / "circuits.json") == expected
 
 
-def test_an_outside_vit_gets_all_four_and_a_report(work):
+def test_one_command_gives_a_vit_from_elsewhere_every_analysis_and_a_report(work, monkeypatch):
     torch.save(common.create_model("ViT-tiny").state_dict(), work / "vit.pt")
     words = write(work / "words.txt", "\ufeffalpha\r\n\r\n$x$\r\n")
-    for analysis, flags in QUICK.items():
-        stage(
-            5,
-            analysis,
-            "--model",
-            "ViT-tiny",
-            "--pretrained",
-            work / "vit.pt",
-            *flags,
-            "--vocabulary",
-            words,
-            "--work",
-            work,
-        )
+    flags = ["--model", "ViT-tiny", "--pretrained", work / "vit.pt", "--vocabulary", words, "--work", work]
+    monkeypatch.setattr(analyze, "AFFORDABLE", 1)
+    monkeypatch.setattr(analyze, "FEWEST_EDITED_LAYERS", 2)
+    stage(5, "all", *flags, "--projection", "pca", "--epochs", 300, "--test-domain", "sketch")
     folder = work / "runs" / "outside_ViT-tiny_vit" / "analysis"
-    assert read(folder / "cka.json")["layers"] == ["block1", "block2", "block3", "head"]
-    assert {*read(folder / "sae.json")["names"]} == {"alpha", "$x$"}
+    together = {name: read(folder / f"{name}.json") for name in analyze.ANALYSES}
+    assert together["cka"]["layers"] == ["block1", "block2", "block3", "head"]
+    assert {*together["sae"]["names"]} == {"alpha", "$x$"}
+    assert {number["group"] for name in ("probes", "intervention") for number in together[name]["numbers"]} == {"all"}
+    assert together["intervention"]["layers"] == ["block2", "head"]
+    assert together["circuits"]["settings"] == {"images": 2, "steps": 2, "fp64": False}
+    assert together["circuits"]["classes"] == ["anchor", "crown", "music note", "star"]
+
+    for name in ("cka", "probes"):  # alone, they share no activations
+        stage(5, name, *flags, "--test-domain", "sketch")
+        assert numbers(read(folder / f"{name}.json")) == pytest.approx(numbers(together[name]), abs=1e-4)
     stage(6, "--work", work)
-    kinds = {path.name.split("-")[0] for path in work.glob("report/figures/*outside*.png")}
-    assert kinds == {"embeddings", "similarities", "linear", "nodes", "faithfulness", "circuit"}
+    assert "ViT-tiny" in (work / "report/index.html").read_text()
 
 
 def test_umap(work, run):
@@ -302,17 +382,180 @@ def test_umap(work, run):
     assert [(m["without"], np.shape(m["points"])) for m in maps] == [(None, (72, 2)), ("sketch", (48, 2))]
 
 
-def test_undefined_scores_and_unsupported_towers_are_said_plainly(world, tmp_path, capsys):
-    stage(1, *domains_args(world / "tree", tmp_path), "--held-out", "star,crown")
-    stage(2, "--domains", "all", "--test-domain", "sketch", "--work", tmp_path)
-    for model in ("RN-tiny", "Swin-micro"):
-        stage(
-            3, *TRAIN, "--base", "none", "--epochs", 1, "--model", model, "--work", tmp_path, "--out", tmp_path / model
-        )
-    stage(5, "cka", tmp_path / "RN-tiny", "--work", tmp_path)
-    assert "CKA needs at least four classes" in capsys.readouterr().err
-    pair = read(tmp_path / "RN-tiny" / "analysis" / "cka.json")["pairs"][0]
-    assert pair["group"] == "held_out" and {*pair["score"].values()} == {None}
+def test_cka_is_undefined_below_six_classes_and_says_why(work, run, capsys):
+    for classes, is_defined in (
+        ("anchor,crown,flower,heart,moon", False),
+        ("anchor,crown,flower,heart,moon,star", True),
+    ):
+        stage(5, "cka", run, "--classes", classes, "--work", work)
+        found = read(run / "analysis" / "cka.json")
+        for pairs in (found["pairs"], found["untrained_pairs"]):
+            assert {value is not None for value in pairs[2]["score"].values()} == {is_defined}
+        assert "at least 6 classes" in found["notes"][0] and "at least 6 classes" in capsys.readouterr().err
+
+
+def test_unsupported_towers_and_unknown_names_are_refused(work, run):
+    stage(3, *TRAIN, "--epochs", 1, "--model", "Swin-micro", "--work", work, "--out", work / "swin")
     for analysis in ("cka", "circuits"):
-        assert "ResNet and ViT towers" in refused(5, analysis, tmp_path / "Swin-micro", "--work", tmp_path)
-    assert "unknown class 'cat'" in refused(5, "circuits", tmp_path / "RN-tiny", "--classes", "cat", "--work", tmp_path)
+        assert "ResNet and ViT towers" in refused(5, analysis, work / "swin", "--work", work)
+    assert "unknown class 'cat'" in refused(5, "circuits", run, "--classes", "cat", "--work", work)
+    assert "unknown layer 'x'" in refused(5, "all", run, "--layers", "x", "--work", work)
+    assert "unknown analysis 'ckaa'" in refused(5, "ckaa", run, "--work", work)
+
+
+def test_the_untrained_tower_is_seeded_and_shared_between_runs(work, run, monkeypatch):
+    stage(5, "cka", run, "--work", work)
+    found = read(run / "analysis/cka.json")
+    torch.manual_seed(0)
+    torch.save(common.create_model("RN-tiny").state_dict(), run / "model.pt")
+    monkeypatch.setattr(torch, "manual_seed", None)  # it is not built a second time
+    stage(5, "cka", run, "--work", work)
+    assert found["untrained_pairs"][2]["score"] == pytest.approx(read(run / "analysis/cka.json")["pairs"][2]["score"])
+    assert found["untrained_pairs"][2]["score"] != found["pairs"][2]["score"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [(["--l1", 1, "--epochs", 200], "is dead"), (["--epochs", 1], "explains only")]
+)
+def test_an_autoencoder_that_failed_gives_no_sharing_score(flags, cause, work, run, capsys):
+    stage(5, "sae", run, *flags, "--work", work)
+    found = read(run / "analysis/sae.json")
+    assert found["pairs"] == [] and cause in found["failure"] and cause in capsys.readouterr().err
+
+
+def test_the_default_autoencoder_works_and_another_l1_embeds_nothing_again(work, run, monkeypatch):
+    stage(5, "sae", run, "--work", work)
+    found = read(run / "analysis/sae.json")
+    assert found["failure"] is None and found["explained_variance"] > 0.8 and found["active_per_image"] < 64
+    assert found["pairs"][0]["cyclic_floor"] == found["pairs"][0]["floor"]  # four classes have only three mismatches
+    monkeypatch.setattr(loading, "load_images", None)
+    stage(5, "sae", run, "--l1", 1e-3, "--epochs", 1, "--work", work)
+    stage(5, "embeddings", run, "--projection", "pca", "--work", work)
+
+
+def test_a_pretrained_models_features_are_named_from_whole_words():
+    run = Run(None, {"pretrained": "openai", "args": {"model": "ViT-B-32"}})
+    words = analyze.vocabulary(types.SimpleNamespace(run=run), None)
+    assert len(words) > 20_000 and {"tractor", "doodle"} <= set(words) and all(word.isalpha() for word in words)
+
+
+def test_only_what_an_edit_reaches_is_made_again_and_superseded_files_are_deleted(work, run):
+    commands = {"sae": ["--epochs", 1], "circuits": ["--steps", 2, "--classes", "star", "--images", 1], "cka": []}
+
+    def outdated(*more):
+        flags = {name: [name, run, *commands[name], *more, "--work", work] for name in commands}
+        return {name for name in commands if not analyze.is_done(analyze.parse_args(list(map(str, flags[name]))))}
+
+    def working_files(*names):
+        for name in names:
+            stage(5, name, run, *commands[name], "--work", work)
+        return {path.name for path in run.glob("analysis/[!.]*-*")}
+
+    before = working_files(*commands)
+    assert outdated() == set() and outdated("--l1", 1) == {"sae"} and outdated("--fp64") == {"circuits"}
+    with edited("05_analyze.py", "Find one cell's circuit.", "Other words."):
+        assert outdated() == set()
+    with edited("clipstudy/loading.py", "self.manifest.image(row)", "ImageOps.invert(self.manifest.image(row))"):
+        assert outdated() == set(commands)
+    with edited("05_analyze.py", "TOP_PER_IMAGE = 20", "TOP_PER_IMAGE = 10"):
+        assert outdated() == {"sae"} and working_files("sae") == before
+    working_files("sae")
+    with edited("05_analyze.py", "EDGES_PER_NODE = 3", "EDGES_PER_NODE = 2"):
+        assert outdated() == {"circuits"}
+        after = working_files("circuits", "sae")
+        assert len(after) == len(before) == 3 and [name[:8] for name in after - before] == ["circuits"]
+        commands["circuits"] += ["--steps", 3]
+        assert len(working_files("circuits") - after) == 1 and working_files() > after  # other flags' files stay
+    with edited("clipstudy/open_model.py", "F.normalize(torch.cat(outputs), dim=-1)", "torch.cat(outputs)"):
+        assert len(working_files("sae")) == 4 and not working_files() & before
+
+
+def test_a_test_domain_without_the_held_out_classes_stops_neither_stage(world, tmp_path):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree")
+    for name in ("star", "crown"):
+        shutil.rmtree(tree / "sketch" / name)
+    stage(1, *domains_args(tree, tmp_path), "--held-out", "star,crown")
+    stage(2, "--domains", "photo", "--work", tmp_path)
+    stage(3, "--base", "none", "--domains", "photo", *TINY, "--epochs", 1, "--work", tmp_path, "--out", tmp_path / "r")
+    stage(4, tmp_path / "r", "--final-only", "--work", tmp_path)
+    assert read(tmp_path / "r/eval.json")["domains"]["sketch"]["held_out"] is None
+
+    flags = ["--classes", "held-out", "--steps", 2, "--images", 2, "--projection", "pca", "--epochs", 300]
+    stage(5, "all", tmp_path / "r", "--test-domain", "sketch", *flags, "--layers", "attnpool", "--work", tmp_path)
+    found = {name: read(tmp_path / "r/analysis" / f"{name}.json") for name in analyze.ANALYSES}
+    assert found["probes"]["numbers"] == [] and {n["group"] for n in found["intervention"]["numbers"]} == {"seen"}
+    scored = [pair["domains"] for pair in found["circuits"]["pairs"] if pair["group"] == "held_out" and pair["score"]]
+    assert scored == [["cartoon", "photo"]]
+
+    stage(5, "probes", tmp_path / "r", "--work", tmp_path)  # a natural-only run serves for each domain that it can
+    assert {number["domain"] for number in read(tmp_path / "r/analysis/probes.json")["numbers"]} == {"cartoon"}
+
+
+# ---- Probes, the intervention and explore.py
+
+
+def stored_numbers(run, name):
+    return {(n["metric"], n["group"], n["detail"]): n["value"] for n in read(run / f"analysis/{name}.json")["numbers"]}
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
+def test_probes_are_fitted_on_other_domains_and_tested_on_the_withheld_cells(work, run):
+    stage(5, "probes", run, "--work", work)
+    model = explore.open_run(work, run)
+    data, withheld = model.data, model.data.held_out_rows("sketch")
+    others = np.flatnonzero(data.train & (data.domain != data.domains.index("sketch")))
+    fitted, tested = (model.activations("resblock1", rows).mean((2, 3)) for rows in (others, withheld))
+    predicted = analyze.fit_probe(fitted, torch.tensor(data.label[others]))(tested)
+    expected = balanced_accuracy_score(data.label[withheld], predicted)
+    assert stored_numbers(run, "probes")["top1", "held_out", "resblock1"] == pytest.approx(expected)
+
+
+def test_the_intervention_subtracts_an_offset_that_no_scored_image_enters(work, run, monkeypatch):
+    stage(4, run, "--final-only", "--work", work)
+    vectors, subtracting = [], analyze.subtracting
+    monkeypatch.setattr(analyze, "subtracting", lambda vector: vectors.append(vector) or subtracting(vector))
+    stage(5, "intervention", run, "--layers", "resblock2", "--work", work)
+    found, scores = stored_numbers(run, "intervention"), read(run / "eval.json")["domains"]["sketch"]
+    assert found["before", "held_out", "resblock2"] == scores["held_out_whole"]["balanced_top1"]
+    assert found["before", "seen", "resblock2"] == scores["seen"]["balanced_top1"]
+    assert found["ausuc_before", "all", "resblock2"] == pytest.approx(scores["ausuc"])
+
+    model = explore.open_run(work, run)
+    means = [model.activations("resblock2", model.rows(d, "seen", "train")).mean((0, 2, 3)) for d in model.data.domains]
+    offset, control = vectors
+    assert_close(offset, means[2] - (means[0] + means[1]) / 2)
+    assert control.norm() == pytest.approx(offset.norm()) and abs(F.cosine_similarity(control, offset, dim=0)) < 0.5
+    for kind, vector in (("edited", offset), ("control", control)):
+        scored = model.score("sketch", "resblock2", lambda x, v=vector: x - v[:, None, None])
+        assert (found[kind, "seen", "resblock2"], found[f"ausuc_{kind}", "all", "resblock2"]) == scored[1:3]
+
+
+def test_a_model_opens_by_its_setup_and_says_what_is_wrong(work, run, caplog):
+    stage(4, run, "--final-only", "--work", work)
+    caplog.set_level("WARNING", "open_clip")
+    model = explore.open_model(work, "cg-high", "sketch")
+    assert model.run.folder == run and "randomly" not in caplog.text
+    always_one_class = model.score("sketch", "attnpool", torch.ones_like)
+    assert sorted([always_one_class.held_out, always_one_class.seen]) == [0, 1 / 4]
+    mistakes = {
+        "Its runs are: fold 0, seed 0": lambda: explore.open_model(work, "CG high", "sketch", fold=1),
+        "choose from: act1": lambda: model.activations("block1", model.rows("photo")),
+        "must keep the shape": lambda: model.score("sketch", "act1", lambda x: x.mean(0)),
+        "in the list twice": lambda: explore.difference([always_one_class] * 3, [always_one_class] * 3),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(cli.UserError, match=message):
+            mistake()
+
+
+def test_a_difference_has_students_interval_over_folds():
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [10, 30, 20])
+
+    def scored(fold, accuracy):
+        predicted = np.where(rng.random(60) < accuracy, labels, 9)
+        held_out = np.mean([np.mean(predicted[labels == label] == label) for label in (0, 1)])
+        return explore.Scored(held_out, 0, 0, 0, "sketch", fold, fold, np.arange(60), labels, predicted, labels < 2)
+
+    after, before = ([scored(fold, accuracy) for fold in range(5)] for accuracy in (0.7, 0.4))
+    expected = stats.ttest_rel(*([100 * each.held_out for each in side] for side in (after, before)))
+    assert explore.difference(after, before)[1:] == pytest.approx(tuple(expected.confidence_interval()))

@@ -5,6 +5,7 @@ import numpy as np
 import open_clip
 import pytest
 import torch
+from code_edits import edited
 from helpers import MIXTURE, STAGES, TRAIN, domains_args, forked, picture, read, refused, stage, table, weights, write
 from PIL import Image
 from safetensors.torch import save_file
@@ -12,11 +13,7 @@ from sklearn import metrics
 
 import common
 import results
-from clipstudy import (
-    files,
-    manifests,
-    outside,
-)
+from clipstudy import accuracy, files, loading, manifests, outside, resized
 
 
 def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
@@ -35,6 +32,13 @@ def test_predictions_equal_open_clips_zero_shot_classifier(work, run):
     seen, held_out = (np.where(group, logits, -np.inf) for group in (~data.held_out, data.held_out))
     assert (found["among_seen"] == seen.argmax(1)).all()
     assert found["margin"] == pytest.approx(seen.max(1) - held_out.max(1), abs=1e-5)
+
+    # Claim 3: the model chooses among the held-out classes and a mix of the two halves of the seen classes.
+    half_a, half_b = data.seen_halves().values()
+    for column, queried in ((0, half_a), (2, [half_b[0], half_a[1]]), (4, half_b)):
+        allowed = np.array([*np.flatnonzero(data.held_out), *queried])
+        assert (found["among_queries"][:, column] == allowed[logits[:, allowed].argmax(1)]).all()
+    assert found["among_queries"].shape == (72, 5) and found["rest_among_queries"].shape == (28, 5)
 
     scores, held = read(run / "eval.json"), (found["domain"] == 2) & data.held_out[found["label"]]
     assert {d: s["withheld"] for d, s in scores["domains"].items()} == {
@@ -74,9 +78,9 @@ def test_the_area_equals_a_naive_sweep(seed):
         return metrics.auc(*np.array(points).T)
 
     for bias in (0, 2):  # which moves a model along its curve
-        chosen = STAGES[4].choose(torch.tensor(logits + bias * held_out), torch.tensor(held_out))
+        chosen = accuracy.best_in_each_group(torch.tensor(logits + bias * held_out), torch.tensor(held_out))
         found = {key: values.numpy() for key, values in chosen.items()} | {"label": labels}
-        area = STAGES[4].group_metrics(found, held_out, list("abcdefg"))["ausuc"]
+        area = accuracy.area_under_curve(found, held_out)
         assert area == pytest.approx(naive(logits), abs=1e-6)
 
 
@@ -118,7 +122,7 @@ def test_many_checkpoints_in_one_call_equal_one_at_a_time(work, run, monkeypatch
     stage(3, *TRAIN, "--model", "ViT-tiny", "--work", work, "--out", work / "vit")
     stage(4, run, work / "vit", "--work", work)
     together = [read(folder / "eval.json") for folder in (run, work / "vit")]
-    monkeypatch.setattr(STAGES[4], "GROUP", 1)
+    monkeypatch.setattr(STAGES[4], "SNAPSHOTS_AT_ONCE", 1)
     for folder, expected in zip((run, work / "vit"), together, strict=True):
         for path in folder.glob("epochs/*.json"):
             path.unlink()
@@ -139,7 +143,10 @@ def test_imagenet_is_scored_by_index(work, run, tmp_path, monkeypatch):
     write(tmp_path / "val" / "n01484850" / "b.JPEG", picture(0, "star"))
     assert "01_build_captions.py imagenet-val" in refused(4, run, "--imagenet", "--work", work)
     stage(1, "imagenet-val", "--source", tmp_path / "val", "--work", work)
+    loaded, load = [], common.load_model
+    monkeypatch.setattr(common, "load_model", lambda *inputs: loaded.append(inputs[2]) or load(*inputs))
     stage(4, run, "--imagenet", "--work", work)
+    assert len(loaded) == len(set(loaded)) == 3
     scores, top = read(run / "eval.json"), np.load(run / "predictions.npz")["imagenet_top5"][:, 0]
     assert scores["imagenet"]["per_class"] == {"0 moon": top[0] == 0, "2 star": top[1] == 2}
     assert all(point["imagenet"] is not None for point in scores["epochs"])
@@ -221,3 +228,116 @@ def test_a_fault_ends_the_stage_while_its_loaders_are_running(work, run, monkeyp
     with forked(stage, 4, run, "--workers", 2, "--batch-size", 2, "--work", work) as process:
         process.join(120)
         assert process.exitcode == 1
+
+
+def test_images_that_are_resized_once_give_the_same_predictions(work, run, monkeypatch):
+    def predictions():
+        stage(4, run, "--final-only", "--work", work)
+        return np.load(run / "predictions.npz")["margin"].tolist()
+
+    expected = predictions()
+    monkeypatch.setattr(resized, "FEWEST_IMAGES", 1)
+    assert predictions() == expected
+    (stored,) = work.glob("cache/resized/*.npy")
+    write(stored, stored.read_bytes()[:-9])
+    assert predictions() == expected
+    with edited("clipstudy/loading.py", "self.manifest.image(row)", "ImageOps.invert(self.manifest.image(row))"):
+        predictions()
+        assert not stored.exists()
+        monkeypatch.setattr(loading, "EvalImages", None)
+        assert predictions() == expected
+
+
+# ---- What is scored again
+
+
+def is_done(run, *flags):
+    return STAGES[4].is_done(STAGES[4].parse_args([str(run), *map(str, flags), "--work", str(run.parent.parent)]))
+
+
+def test_scores_are_outdated_by_the_code_that_computes_them_and_by_no_other(work, run):
+    stage(4, run, "--final-only", "--work", work)
+    edits = [
+        ("04_eval.py", "topk(min(5,", "topk(min(4,", False),
+        ("clipstudy/loading.py", "self.manifest.image(row)", "ImageOps.invert(self.manifest.image(row))", False),
+        ("clipstudy/accuracy.py", "np.trapezoid(*curve)", "np.sum(curve)", False),
+        ("04_eval.py", "Compute the metrics of some images.", "Other words.", True),
+        ("04_eval.py", "check their split", "other words", True),
+        ("common.py", "def siglip_loss(", "def siglip_loss(unused, ", True),
+    ]
+    for path, old, new, stays_current in edits:
+        with edited(path, old, new):
+            assert is_done(run, "--final-only") == stays_current, old
+
+
+def test_an_objectives_way_of_scoring_outdates_only_its_own_runs(run):
+    args = STAGES[4].parse_args([])
+    plain = STAGES[4].Run.open(run)
+    calibrated = STAGES[4].Run.open(run)
+    calibrated.config["args"]["objective"] = "calibrated"
+    before = [STAGES[4].made_from(each, args) for each in (plain, calibrated)]
+    with edited("common.py", "return scores + ", "return scores - "):
+        after = [STAGES[4].made_from(each, args) for each in (plain, calibrated)]
+    assert after[0] == before[0] and after[1]["objective_code"] != before[1]["objective_code"]
+    assert len({record["code"] for record in before + after}) == 1
+
+
+def test_damaged_predictions_are_scored_again_and_damaged_weights_are_named(work, run):
+    stage(4, run, "--final-only", "--work", work)
+    whole = (run / "predictions.npz").read_bytes()
+    for damaged in (b"", whole[:-50], whole[:400] + bytes(20) + whole[420:]):
+        write(run / "predictions.npz", damaged)
+        assert not is_done(run, "--final-only")
+    stage(4, run, "--final-only", "--work", work)
+    assert is_done(run, "--final-only")
+
+    write(run / "model.pt", (run / "model.pt").read_bytes()[:5000])
+    assert f"{run / 'model.pt'} is damaged" in refused(4, run, "--work", work)
+    assert f"{run / 'model.pt'} is damaged" in refused(5, "cka", run, "--work", work)
+
+
+def test_a_pruned_snapshot_keeps_its_point_only_while_the_scores_stay_the_same(work, run, monkeypatch):
+    def curve():
+        stage(4, run, "--work", work)
+        return [(point["epoch"], point["domains"]) for point in read(run / "eval.json")["epochs"]]
+
+    whole = curve()
+    for path in run.glob("epochs/*.pt"):
+        path.unlink()
+        stored = read(path.with_suffix(".json")) | {"made_from": {"behaviour of clip": [1.0]}}  # as cbefe5e wrote it
+        files.write_json(path.with_suffix(".json"), stored)
+    assert curve() == whole and len(whole) == 3
+
+    with edited("04_eval.py", "topk(min(5,", "topk(min(4,"), monkeypatch.context() as patch:
+        patch.setattr(common.Clip, "scores", lambda self, visual, classify, images, _: -classify(visual(images)))
+        assert [epoch for epoch, _ in curve()] == [2]
+    assert curve() == whole
+
+
+# ---- Prompts and class names
+
+
+def test_a_users_prompts_are_scored_as_open_clip_scores_them(work, run):
+    path = write(work / "prompts.txt", "\ufeffmy {x} {}\r\n\r\n{}, a {}!\n")
+    stage(4, run, "--final-only", "--prompts", path, "--work", work)
+    data, found = common.Domains(work), np.load(run / "predictions.npz")
+    model, _, transform = open_clip.create_model_and_transforms("RN-tiny", str(run / "model.pt"))
+    templates = [lambda name: "my {x} " + name, lambda name: f"{name}, a {name}!"]
+    with torch.no_grad():
+        classifier = open_clip.build_zero_shot_classifier(model.eval(), open_clip.tokenize, data.classes, templates)
+        images = torch.stack([transform(data.image(row)) for row in found["row"]])
+        logits = model.encode_image(images, normalize=True) @ classifier
+    margin = logits[:, ~data.held_out].amax(1) - logits[:, data.held_out].amax(1)
+    assert found["margin"] == pytest.approx(margin.numpy(), abs=1e-5)
+
+    assert is_done(run, "--final-only", "--prompts", path) and not is_done(run, "--final-only")
+    assert not is_done(run, "--final-only", "--prompts", write(path, "a {}"))
+    for text, message in (("a {}\na photo", "line 2: a template needs {}"), ("\n", "is empty")):
+        assert message in refused(4, run, "--prompts", write(path, text), "--work", work)
+    assert "is not a file" in refused(4, run, "--prompts", work / "none.txt", "--work", work)
+
+
+def test_class_names_that_the_context_cuts_to_the_same_tokens_are_refused(work, run):
+    path = write(work / "prompts.txt", "very " * 80 + "{}")
+    message = refused(4, run, "--prompts", path, "--work", work)
+    assert "anchor" in message and "crown" in message
