@@ -31,6 +31,11 @@ WIDEST_MARGIN = 0.05  # as a share of the image's side
 MARGINS = np.linspace(0, WIDEST_MARGIN, 6)  # the widths that are tried on each side
 FREQUENCIES = 12  # along each axis of a fingerprint
 
+# A strong frame can make up most of a fingerprint, so two different drawings in the same frame match as wholes. Their
+# insides must therefore agree too, unless both have so little detail that the fingerprint's rounding hides it.
+INSIDES_AGREE = 0.8  # a cosine
+LEAST_DETAIL = 8  # a length, in the fingerprint's units. Rounding alone gives about 2
+
 # Trying every margin on every pair of images would take too long. So all pairs are first compared roughly: with one
 # average margin, and on the lower frequencies, which a wrong margin changes least. Few pairs pass.
 ROUGH_FREQUENCIES = 9
@@ -183,8 +188,17 @@ class Match(NamedTuple):
 
 
 def matches_as_wholes(images: Views, others: Views) -> list[Match]:
-    pairs = similar_pairs(images.whole, others.whole, NEAR_COPY)
-    return [Match(float(images.whole[i] @ others.whole[j]), i, j) for i, j in pairs.tolist()]
+    """Find the pairs whose whole fingerprints match, unless they differ inside their margins."""
+    inner = matrices().inner
+    matches = []
+    for pairs in chunks(similar_pairs(images.whole, others.whole, NEAR_COPY), PAIRS_AT_ONCE):
+        inside = inner @ images.spectrum[pairs[:, 0]] @ inner.T  # [pairs, 9, 9]
+        other_inside = inner @ others.spectrum[pairs[:, 1]] @ inner.T
+        agree = np.vecdot(unit_vectors(inside), unit_vectors(other_inside)) >= INSIDES_AGREE
+        detail = np.maximum(np.linalg.norm(inside, axis=(1, 2)), np.linalg.norm(other_inside, axis=(1, 2)))
+        for i, j in pairs[agree | (detail < LEAST_DETAIL)].tolist():
+            matches.append(Match(float(images.whole[i] @ others.whole[j]), i, j))
+    return matches
 
 
 def matches_within_margins(wide: Views, tight: Views) -> list[Match]:

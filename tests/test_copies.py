@@ -75,12 +75,18 @@ def test_pacs_sketches_match_their_copies_and_hardly_each_other():
 
 
 @pytest.mark.parametrize("frame", [0, 3])
-def test_different_line_drawings_do_not_match_each_other_within_their_margins(frame):
-    """A frame that two images share is no evidence."""
-    images = [Image.open(io.BytesIO(picture(0, name, "quickdraw"))) for name in STAGES[0].PICTOGRAMS]
-    views = copy_search.views_of(fingerprints([ImageOps.expand(image, frame, "black") for image in images]))
-    found = copy_search.matches_within_margins(views, views)
-    assert sorted((match.place, match.other_place) for match in found) == [(i, i) for i in range(len(images))]
+def test_different_faint_drawings_do_not_match_even_in_the_same_frame(frame):
+    drawings = [Image.open(io.BytesIO(picture(0, name, "quickdraw"))).convert("L") for name in STAGES[0].PICTOGRAMS]
+    images = [
+        ImageOps.expand(drawing.resize((64, 64)).point(lambda x: 155 + x * 100 // 255), frame) for drawing in drawings
+    ]
+    assert matches(images, images) == {(i, i) for i in range(len(images))}
+
+
+def test_an_image_of_plain_stripes_matches_its_copy():
+    """All that it shows is in what the comparison within the margins ignores."""
+    stripes = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1, 8), np.uint8)).resize((64, 64))
+    assert matches([saved_again(ImageOps.mirror(stripes))], [stripes]) == {(0, 0)}
 
 
 def test_a_mirrored_fingerprint_is_that_of_the_mirrored_image():
