@@ -286,10 +286,3 @@ def find_same_cell_copies(data: DomainManifest) -> Copies:
         training_chunks = chunks(rows[data.train[rows]], ROWS_AT_ONCE)
         found |= match_rows(data.fingerprints, training_chunks, data.fingerprints, rows[~data.train[rows]])
     return Copies(dict(sorted(found.items())))
-
-
-def copies_file(manifest: Manifest, data: DomainManifest):  # type: ignore[no-untyped-def]
-    """A temporary bridge for stage 03, until it calls splits.run_rows."""
-    from clipstudy import splits
-
-    return splits.audit_path(data.work, manifest.name, data.fold), splits.manifest_audit_sources(manifest, data)

@@ -1,7 +1,7 @@
 """Bringing a work folder that an earlier version stored to today's form.
 
 This is the only module that knows about older formats. Every stage calls `upgrade` first, so the other modules read
-today's form only. The upgrade adds keys and small files. It never touches weights, and never renames a folder.
+today's form only. The upgrade adds keys to JSON files, and audits the runs. It never touches weights, and never renames a folder.
 
 Each file shows by its own keys whether it is old, and is replaced in one step. So an upgrade that was killed continues
 at the next command, and an old run that is copied into the folder later is upgraded then.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clipstudy import cli, copy_search, files, manifests, splits
+from clipstudy import cli, copy_search, files, plans, splits
 from clipstudy.cli import UserError
 from clipstudy.files import Json
 from clipstudy.manifests import Manifest
@@ -41,7 +41,7 @@ def upgrade(work: Path, other_runs: Sequence[Path] = ()) -> None:
 
     A folder that is up to date, or does not exist, is only read.
     """
-    if not (old_manifests(work) or old_runs(work, other_runs)):
+    if not (old_manifests(work) or old_runs(work, other_runs) or has_old_plan(work)):
         return
     require_writable(work)
 
@@ -50,6 +50,8 @@ def upgrade(work: Path, other_runs: Sequence[Path] = ()) -> None:
         for path, info in old_manifests(work).items():
             upgrade_manifest(path, info)
         upgrade_runs(work, old_runs(work, other_runs))
+        if has_old_plan(work):
+            upgrade_plan(work)
 
 
 def require_writable(folder: Path) -> None:
@@ -81,22 +83,13 @@ def with_defaults(content: Json, defaults: Json) -> Json:
 
 def old_manifests(work: Path) -> dict[Path, Json]:
     """Read each manifest.json that an earlier version wrote."""
-    old = {}
-    for path, info in read_all(sorted(work.glob("manifests/*/manifest.json"))).items():
-        if "content" not in info or not path.with_name("files.npy").exists():
-            old[path] = info
-    return old
+    infos = read_all(sorted(work.glob("manifests/*/manifest.json")))
+    return {path: info for path, info in infos.items() if "content" not in info}
 
 
 def upgrade_manifest(path: Path, info: Json) -> None:
     require_writable(path.parent)
-    states_path = path.with_name("files.npy")
-    if not states_path.exists():
-        # A size and a time of -1 match no file, so the pixels decide whether an image has changed.
-        rows = evenly(range(info["rows"]), manifests.FILES_COMPARED)
-        with files.atomic(states_path) as file:
-            np.save(file, np.array([(row, -1, -1) for row in rows], manifests.FILE_STATE))
-    files.write_json(path, with_defaults(info, {"content": info["digest"]}))
+    files.write_json(path, info | {"content": info["digest"]})
 
 
 # ---- Runs -----------------------------------------------------------------------------------------------------------
@@ -251,3 +244,47 @@ def freeze_splits(work: Path, configs: Sequence[Json]) -> None:
 def fold_in_name(mixture_name: str) -> int:
     _, separator, number = mixture_name.rpartition("_fold")
     return int(number) if separator and number.isdecimal() else 0
+
+
+# ---- Plans ----------------------------------------------------------------------------------------------------------
+
+
+def has_old_plan(work: Path) -> bool:
+    """Tell whether plan.json has format 1, which only named the runs. Its rows cannot be made without a manifest."""
+    try:
+        stored = plans.read_stored(work)
+    except UserError:  # the report says that it is damaged, and training does not need it
+        return False
+    return bool(stored) and "rows" not in stored and (work / "manifests/domains/manifest.json").exists()
+
+
+def upgrade_plan(work: Path) -> None:
+    """Give a plan of format 1 its rows, from the configs of the runs. Upgrade the runs first."""
+    folder = plans.WorkFolder(work)
+    stored = folder.stored_plan
+    headline = set(stored.get("headline", ()))  # the runs that the claims were about
+    recipes = {name: set(recipe["runs"]) for name, recipe in stored.get("recipes", {}).items()}
+    compared = set().union(*recipes.values())
+    planned = headline.union(compared, *stored.get("experiments", {}).values())
+
+    found = plans.derive_rows(folder, preferred=planned)
+    headline_rows = [row for row in found if row.run in headline]
+    settings = plans.commonest_settings(headline_rows) or plans.main_settings(found)
+
+    rows = []
+    for name, runs in recipes.items():
+        # A run that was trained again with other settings keeps its row, which it then no longer matches.
+        recipe_rows = [row for row in found if row.run in runs]
+        recipe_settings = plans.commonest_settings(recipe_rows)
+        rows += [row._replace(experiment="compare", recipe=name, settings=recipe_settings) for row in recipe_rows]
+    for row in found:
+        # A recipe that changes nothing still counts for the study's own rows: see results.Study.side.
+        if row.run in headline or row.run not in compared:
+            rows.append(row._replace(experiment="main") if plans.is_main(row, settings) else row)
+
+    content = {
+        "settings": settings,
+        "awaited": sorted(headline - folder.runs.keys()),  # never trained, so only their names are known
+        "rows": [row._asdict() for row in rows],
+    }
+    files.write_json(work / "plan.json", content, indent=None, version=plans.FORMAT)

@@ -31,6 +31,7 @@ from planted import SETUPS, edit, hold_out, name_recipes, plant, replicate, repo
 import common
 from clipstudy import (
     files,
+    starting_weights,
 )
 
 train = STAGES[3]
@@ -188,7 +189,7 @@ def test_a_whole_clip_that_timm_also_knows_gives_both_towers(work, finished, mon
     monkeypatch.setattr(open_clip.factory, "_get_hf_config", lambda *_, **__: config)
     monkeypatch.setattr(open_clip.factory, "download_pretrained_from_hf", lambda *_, **__: str(finished / "model.pt"))
     name = "timm/resnet50_clip.openai"
-    assert train.full_name(name) == train.full_name(f"hf-hub:{name}") == f"hf-hub:{name}"
+    assert starting_weights.full_name(name) == starting_weights.full_name(f"hf-hub:{name}") == f"hf-hub:{name}"
     stage(3, *TRAIN, "--init", f"hf-hub:{name}", "--epochs", 0, "--work", work, "--out", work / "r")
     assert_identical(weights(work / "r"), weights(finished))
 

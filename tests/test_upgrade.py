@@ -120,9 +120,8 @@ def test_a_stored_run_keeps_its_rows_although_more_copies_are_found_now(stored, 
     rows = read(stored / SPLIT)["rows"]
     stage(2, *MIXTURE, "--work", stored)
     assert read(stored / SPLIT)["rows"] == rows and read(stored / "splits/base-web.audit.json")["rows"] == [3, 5]
-    (stored / "runs" / RUN / "model.pt").unlink()
     stage(3, *TRAIN, "--work", stored)
-    assert "resuming from step" in capsys.readouterr().out
+    assert "is already trained" in capsys.readouterr().out
 
     data = common.Domains(stored)
     audit = splits.audit_of_run(stored, read(stored / "runs" / RUN / "config.json"))
@@ -167,7 +166,7 @@ def test_a_run_without_weights_freezes_nothing(stored):
 
 
 def test_an_upgrade_that_is_stopped_at_any_write_ends_the_same(stored, tmp_path, monkeypatch):
-    (stored / "manifests/domains/files.npy").unlink()
+    remove_keys(stored / "manifests/domains/manifest.json", "content")
     ignore = shutil.ignore_patterns("last.pt", "cache")
     whole = shutil.copytree(stored, tmp_path / "whole", ignore=ignore)
     replace = os.replace
@@ -178,9 +177,9 @@ def test_an_upgrade_that_is_stopped_at_any_write_ends_the_same(stored, tmp_path,
 
     for count in range(len(writes)):
         work = shutil.copytree(stored, tmp_path / str(count), ignore=ignore)
-        allowed = iter(range(count))
-        monkeypatch.setattr(os, "replace", lambda *paths, allowed=allowed: (next(allowed), replace(*paths)))
-        with pytest.raises(StopIteration):
+        allowed = [replace] * count
+        monkeypatch.setattr(os, "replace", lambda *paths, allowed=allowed: allowed.pop()(*paths))
+        with pytest.raises(IndexError):
             upgrade.upgrade(work)
         monkeypatch.setattr(os, "replace", replace)
         upgrade.upgrade(work)
