@@ -364,10 +364,6 @@ def scaled(value: float | None, scale: float = 100) -> float | None:
     return None if value is None else scale * value
 
 
-def minus(first: float | None, second: float | None) -> float | None:
-    return None if first is None or second is None else first - second
-
-
 def area(run: ScoredRun, test_domain: str) -> float | None:
     """Return the area under the seen/held-out curve, in percent."""
     return scaled(run.scores["domains"][test_domain].get("ausuc"))
@@ -459,9 +455,12 @@ def feature_sharing(run: ScoredRun, test_domain: str) -> float | None:
     """
     if not run.covers("sae", "held_out"):
         return None
-    shared = similarity(run.analyses["sae"], test_domain, "sharing", "held_out")
-    floor = similarity(run.analyses["sae"], test_domain, "sharing", "held_out", "cyclic_floor")
-    return scaled(minus(shared, floor))
+    above_floor = []
+    for pair in pairs_of(run.analyses["sae"], test_domain, "held_out"):
+        floor = (pair.get("cyclic_floor") or {}).get("sharing")
+        if floor is not None:  # a floor needs two classes that both domains have
+            above_floor.append(pair["score"]["sharing"] - floor)
+    return scaled(mean_of(above_floor))
 
 
 FEATURE_SHARING = RunMeasure(feature_sharing, "sae")
