@@ -1,56 +1,98 @@
-"""A stage's own process. On Linux it is forked from a server that has imported torch, which spares seconds a step.
+"""The process in which a run's stages run, one after another.
 
-The server holds the libraries and nothing of ours, so each stage reads its script and common.py from disk, as
-`python` would, and no run can affect another.
+Importing torch takes longer than training a tiny model. So on Linux this process is forked from a server that has
+already imported it. The server holds only libraries: each child reads the scripts and common.py from disk, as `python`
+would, and no run can affect another.
 """
 
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import runpy
+import shlex
 import signal
 import subprocess
 import sys
 import threading
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from unittest import mock
+from typing import Any, NamedTuple
 
-CAN_FORK = sys.platform == "linux"  # elsewhere, the system's libraries do not survive a fork
+CAN_FORK = sys.platform == "linux"  # on a Mac, the system's libraries do not survive a fork
+PRELOADED = ["torch", "torchvision", "open_clip"]
+
+
+class Job(NamedTuple):
+    commands: list[list[str]]  # each is a script and its flags
+    launcher: str  # shell text that starts a script, such as `srun python`. If empty, scripts run in the child itself
+    environment: dict[str, str]
+    log: Path
 
 
 def start_server() -> None:
-    """With one thread, as a pool of threads does not survive a fork. Each stage then sets its own number."""
-    if CAN_FORK:
-        multiprocessing.forkserver.set_forkserver_preload(["torch", "torchvision", "open_clip"])
-        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-            multiprocessing.forkserver.ensure_running()
+    """Start the server that children are forked from."""
+    if not CAN_FORK:
+        return
+    multiprocessing.forkserver.set_forkserver_preload(PRELOADED)
+    # A pool of threads does not survive a fork, so the server has one thread. Each child then sets its own number.
+    threads = os.environ.get("OMP_NUM_THREADS")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    multiprocessing.forkserver.ensure_running()
+    if threads is None:
+        del os.environ["OMP_NUM_THREADS"]
+    else:
+        os.environ["OMP_NUM_THREADS"] = threads
+
+
+def start(job: Job) -> tuple[BaseProcess, Any]:
+    """Start a child. Returns it, and a shared counter whose `value` is the number of commands that have succeeded."""
+    context: Any = multiprocessing.get_context("forkserver" if CAN_FORK and not job.launcher else "spawn")
+    succeeded = context.RawValue("i", 0)
+    process = context.Process(target=run_job, args=(job, succeeded))
+    process.start()
+    return process, succeeded
 
 
 def end_with_the_runner() -> None:
-    """However the runner ends. A trainer takes the signal as a request to save and stop."""
+    """Wait until the runner has ended, in whatever way, and then stop this process. A trainer saves first."""
     runner = multiprocessing.parent_process()
     assert runner
     runner.join()
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def run(command: list[str], launcher: str, environment: dict[str, str], log: Path) -> None:
-    """`command` is a script and its flags. `launcher` is shell text that starts it; with none, it runs right here."""
-    os.environ.clear()
-    os.environ.update(environment)
-    with open(log, "ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    threading.Thread(target=end_with_the_runner, daemon=True).start()
-    if launcher:
-        with subprocess.Popen(["sh", "-c", f'exec env {launcher} "$@"', "sh", *command]) as launched:
-            signal.signal(signal.SIGTERM, lambda *_: launched.terminate())
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the stage too
+def run_launched(launcher: str, command: list[str]) -> None:
+    with subprocess.Popen(["sh", "-c", f'exec env {launcher} "$@"', "sh", *command]) as launched:
+        signal.signal(signal.SIGTERM, lambda *_: launched.terminate())
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends Ctrl-C to the stage itself
+    if launched.returncode:
         sys.exit(launched.returncode)
 
+
+def run_here(command: list[str]) -> None:
     import torch
 
-    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
-    multiprocessing.set_start_method("fork", force=True)  # or its loaders would start cold
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    if CAN_FORK:
+        multiprocessing.set_start_method("fork", force=True)  # or the stage's loaders would import torch again
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # training catches this signal, and the next stage must not
+
+
+def run_job(job: Job, succeeded: Any) -> None:
+    """The child's work. A stage that fails ends the process."""
+    os.environ.clear()
+    os.environ.update(job.environment)
+    with open(job.log, "ab") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    threading.Thread(target=end_with_the_runner, daemon=True).start()
+
+    for command in job.commands:
+        print(f"\n$ {job.launcher or shlex.quote(sys.executable)} {shlex.join(command)}", flush=True)
+        if job.launcher:
+            run_launched(job.launcher, command)
+        else:
+            run_here(command)
+        succeeded.value += 1

@@ -2,6 +2,8 @@ import multiprocessing
 import os
 import shutil
 import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 from tqdm import tqdm
 
@@ -89,28 +91,30 @@ def bed(noise, tmp_path):
 
 @pytest.fixture
 def make(tmp_path, monkeypatch, capsys):
-    """make(*words) -> Outcome, in an empty folder. The runner and its stages are run in this process."""
-    from runner import machine, targets
+    """make(*words) -> Outcome, in an empty folder. The runner is the real one, but its stages run in this process."""
+    from runner import child, targets, variables
 
     monkeypatch.chdir(tmp_path)
     ran = []
 
-    def run_here(self, *chains):
-        all_well = True
-        for step in (step for chain in chains for step in chain):
-            ran.append(int(step.script[:2]))
+    def start_here(job):
+        """Stands for a process that has already ended."""
+        succeeded = SimpleNamespace(value=0)
+        for script, *flags in job.commands:
+            ran.append(int(Path(script).name[:2]))
             try:
-                helpers.stage(ran[-1], *step.flags)
+                helpers.stage(ran[-1], *flags)
             except SystemExit as stop:
                 print(stop)
-                all_well = False
-                if ran[-1] != 5:
-                    break
-        return all_well
+                break
+            succeeded.value += 1
+        failed = succeeded.value < len(job.commands)
+        return SimpleNamespace(exitcode=int(failed), sentinel=closed_pipe, is_alive=lambda: False), succeeded
 
     def make(*words):
         ran.clear()
         helpers.STAGES[3].PROBED.clear()
+        variables.note_once.cache_clear()
         capsys.readouterr()
         try:
             common.run(lambda: targets.make(list(map(str, words))))
@@ -119,8 +123,11 @@ def make(tmp_path, monkeypatch, capsys):
             failure = str(stop)
         return helpers.Outcome(failure, "".join(capsys.readouterr()) + (failure or ""), list(ran))
 
-    monkeypatch.setattr(machine.Machine, "run", run_here)
-    return make
+    closed_pipe, its_other_end = os.pipe()
+    os.close(its_other_end)
+    monkeypatch.setattr(child, "start", start_here)
+    yield make
+    os.close(closed_pipe)
 
 
 @pytest.fixture

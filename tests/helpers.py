@@ -8,6 +8,7 @@ import io
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -151,6 +152,10 @@ def assert_identical(a, b):
 @contextlib.contextmanager
 def forked(function, *arguments, **environment):
     """A process group of its own, which spares the seconds that importing torch takes. It is killed on leaving."""
+    if torch.backends.mps.is_available():
+        pytest.skip(
+            "where a Mac's GPU is a device, torch refuses a backward pass in a process that was forked after one"
+        )
 
     def child():
         os.setsid()
@@ -180,3 +185,10 @@ def on_ranks(count, function, *arguments):
         for process in ranks:
             process.join(180)
         return [process.exitcode for process in ranks]
+
+
+def copy_repository(folder):
+    for path in (*ROOT.glob("*.py"), ROOT / "Makefile"):
+        shutil.copy(path, folder)
+    for package in ("clipstudy", "runner"):
+        shutil.copytree(ROOT / package, folder / package)

@@ -1,11 +1,15 @@
 """One rule for what is current: a cheap output is made again, and a trained run is never silently reused."""
 
+import re
+import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
-from helpers import STAGES, TRAIN, domains_args, picture, read, refused, snapshot, stage, table, write
+from helpers import STAGES, TRAIN, copy_repository, domains_args, picture, read, refused, snapshot, stage, table, write
 from planted import SETUPS, replicate
 from test_recipes import as_hub_folder
 
@@ -18,6 +22,38 @@ from clipstudy import (
 
 train = STAGES[3]
 RUN = Path("work/runs/RN-tiny_clip_none_all_test-sketch_natural_seed0")
+
+HELPER = '''
+LIMITS = {}
+LIMITS['top'] = 5
+
+def double(x):
+    """Doubles."""
+    if x > 9:
+        raise ValueError("too large")
+    return 2 * x
+
+def unused():
+    return 'unused'
+
+class Counter:
+    def __init__(self):
+        self.start = 0
+
+    def first(self):
+        return self.start
+
+    def last(self):
+        return 'never called'
+'''
+SCRIPT = """
+import helper
+from helper import Counter
+
+def compute(counter: Counter):
+    unused = helper.double(counter.first()) + 1
+    return min(unused, helper.LIMITS['top'])
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -154,7 +190,6 @@ def test_an_edited_loss_stops_the_study_until_it_is_accepted(make, small, monkey
     assert make(*study).stages == [1, 2, 6]
 
     monkeypatch.setattr(common, "clip_loss", smoothed)
-    (RUN / "model.pt").unlink()
     outcome = make(*study)
     assert (
         outcome.stages == [1, 2]
@@ -162,7 +197,7 @@ def test_an_edited_loss_stops_the_study_until_it_is_accepted(make, small, monkey
         and "make accept" in outcome.failure
     )
     assert "1 runs in work now count" in make("accept", "WORK=work").output
-    assert make(*study).stages == [1, 2, 3, 4, 6]
+    assert make(*study).stages == [1, 2, 6] and "make accept" in Path("work/report/index.html").read_text()
 
 
 def test_a_run_that_records_no_behaviour_is_taken_as_it_is(work, run, monkeypatch, capsys):
@@ -171,23 +206,64 @@ def test_a_run_that_records_no_behaviour_is_taken_as_it_is(work, run, monkeypatc
     assert "no longer trains" in refused(3, *TRAIN, "--work", work)
     stage(3, *TRAIN, "--accept-code", "--work", work)
     assert read(run / "config.json")["behaviour"] == [0.0]
-    del config["behaviour"], config["drops_copies"], config["args"]["optimizer"]
+    del config["behaviour"], config["args"]["optimizer"]
     files.write_json(run / "config.json", config)
     stage(3, *TRAIN, "--work", work)
     assert capsys.readouterr().out.count("is already trained") == 2
 
 
-def test_edited_prompts_are_scored_again(make, small, monkeypatch):
-    study = ["quick", *small, "SEEDS=0", "TRAIN_FLAGS="]
-    assert not make(*study).failure
-    before = [read(RUN / name)["made_from"] for name in ("eval.json", "epochs/0.json")]
-    monkeypatch.setattr(common, "PROMPTS", (*common.PROMPTS, "a {}!".format))
-    monkeypatch.setattr(common, "prompt_tokens", common.prompt_tokens.__wrapped__)
-    monkeypatch.setattr(STAGES[4], "probe", STAGES[4].probe.__wrapped__)
-    assert make(*study).stages == [1, 2, 4, 6]
-    assert not any(
-        current.is_current(RUN / name, old) for name, old in zip(("eval.json", "epochs/0.json"), before, strict=True)
-    )
+@pytest.mark.parametrize(
+    ("file", "old", "new", "changes"),
+    [
+        ("helper.py", "Doubles.", "Other words.", False),
+        ("helper.py", "return 2 * x", "# why\n    return (2 *   x)", False),
+        ("helper.py", "too large", "much too large", False),
+        ("helper.py", "return 'unused'", "return 'still unused'", False),
+        ("helper.py", "return 'never called'", "return 'never called at all'", False),
+        ("helper.py", "2 * x", "3 * x", True),
+        ("helper.py", "x > 9", "x > 8", True),
+        ("helper.py", "LIMITS = {}", "LIMITS = {'a': 1}", True),
+        ("helper.py", "LIMITS['top'] = 5", "LIMITS['top'] = 4", True),
+        ("helper.py", "self.start = 0", "self.start = 1", True),
+        ("helper.py", "return self.start", "return -self.start", True),
+        ("script.py", "+ 1", "+ 2", True),
+    ],
+)
+def test_the_digest_of_code_changes_with_what_it_reaches_and_with_nothing_else(file, old, new, changes, tmp_path):
+    def digest(folder, edit):
+        for name, text in {"helper.py": HELPER, "script.py": SCRIPT}.items():
+            write(folder / name, text.replace(old, new) if edit and name == file else text)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(folder)
+            found = current.code_digest(runpy.run_path(str(folder / "script.py"))["compute"])
+            del sys.modules["helper"]
+        return found
+
+    assert old in {"helper.py": HELPER, "script.py": SCRIPT}[file]
+    assert (digest(tmp_path / "a", False) != digest(tmp_path / "b", True)) == changes
+
+
+def test_real_edits_redo_what_depends_on_them_and_nothing_else(small, tmp_path):
+    """In a copy of the repository, through Make itself."""
+    copy_repository(tmp_path)
+
+    def stages_after(*edits):
+        for name, old, new in edits:
+            text, count = re.subn(old, new, (tmp_path / name).read_text(), count=1)
+            assert count, old
+            write(tmp_path / name, text)
+        shutil.rmtree(tmp_path / "work/logs", ignore_errors=True)
+        command = ["make", "main", *small, "SEEDS=0", f"PYTHON={sys.executable}"]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, timeout=600)
+        logs = "".join(path.read_text() for path in sorted(tmp_path.glob("work/logs/runs-*")))
+        return re.findall(r"(?m)^\$ .*/0(\d)_", logs), (tmp_path / "work/logs/manifests-domains.log").read_text()
+
+    assert stages_after()[0] == ["3", "4", "5"]
+    comments = [(path.name, r'\A"""', '# A comment.\n"""Other words. ') for path in tmp_path.glob("[0c]*.py")]
+    stages, manifest_log = stages_after(*comments, ("04_eval.py", r"min\(5,|min\(TOP_K,", "min(4,"))
+    assert stages == ["4"] and "is up to date" in manifest_log
+    inverted = ("clipstudy/loading.py", r"(class EvalImages[\s\S]*?return )(torch\.from_numpy)", r"\g<1>255 - \2")
+    assert stages_after(inverted)[0] == ["4", "5"]
 
 
 # ---- Which runs count

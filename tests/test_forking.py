@@ -6,16 +6,14 @@ import shutil
 import subprocess
 import sys
 
-from helpers import ROOT, RUN, TRAIN, assert_identical, read, table, weights
+from helpers import ROOT, RUN, TRAIN, assert_identical, copy_repository, read, table, weights
+from test_train import stop_at
 
 PAGE = (ROOT / "docs/forking.md").read_text()
 
 
 def apply_examples(copy):
-    for path in (*ROOT.glob("*.py"), ROOT / "Makefile"):
-        shutil.copy(path, copy)
-    for package in ("clipstudy", "runner"):
-        shutil.copytree(ROOT / package, copy / package)
+    copy_repository(copy)
     examples = re.findall(r"```diff\n--- (\S+)\n(.*?)```", PAGE, re.DOTALL)
     for name, diff in examples:
         lines = diff.splitlines(keepends=True)
@@ -36,8 +34,9 @@ def test_the_examples_run_beside_runs_from_before_them(small, work, run, finishe
         return done.stdout
 
     # A run from before the new loss, setting and option is still the run that the code would train.
-    (run / "model.pt").unlink()
-    call(shlex.join([sys.executable, "03_train.py", *map(str, TRAIN)]))
+    shutil.rmtree(run)
+    stop_at(5, *TRAIN, "--work", work)
+    assert "resuming from step" in call(shlex.join([sys.executable, "03_train.py", *map(str, TRAIN)]))
     assert_identical(weights(work / "runs" / RUN), weights(finished))
 
     (command,) = re.findall(r"```sh\n(printf .*)\n```", PAGE)

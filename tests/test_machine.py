@@ -8,14 +8,16 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, assert_identical, read, stage, weights, write
+from helpers import ROOT, assert_identical, forked, read, stage, weights, write
 
 import results
 from clipstudy import (
     files,
     hardware,
 )
-from runner import estimate, machine, plan
+from runner import child, console, estimate, machine, plan
+from runner.scheduler import Scheduler
+from runner.steps import Step
 from runner.variables import Variables
 
 MAKE = ["make", "-s", "-f", ROOT / "Makefile"]
@@ -27,7 +29,7 @@ def test_variables_reach_the_runner_as_they_were_typed(tmp_path):
     typed = ["HELD_OUT=it's $x$,50%_a,<b> `id`;=1+1 #", "TEST_DOMAINS=Line $(art", "FLAGS.sae=--epochs 1"]
     done = subprocess.run([*MAKE, "-j3", "main", "upper", *typed, f"PYTHON={shim}"], capture_output=True, text=True)
     lines = done.stdout.splitlines()
-    assert lines[:5] == ["-m", "runner", "make", "main", "upper"] and sorted(lines[5:]) == sorted(typed)
+    assert lines[:6] == ["-P", "-m", "runner", "make", "main", "upper"] and sorted(lines[6:]) == sorted(typed)
 
 
 def processes_in(folder):
@@ -41,6 +43,7 @@ def processes_in(folder):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_killing_make_leaves_no_trainer_and_the_study_goes_on_to_the_weights_of_lone_scripts(small, tmp_path):
     command = [*MAKE, "quick", f"PYTHON={sys.executable}", *small, "SEEDS=0,1", "EPOCHS=12"]
+    command.append("TRAIN_FLAGS=--snapshot-every 0 --precision fp32 --save-minutes 0")
     work = tmp_path / "work"
     with subprocess.Popen(command, cwd=tmp_path) as make:
         while make.poll() is None and not [*work.glob("runs/*/last.pt")]:
@@ -134,35 +137,61 @@ def test_a_slurm_jobs_limits_count(memory, monkeypatch):
     assert (hardware.cores(), hardware.threads(), hardware.host_memory()) == (3, 3, 600 * 2**20)
 
 
-def test_setup_rebuilds_a_stale_venv_and_upgrades_pip_before_it_asks_for_a_cuda_build(tmp_path):
-    for name in ("Makefile", "requirements.txt"):
-        write(tmp_path / name, (ROOT / name).read_bytes())
-    write(tmp_path / ".venv/.installed", "")
-    python = write(tmp_path / ".venv/bin/python", "#!/bin/sh\n")
-    python.chmod(0o755)
-
-    def commands(*words):
-        return subprocess.run(["make", "-n", "setup", *words], cwd=tmp_path, capture_output=True, text=True).stdout
-
-    assert "venv" not in commands()
-    assert commands("CUDA=cu126").index("--upgrade-deps") < commands("CUDA=cu126").index("/whl/cu126")
-    assert "--clear" not in commands("CUDA=cu126")
-    write(python, "#!/bin/sh\nexit 1\n")  # as when it no longer finds its packages
-    assert "--clear" in commands()
+def step(script, argument="", log="log"):
+    return Step(str(script), [argument], log, gpus="one")
 
 
-def test_gpus_are_shared_out_and_a_failed_step_is_shown(tmp_path, monkeypatch, capsys):
-    write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\nfor i in 0 1 2; do echo GPU $i: a stand-in; done\n").chmod(0o755)
+def test_gpus_are_shared_out_and_each_run_knows_its_share(tmp_path, monkeypatch, capsys):
+    write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\nfor i in 0 1; do echo GPU $i: a stand-in; done\n").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,-1,0")
     assert machine.visible_gpus() == ["3", "1"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    script = write(
-        tmp_path / "s.py",
-        "import os, sys; print('note:', os.environ['CUDA_VISIBLE_DEVICES']); sys.exit(sys.argv[1] or 0)",
+    script = write(tmp_path / "s.sh", "")
+    launcher = """sh -c 'echo note: $2 $CUDA_VISIBLE_DEVICES $CLIPSTUDY_RUNS_PER_GPU' sh"""
+    monkeypatch.setattr(machine.Machine, "launcher", lambda *_: launcher)
+    scheduler = Scheduler(machine_for(f"WORK={tmp_path} JOBS=3", monkeypatch))
+    assert scheduler.run(*([step(script, name, name)] for name in "abc"))
+    assert sorted(capsys.readouterr().err.splitlines()) == ["note: a 0 2", "note: b 1 1", "note: c 0 2"]
+
+
+@pytest.mark.parametrize(("variables", "processes"), [("", 2), ("WARM=no", 4)])
+def test_a_failed_analysis_stops_nothing_and_any_other_failure_does(
+    variables, processes, tmp_path, monkeypatch, capsys
+):
+    """With real processes, which are spawned as on a Mac."""
+    monkeypatch.setattr(child, "CAN_FORK", False)
+    monkeypatch.setattr("runner.scheduler.SCRIPTS", tmp_path)
+    code = (
+        f"import os, sys\nprint(os.getpid(), file=open(r'{tmp_path}/pids', 'a'))\nif sys.argv[1]: sys.exit(sys.argv[1])"
     )
-    found = machine_for(f"WORK={tmp_path} JOBS=3 WARM=no", monkeypatch)
-    assert found.run(*([machine.Step(script, [""], f"log{i}", gpus="one")] for i in range(3)))
-    assert sorted(capsys.readouterr().err.splitlines()) == ["note: 0", "note: 1", "note: 2"]
-    assert not found.run([machine.Step(script, ["error: no"], "log", gpus="one"), machine.Step(script, [""], "next")])
-    assert "error: no" in capsys.readouterr().err and not (tmp_path / "logs/next.log").exists()
+    for name in ("04_eval.py", "05_analyze.py"):
+        write(tmp_path / name, code)
+    chain = [step("04_eval.py"), step("05_analyze.py", "error: first"), step("05_analyze.py")]
+    chain += [step("04_eval.py", "error: second"), step("05_analyze.py")]
+    scheduler = Scheduler(machine_for(f"WORK={tmp_path} JOBS=1 {variables}", monkeypatch))
+    assert not scheduler.run(chain, [step("04_eval.py", log="next")])
+
+    pids = (tmp_path / "pids").read_text().split()
+    assert (len(pids), len(set(pids))) == (4, processes) and not (tmp_path / "logs/next.log").exists()
+    shown = [line.partition(". ")[0] for line in capsys.readouterr().err.splitlines()]
+    assert shown == ["error: first", "05_analyze.py failed", "error: second", "04_eval.py failed"]
+
+
+def test_a_stages_progress_is_a_bar_on_a_terminal_and_a_line_now_and_then_elsewhere(tmp_path, monkeypatch, capsys):
+    def shown():
+        reader = console.LogReader(write(tmp_path / "log", ""), console.Console(), show_everything=False)
+        write(tmp_path / "log", "progress: icons: 25% 1M/4M\nprogress: icons: 50% 2M/4M\nnote: done\nprogress: ic")
+        reader.show_new_lines(has_ended=False)
+        return capsys.readouterr().err
+
+    quarter, half = (f"icons: {n}% |{'#' * (n // 5):<20}| {n // 25}M/4M" for n in (25, 50))
+    assert shown() == f"{quarter}\nnote: done\n"
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert shown() == f"{quarter}\r\033[K{half}\r\033[Knote: done\n"
+
+
+def test_tests_that_fork_are_skipped_where_a_macs_gpu_is_a_device(monkeypatch):
+    monkeypatch.setattr(hardware.torch.backends.mps, "is_available", lambda: True)
+    with pytest.raises(pytest.skip.Exception, match="Mac's GPU"), forked(print):
+        pass

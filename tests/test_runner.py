@@ -2,12 +2,28 @@
 
 import collections
 import csv
+import re
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import STAGES, TRAIN, picture, read, reference, snapshot, stage, table, write
+from helpers import (
+    STAGES,
+    TRAIN,
+    assert_identical,
+    encoded,
+    picture,
+    read,
+    reference,
+    snapshot,
+    stage,
+    table,
+    weights,
+    write,
+)
+from PIL import Image
 
 import common
 import results
@@ -90,7 +106,9 @@ def test_folds_take_their_own_seed_unless_seeds_are_named():
         ("main TRAIN_FLAGS=--rate=1", "unrecognized arguments: --rate"),
         ("main BASE=none BASE_SOURCE=x", "add BASE=<name>"),
         ("compare", "compare needs RECIPES"),
-        ("mian", "mian is no target or experiment"),
+        ("mian", "mian is not a target or an experiment"),
+        ("main FLAGS.ckaa=--classes=held-out", "FLAGS.ckaa names no analysis"),
+        ("main ADDED.skech=clipart", "ADDED.skech names no test domain"),
     ],
 )
 def test_a_slip_is_named_before_anything_is_made(words, message, make):
@@ -104,6 +122,27 @@ def test_a_variable_in_the_environment_is_refused_with_the_spelling_that_works(m
     assert {run.epochs for run in trainings(make("jobs", "EPOCHS=77"))} == {77}
 
 
+def test_folders_that_a_cluster_exports_are_ignored_with_a_note(make, monkeypatch):
+    monkeypatch.setenv("WORK", "/scratch/me")
+    monkeypatch.setenv("DATA", "/data/me")
+    outcome = make("jobs")
+    assert {str(run.work) for run in trainings(outcome)} == {"work/demo"}
+    assert "WORK is set in the environment, where it is ignored" in outcome.output and "DATA is set" in outcome.output
+
+
+def test_the_laptop_studies_use_the_cpu_unless_a_gpu_is_asked_for(make):
+    def devices(*words):
+        return {run.device for run in trainings(make("jobs", "EXPERIMENTS=quick", *words))}
+
+    assert devices() == devices("STUDY=small") == {"cpu"}
+    assert devices("STUDY=small", "DEVICE=cuda") == {"cuda"}
+    assert devices("STUDY=small", "MODEL=RN50") == devices("STUDY=paper") == {None}
+
+
+def test_the_mirror_reaches_stage_00(make):
+    assert "styles --out data --mirror http://mirror" in make("script", "STUDY=small", "MIRROR=http://mirror").output
+
+
 def test_a_missing_dataset_stops_the_study_and_plan_needs_none(make, tmp_path):
     for name in ("domainnet/real_train.txt", "cc3m/x", "cc12m/x"):
         write(tmp_path / "data" / name, "")
@@ -113,7 +152,7 @@ def test_a_missing_dataset_stops_the_study_and_plan_needs_none(make, tmp_path):
     assert not outcome.stages and "data/imagenet/train" in outcome.output and not (tmp_path / "work").exists()
     samples = 48 * 620_000 * 32
     assert f"main 48 0 48 {samples / 1e6:.2f} {samples / 1000 / 3600:.1f}" in " ".join(outcome.output.split())
-    assert f"about {48 * 16 * 102e6 / 1e9:.1f} GB" in outcome.output
+    assert f"about {48 * 4 * 102e6 / 1e9:.1f} GB" in outcome.output
 
 
 def test_the_plan_of_ones_own_data_counts_its_rows(make, small):
@@ -148,6 +187,11 @@ def test_recipes_that_are_equal_share_their_runs(tmp_path):
     assert found["one"] == found["same"] and len(set(found.values())) == 4
     assert found["aligned"] == "RN-tiny_siglip_imagenet-captions_all_test-sketch_aligned_seed0"
     assert found["other"] == found["base"] + "_lr-0_003-5bbe51"  # as stored studies have it
+
+
+def test_a_recipes_name_may_have_a_point_in_it(tmp_path):
+    found = recipe_runs(tmp_path, 'base = ""\nlr-0.01 = "--lr 0.01"\nlr-0.003 = "--lr 0.003"\n')
+    assert list(found) == ["base", "lr-0.01", "lr-0.003"] and len(set(found.values())) == 3
 
 
 @pytest.mark.parametrize(
@@ -294,3 +338,77 @@ def test_a_table_and_its_names_reach_the_page_of_inspect(make, small, world):
     inspected = Path("work/inspect/index.html").read_text()
     assert "&lt;i&gt;doodle" in inspected and "<i>" not in inspected and "crescent" in inspected
     assert "all_test-sketch__1_natural" in inspected and not Path("work/plan.json").exists()
+
+
+def test_a_command_that_starts_no_run_changes_nothing(make, small):
+    assert not make("quick", *small, "SEEDS=0").failure
+    before = snapshot(Path("work"))
+    outcome = make("upper", *small, "BATCH=5000")
+    assert "larger than" in outcome.output and "no run could start" in outcome.failure
+    assert {name: digest for name, digest in snapshot(Path("work")).items() if not name.startswith("logs/")} == {
+        name: digest for name, digest in before.items() if not name.startswith("logs/")
+    }
+
+
+def test_the_runs_of_an_interrupted_command_are_named_until_the_first_command_is_repeated(make, small, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    study = ["quick", *small, "SETUPS=leave-out,cg-low"]
+    assert not make(*study, "SEEDS=0").failure
+    planned = results.Study("work").plan.rows
+    with monkeypatch.context() as patch:
+        patch.setattr(STAGES[4], "main", interrupt)
+        assert make(*study, "SEEDS=7").failure
+    assert "natural_seed7" in make("report", "WORK=work").output
+    assert "seed7" not in make(*study, "SEEDS=0").output and results.Study("work").plan.rows == planned
+
+
+def test_a_domain_that_lacks_the_held_out_classes_gets_no_runs(make, small, world, tmp_path):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree")
+    for name in ("anchor", "star"):
+        shutil.rmtree(tree / "cartoon" / name)
+    study = [*small, f"DOMAINS_ROOT={tree}", "HELD_OUT=anchor,star", "EXPERIMENTS=main", "TEST_DOMAINS="]
+    outcome = make("jobs", *study)
+    assert {run.test_domain for run in trainings(outcome)} == {"sketch"} and "cartoon has no test" in outcome.output
+    found = {(run.test_domain, run.fold) for run in trainings(make("jobs", *study, "FOLDS=2"))}
+    assert found == {("sketch", 0), ("sketch", 1), ("cartoon", 1)}
+    assert "choose other HELD_OUT" in make("main", *study, "TEST_DOMAINS=cartoon").failure
+
+
+@pytest.mark.parametrize("names", [["-90%", "-15"], [f"a domain with a rather long name, {i:02}" for i in range(19)]])
+def test_domains_with_awkward_names_get_a_whole_study(names, make, small, tmp_path):
+    for d, domain in enumerate(["photo", *names]):
+        for c, name in enumerate(["star", "moon", "heart"]):
+            for i in range(30 if domain == "photo" else 4 + 20 * (len(names) == 2)):
+                noise = np.random.default_rng([d, c, i]).integers(0, 256, (16, 16), np.uint8)
+                write(tmp_path / "tree" / domain.replace(",", "") / name / f"{i}.png", encoded(Image.fromarray(noise)))
+    test = names[0].replace(",", "")
+    study = [*small, f"DOMAINS_ROOT={tmp_path}/tree", "HELD_OUT=star", f"TEST_DOMAINS={test}", "SETUPS=leave-out"]
+    assert not make("quick", *study, "SEEDS=0").failure
+    assert [row["test domain"] for row in table("work", "main")] == [test]
+
+
+def test_the_printed_script_makes_the_same_run_as_make(make, small):
+    study = [*small, "SEEDS=0", "EXPERIMENTS=quick"]
+    script = make("script", *study, "WORK=by hand").output
+    assert script.startswith("#!/bin/sh\nset -e\n")
+    shutil.rmtree("by hand")
+    for command in re.findall(r"/0(\d)_\w+\.py (.*)", script):
+        stage(int(command[0]), *shlex.split(command[1]))
+    assert not make("reproduce", *study).failure
+    (run,) = Path("work/runs").glob("[!.]*")
+    assert_identical(weights(run), weights(Path("by hand/runs", run.name)))
+    assert table("by hand", "main") == table("work", "main")
+
+
+def test_the_small_study_plans_what_each_claim_needs():
+    def planned(experiment, analysis=None):
+        found = rows(experiment, STUDY="small")
+        return {(r.setup, *r.options.values(), r.fold) for r in found if not analysis or analysis in r.analyses}
+
+    assert planned("overlap") == {
+        (*what, k) for what in (("CG high", "A"), ("CG high", "B"), ("leave-out",)) for k in range(5)
+    }
+    assert planned("features", "sae") == {(setup, k) for setup in results.SETUPS for k in range(5)}
+    assert planned("quickdraw", "circuits") == {("CG high", "aligned", k) for k in range(5)}
