@@ -130,6 +130,8 @@ PAPER: Table = {
     "EVAL_FLAGS": "",
     "FLAGS.embeddings": "--projection umap",
     "FLAGS.sae": "--epochs 200 --sae-batch 2048 --lr 1e-4 --l1 1e-4",
+    "FLAGS.circuits": "--classes all --images 50 --steps 10",
+    "FLAGS.intervention": "--layers all",
     # The machine
     "DEVICE": "",  # empty: a GPU if there is one
     "JOBS": "1",  # empty: as many runs at a time as fill the machine
@@ -148,8 +150,8 @@ TINY: Table = {
     "WARMUP": "20",
     "ALLOWS": "0.2",
     "FLAGS.embeddings": "--projection pca",
-    "FLAGS.sae": "",
-    "FLAGS.circuits": "--images 10 --batch-size 100 --classes held-out",
+    "FLAGS.sae": "",  # empty: the defaults of 05_analyze.py, which follow the size of the data
+    "FLAGS.circuits": "--images 10 --classes held-out",
     # Two cores are enough for these models, so a GPU with an old driver must not stop the study. A user who names
     # another model, or asks for GPUs, gets the usual choice of device.
     "DEVICE": lambda variables: "" if {"MODEL", "GPUS", "LAUNCH"} & variables.given.keys() else "cpu",
@@ -183,6 +185,7 @@ DEMO: Table = {
     "ADDED.sketch": "quickdraw clipart+painting",
     "ADDED.clipart": "quickdraw painting+sketch",
     "STUDY_TRAIN_FLAGS": "--beta2 0.98 --crop 0 --precision fp32",
+    "FLAGS.circuits": "--images 4 --steps 5 --classes held-out",
     "JOBS": "",
 }
 
@@ -202,6 +205,7 @@ LITE: Table = {
     "BATCH": "512",
     "BUILD_FLAGS": "--decode-share 0.5",
     "STUDY_TRAIN_FLAGS": "--micro-batch 512 --snapshot-every 8",
+    "FLAGS.sae": "",
     "JOBS": "",
 }
 
@@ -221,6 +225,7 @@ CUSTOM: Table = {
     "OVERLAP": halves_unless_sketches_are_named,
     "FLAGS.embeddings": "",
     "FLAGS.sae": "",
+    "FLAGS.circuits": "",
     "JOBS": "",
 }
 

@@ -41,19 +41,12 @@ def scores(work: Path, ours: bool, seed: int) -> dict[str, float]:
 def main() -> None:
     parser = cli.new_parser(__doc__)
     parser.add_argument("pacs", type=Path)
-    root, os.environ["OMP_NUM_THREADS"] = parser.parse_args().pacs.resolve(), "1"
+    root = parser.parse_args().pacs.resolve()
+    os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor(hardware.cores()) as pool:
         work = Path(folder)
-        python(
-            "01_build_captions.py",
-            "domains",
-            "--root",
-            root,
-            "--natural=photo",
-            "--held-out=elephant,guitar",
-            "--work",
-            work,
-        )
+        dataset = ["--root", root, "--natural=photo", "--held-out=elephant,guitar"]
+        python("01_build_captions.py", "domains", *dataset, "--work", work)
         python("02_make_splits.py", *MIXTURE, "--export-tsv", work / "train.tsv", "--work", work)
         jobs = [[pool.submit(scores, work, ours, seed) for seed in SEEDS] for ours in (True, False)]
         sides = [[job.result() for job in side] for side in jobs]

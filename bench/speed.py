@@ -1,4 +1,4 @@
-"""clipstudy against open_clip, in turn, on this machine: `make bench`. docs/cluster.md explains each row.
+"""clipstudy against open_clip, in turn, on this machine: `make bench`. docs/speed.md explains each row.
 
 Each side runs in a process of its own. Timings come after a warm-up, and the two sides' answers must agree.
 """
@@ -38,7 +38,7 @@ from torch import Tensor
 from torchvision import transforms
 
 import common
-from clipstudy import (
+from clipstudy import run_config, towers, (
     cli,
     files,
     hardware,
@@ -61,7 +61,10 @@ LENGTHS = (
     1216, 1754, 1809, 1749, 1567, 1299, 1146, 889, 867, 644, 602, 433, 386, 279, 259, 212, 160, 112, 91, 54, 67, 48,
     29, 35, 22, 37, 17, 14, 7, 6, 9, 4, 2, 1, 1, 3, 0, 0, 2, 0, 0, 1,
 )  # fmt: skip
-PHOTOS, CHECKPOINTS, STEPS = 256, 4, 10
+PHOTOS = 256
+CHECKPOINTS = 4
+STEPS = 10  # of the integrated gradients
+PREPROCESS = {"size": 224}
 PAPER_FLAGS = "--accum-freq 2 --local-loss --gather-with-grad --grad-checkpointing"
 FASTEST_FLAGS = "--opt-kwargs fused=True"  # and neither accumulation nor checkpointing
 
@@ -128,7 +131,9 @@ def timing(rates: list[float], answer: Tensor) -> Timing:
 
 def make_data(setting: Setting) -> None:
     """A base set with distinct captions, and a small multi-domain dataset for the stages that need one."""
-    work, rng, chance = setting.work, np.random.default_rng(0), random.Random(0)
+    work = setting.work
+    rng = np.random.default_rng(0)
+    chance = random.Random(0)
     paths = [work / "tree" / f"d{i % 2}" / f"c{i // 2 % 4}" / f"{i}.jpg" for i in range(PHOTOS)]
     for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -143,10 +148,11 @@ def make_data(setting: Setting) -> None:
         python("01_build_captions.py", "base", "--name", name, "--source", work / f"{name}.tsv", *undecoded)
     python("01_build_captions.py", "cache", "base-load", "--work", work)
     python("01_build_captions.py", "domains", "--root", work / "tree", "--natural=d0", "--held-out=c0", *undecoded)
-    data = common.Domains(work)  # an empty mixture, so that both trainers see the same table
-    mixture = dataclasses.asdict(common.Mixture("all", data.domains, None, 0, "standard", False, None))
-    split = {"mixture": mixture, "manifests": {"domains": data.info["digest"]}, "rows": {"domains": []}}
-    files.write_json(work / "splits" / "all.json", split)
+
+    # The mixture is emptied, so that both trainers see the same table of images: the base set.
+    python("02_make_splits.py", "--domains", "all", "--base", "train", "--work", work)
+    split = files.read_json(work / "splits" / "all.json")
+    files.write_json(work / "splits" / "all.json", split | {"rows": {"domains": []}})
 
 
 def rn50(setting: Setting, ours: bool, seed: int = 0) -> Any:
@@ -165,8 +171,10 @@ def rn50(setting: Setting, ours: bool, seed: int = 0) -> Any:
 
 def train_rates(setting: Setting, ours: bool, paper: bool) -> Timing:
     """Each trainer's own command, and the samples/s that it logs for each step after the first."""
-    batch, work = 2 * setting.micro_batch, setting.work
-    micro, workers = batch // 2 if paper else batch, min(12, hardware.cores()) if setting.gpu else 0
+    work = setting.work
+    batch = 2 * setting.micro_batch
+    micro = batch // 2 if paper else batch
+    workers = min(12, hardware.cores()) if setting.gpu else 0
     every = setting.steps // 4 if setting.gpu else 1  # looking at the loss makes a GPU wait
     shared = ["--model", setting.model, "--epochs", 1, "--warmup", 500, "--lr", 1e-3, "--workers", workers]
     with tempfile.TemporaryDirectory(dir=work) as out:
@@ -190,15 +198,16 @@ def first_step(setting: Setting, ours: bool) -> Any:
     """The loss and gradient norm of one batch in fp32, as the trainers' own batches are in different orders."""
     args = train.parse_args(["--base", "train", "--batch-size", "8", "--precision", "fp32"])
     train.resolve_settings(args, None, common.launch())
-    batch = train.Samples({Manifest(setting.work, "base-train"): range(8)}, args, (224, 224))[0, range(8)]
+    batch = train.Samples({Manifest(setting.work, "base-train"): range(8)}, args, PREPROCESS)[0, range(8)]
     if ours:
-        return train.Trainer(args, setting.device).step([batch], 0, 0).cpu().numpy()
-    images, tokens = batch.images, batch.tokens
+        trainer = train.Trainer(train.starting_model(args, 0), args, setting.device, 1)
+        return trainer.step([batch], 0, 0).cpu().numpy()
     torch.manual_seed(0)
     model = open_clip.create_model("RN50").to(setting.device).train()
-    pixels = loading.to_device(images, setting.device, model.visual.preprocess_cfg).contiguous()
-    features = model.encode_image(pixels, normalize=True), model.encode_text(tokens.to(setting.device), normalize=True)
-    loss = ClipLoss()(*features, model.logit_scale.exp())
+    pixels = loading.to_device(batch.images, setting.device, model.visual.preprocess_cfg).contiguous()
+    images = model.encode_image(pixels, normalize=True)
+    texts = model.encode_text(batch.tokens.to(setting.device), normalize=True)
+    loss = ClipLoss()(images, texts, model.logit_scale.exp())
     loss.backward()
     return np.array([loss.item(), torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()])
 
@@ -219,9 +228,9 @@ def print_compiling(setting: Setting) -> None:
         for ours in (True, False):
             outside_steps = []
             for compiled in (False, True):
-                own = dataclasses.replace(setting, model=model, precision=precision, compile=compiled)
+                variant = dataclasses.replace(setting, model=model, precision=precision, compile=compiled)
                 start = time.perf_counter()
-                rates = train_rates(own, ours, paper=False).rates
+                rates = train_rates(variant, ours, paper=False).rates
                 in_steps = (setting.steps + 1) * 2 * setting.micro_batch / statistics.median(rates)
                 outside_steps.append(time.perf_counter() - start - in_steps)
                 cells.append(spread(rates))
@@ -238,7 +247,7 @@ def loading_rate(setting: Setting, ours: bool, cache: bool) -> Timing:
     common.launch()
     if ours:
         args = train.parse_args(["--base", "load", *["--image-cache"] * cache])
-        samples = train.Samples({Manifest(setting.work, "base-load"): range(4 * PHOTOS)}, args, (224, 224))
+        samples = train.Samples({Manifest(setting.work, "base-load"): range(4 * PHOTOS)}, args, PREPROCESS)
     else:
         transform = open_clip.image_transform(224, is_train=True)
         table = CsvDataset(
@@ -261,9 +270,11 @@ def loading_parts(setting: Setting) -> None:
     """Where a loader's time goes, in processor time, as the parts are too brief to time on a busy machine's clock."""
     torch.set_num_threads(1)
     common.launch()
-    manifest, rows = Manifest(setting.work, "base-load"), range(PHOTOS)
-    samples = train.Samples({manifest: rows}, train.parse_args(["--base", "load"]), (224, 224))
-    transform, tokenizer = open_clip.image_transform(224, is_train=True), common.tokenizer("RN50")
+    manifest = Manifest(setting.work, "base-load")
+    rows = range(PHOTOS)
+    samples = train.Samples({manifest: rows}, train.parse_args(["--base", "load"]), PREPROCESS)
+    transform = open_clip.image_transform(224, is_train=True)
+    tokenizer = common.tokenizer("RN50")
     table = CsvDataset(setting.work / "load.tsv", transform, "filepath", "title", tokenizer=tokenizer)
     parts: dict[str, Callable[[int], Any]] = {
         "reading and decoding": manifest.read_image,
@@ -277,12 +288,14 @@ def loading_parts(setting: Setting) -> None:
         for row in rows:
             part(row)
         milliseconds[name].append(1000 * (time.process_time() - start) / PHOTOS)
-    print("\nA sample, in ms: " + "; ".join(f"{name} {spread(own)}" for name, own in milliseconds.items()), flush=True)
+    print("\nA sample, in ms: " + "; ".join(f"{name} {spread(times)}" for name, times in milliseconds.items()), flush=True)
 
 
 def classifier(setting: Setting, ours: bool) -> Timing:
-    model, tokenizer = rn50(setting, ours), common.tokenizer("RN50")
-    names, results = [*common.HELD_OUT, *manifests.imagenet_classes()][: setting.classes], []
+    model = rn50(setting, ours)
+    tokenizer = common.tokenizer("RN50")
+    names = [*common.HELD_OUT, *manifests.imagenet_classes()][: setting.classes]
+    results = []
 
     def build(names: list[str]) -> None:
         common.prompt_tokens.cache_clear()
@@ -299,10 +312,12 @@ def classifier(setting: Setting, ours: bool) -> Timing:
 @torch.no_grad()
 def evaluation(setting: Setting, ours: bool) -> Timing:
     """The answer is the last checkpoint's features."""
-    data, device, features = common.Domains(setting.work), setting.device, []
-    rows, batch, workers = (
-        (np.arange(2048) % PHOTOS, 256, min(12, hardware.cores())) if setting.gpu else (np.arange(16), 16, 0)
-    )
+    data = common.Domains(setting.work)
+    device = setting.device
+    rows = np.arange(2048 if setting.gpu else 16) % PHOTOS
+    batch = 256 if setting.gpu else 16
+    workers = min(12, hardware.cores()) if setting.gpu else 0
+    features = []
     models = [rn50(setting, ours, seed) for seed in range(CHECKPOINTS)]
     models[-1].visual.register_forward_hook(lambda _, __, output: features.append(output))
     if ours:
@@ -310,12 +325,10 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
         objective.classifier = functools.cache(objective.classifier)  # which the warm-up makes
         run = types.SimpleNamespace(model_name="RN50")
         vars(common).update(objective_of=lambda _: objective, load_model=lambda _, __, model: model)
-        test = evaluate.TestSet(data, tuple(data.classes), [(0, rows)], data.held_out)
+        test = evaluate.TestSet(data, [(0, rows)], tuple(data.classes), data.held_out, evaluate.query_sets(data))
     else:
-        transform, paths = (
-            open_clip.image_transform(224, is_train=False),
-            [data.root / data[row]["path"] for row in rows.tolist()],
-        )
+        transform = open_clip.image_transform(224, is_train=False)
+        paths = [data.root / data[row]["path"] for row in rows.tolist()]
         (setting.work / "eval.tsv").write_text("filepath\ttitle\n" + "".join(f"{path}\tx\n" for path in paths))
         table = CsvDataset(
             setting.work / "eval.tsv", transform, "filepath", "title", tokenizer=common.tokenizer("RN50")
@@ -323,8 +336,8 @@ def evaluation(setting: Setting, ours: bool) -> Timing:
 
     def score() -> None:
         if ours:
-            args = argparse.Namespace(batch_size=batch, workers=workers, precision="fp32")
-            evaluate.predict(run, models, test, device, args)
+            args = argparse.Namespace(batch_size=batch, workers=workers, precision="fp32", prompts=None)
+            evaluate.predict(run, models, {"domains": test}, device, args)
         else:
             for model in models:
                 for loaded in torch.utils.data.DataLoader(table, batch, num_workers=workers, pin_memory=setting.gpu):
@@ -338,27 +351,32 @@ def whole_pass_edges(
 ) -> Tensor:
     """One downstream channel's edges the plain way: the whole network, with the upstream layer scaled."""
     scale = 1 - torch.arange(STEPS, device=image.device).view(-1, 1, 1, 1) / STEPS
-    x, outputs = image.expand(STEPS, -1, -1, -1), {}
-    for name, layer in analyze.layers(visual).items():
+    x = image.expand(STEPS, -1, -1, -1)
+    outputs = {}
+    for name, layer in towers.layers(visual).items():
         with torch.set_grad_enabled(name == after):
             x = outputs[name] = layer(x)
         if name == before:
             x = outputs[name] = (scale * x).requires_grad_()
-    distance = analyze.by_channel(outputs[after] - clean[after])[:, channel].square().mean(1).sum()
+    distance = towers.by_channel(outputs[after] - clean[after])[:, channel].square().mean(1).sum()
     (gradient,) = torch.autograd.grad(distance, outputs[before])
     return -(clean[before] * gradient.mean(0)).sum((0, 2, 3))
 
 
 def edges(setting: Setting, ours: bool) -> Timing:
     """One image. The peer is timed on one channel of each layer, and scaled to all the kept channels."""
-    visual, data = rn50(setting, ours).visual, common.Domains(setting.work)
+    visual = rn50(setting, ours).visual
+    data = common.Domains(setting.work)
     image = loading.to_device(
         loading.EvalImages(data, visual.preprocess_cfg)[[0]], setting.device, visual.preprocess_cfg
     )
-    chain, image = analyze.layers(visual), image if ours else image.contiguous()
+    image = image if ours else image.contiguous()
+    chain = towers.layers(visual)
     clean = dict(zip(chain, [*itertools.accumulate(chain.values(), lambda x, f: f(x), initial=image)][1:], strict=True))
     kept = {name: torch.arange(0, a.shape[1], analyze.KEPT_ONE_IN) for name, a in clean.items()}
-    rates, rows, count = [], list[Tensor](), sum(map(len, list(kept.values())[1:]))
+    count = sum(map(len, list(kept.values())[1:]))
+    rates = []
+    rows: list[Tensor] = []
     for _ in range(3):
         rows.clear()
         if ours:
@@ -396,6 +414,14 @@ def matmul_gflops(gpu: bool) -> float:
     return 2e-9 * size**3 / min(seconds(lambda: x @ x) for _ in range(8))
 
 
+def sizes_for(gpu: bool, gflops: float) -> tuple[int, int, int]:
+    """The micro-batch, the number of training steps and the number of classes that this machine can time quickly."""
+    if gpu:
+        is_large = torch.cuda.get_device_properties(0).total_memory > 30e9
+        return (128 if is_large else 32), 40, 345
+    return (16, 4, 5) if gflops > 120 else (8, 3, 3)
+
+
 def spread(rates: list[float]) -> str:
     digits = 2 if max(rates) < 10 else 1 if max(rates) < 100 else 0
     return "{} ({} to {})".format(*(f"{pick(rates):,.{digits}f}" for pick in (statistics.median, min, max)))
@@ -421,16 +447,20 @@ def main() -> None:
     parser.add_argument("--styles", type=Path, default=Path("data/styles"), help="the small study's dataset")
     parser.add_argument("--classes", type=int, help="for the classifier (default: 345 on a GPU, 5 or 3 on a CPU)")
     parser.add_argument("--compile", action="store_true", help="torch.compile in our trainer and the fastest peer")
-    args, gpu = parser.parse_args(), torch.cuda.is_available()
-    gflops, device = apart(matmul_gflops, gpu), torch.device("cuda" if gpu else "cpu")
-    micro, steps, classes = (16, 4, 5) if gflops > 120 else (8, 3, 3)
-    if gpu:
-        micro, steps, classes = 128 if torch.cuda.get_device_properties(0).total_memory > 30e9 else 32, 40, 345
+    parser.add_argument("--peer-epochs", type=int, nargs="*", default=[20], help="of open_clip, in the row `study`")
+    parser.add_argument(
+        "--against", nargs="+", metavar="WORD", help="a commit to time in the row `study`, and variables for its Make"
+    )
+    args = parser.parse_args()
+    gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if gpu else "cpu")
+    gflops = apart(matmul_gflops, gpu)
+    micro, steps, classes = sizes_for(gpu, gflops)
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else []
-    machine = train.provenance(device)
+    machine = run_config.provenance(device, ROOT)
     with tempfile.TemporaryDirectory() as work:
         setting = Setting(
-            Path(work), gpu, train.best_precision(device), micro, steps, args.classes or classes, args.compile
+            Path(work), gpu, hardware.best_precision(device), micro, steps, args.classes or classes, args.compile
         )
         print(f"{machine['hardware']['device']}; {hardware.cores()} cores of {(processor or [platform.machine()])[0]}")
         print(f"fp32 matrix multiply {gflops:,.0f} GFLOPS; " + ", ".join(map(" ".join, machine["versions"].items())))
@@ -440,7 +470,7 @@ def main() -> None:
         if rows := [name for name in args.rows if name in ROWS]:
             print_rows(rows, setting)
         if "study" in args.rows:
-            studies.print_row(setting.work, args.styles.resolve())
+            studies.print_rows(setting.work, args.styles.resolve(), args.peer_epochs, args.against)
         if "profile" in args.rows:
             apart(loading_parts, setting)
         if "compile" in args.rows:

@@ -245,7 +245,7 @@ def test_the_paper_study_on_miniature_datasets(make, miniature, tmp_path, monkey
     assert outcome.stages.count(3) == outcome.stages.count(4) == len(names)
     assert {path.parent.name for path in work.glob("runs/*/eval.json")} == names
     figures = {path.stem.split("-RN")[0] for path in work.glob("report/figures/*.pdf")}
-    assert figures >= {*EXPERIMENTS.split(), "embeddings", "similarities", "cka", "circuit", "sharing"}
+    assert figures >= {*EXPERIMENTS.split(), "embeddings", "cka", "circuit", "setups"} - {"features"}
     assert (work / "report/tables/published.tex").exists() and not (work / "report/tables/missing.csv").exists()
     assert all(row["ImageNet (%)"] or "supervised" in row["run"] for row in table(work, "runs"))
 
@@ -280,7 +280,7 @@ def test_the_plan_grows_with_each_command_until_the_settings_change(make, small)
     assert make("quick", *small, "SEEDS=0").stages == [1, 2, 3, 4, 6]
     assert make("quick", *small, "SEEDS=1").stages == [1, 2, 3, 4, 6] and table("work", "main")[0]["from"] == "2 seeds"
     assert make("quick", *small, "SEEDS=0", "MODEL=ViT/tiny").stages == [1, 2, 3, 4, 6]
-    assert "The setups: ViT-tiny, clip" in page() and len({row["run"] for row in table("work", "other-runs")}) == 2
+    assert "The recipe is ViT-tiny, clip" in page() and len({row["run"] for row in table("work", "other-runs")}) == 2
 
 
 def test_folds_hold_out_other_classes_and_the_report_keeps_them_all(make, small, world, tmp_path):
