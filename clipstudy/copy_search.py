@@ -123,9 +123,9 @@ class Views(NamedTuple):
 
 def views_of(prints: np.ndarray) -> Views:
     weights = np.hypot(*np.indices((FREQUENCIES, FREQUENCIES))).ravel()[1:]  # as in imaging.look
-    spectrum = np.zeros((len(prints), FREQUENCIES**2), np.float32)
-    spectrum[:, 1:] = prints["look"] / weights
-    spectrum = spectrum.reshape(-1, FREQUENCIES, FREQUENCIES)
+    flat = np.zeros((len(prints), FREQUENCIES**2), np.float32)
+    flat[:, 1:] = prints["look"] / weights
+    spectrum = flat.reshape(-1, FREQUENCIES, FREQUENCIES)
     inner = matrices().rough_inner
     shrunk = matrices().rough_shrunk
     return Views(
@@ -138,7 +138,7 @@ def views_of(prints: np.ndarray) -> Views:
 
 def mirrored(prints: np.ndarray) -> np.ndarray:
     """Compute the fingerprints of the mirrored images. Mirroring changes the sign of each odd horizontal frequency."""
-    signs = np.tile(np.int8([1, -1]), FREQUENCIES**2 // 2)[1:]
+    signs = np.tile(np.array([1, -1], np.int8), FREQUENCIES**2 // 2)[1:]
     result = np.array(prints)
     result["look"] *= signs
     return result
@@ -280,7 +280,7 @@ def find_same_cell_copies(data: DomainManifest) -> Copies:
     if not data.info["checked"]:
         return Copies({})
     cells = cell_numbers(data)
-    found = {}
+    found: dict[int, list[int]] = {}
     for cell in np.unique(cells[~data.train]):
         rows = np.flatnonzero(cells == cell)
         training_chunks = chunks(rows[data.train[rows]], ROWS_AT_ONCE)

@@ -1,7 +1,8 @@
 """Bringing a work folder that an earlier version stored to today's form.
 
 This is the only module that knows about older formats. Every stage calls `upgrade` first, so the other modules read
-today's form only. The upgrade adds keys to JSON files, and audits the runs. It never touches weights, and never renames a folder.
+today's form only. The upgrade adds keys to JSON files, and audits the runs. It never touches weights, and never
+renames a folder.
 
 Each file shows by its own keys whether it is old, and is replaced in one step. So an upgrade that was killed continues
 at the next command, and an old run that is copied into the folder later is upgraded then.

@@ -87,8 +87,9 @@ def test_keep_copies_gives_the_authors_rows_and_a_run_keeps_them(world, prepared
     stage(2, *MIXTURE, "--keep-copies", "--work", tmp_path)
     stage(3, *TRAIN, "--work", tmp_path)
     assert copies <= trained_on
+    rows = read(tmp_path / split)["rows"]
     stage(2, *MIXTURE, "--work", tmp_path)
-    assert read(tmp_path / split)["rows"] == read(prepared / split)["rows"]
+    assert read(tmp_path / split)["rows"] == rows
     stage(3, *TRAIN, "--work", tmp_path)
     assert "holds copies of withheld images" in refused(3, *TRAIN, "--seed", 1, "--work", tmp_path)
 
