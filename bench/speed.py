@@ -38,12 +38,14 @@ from torch import Tensor
 from torchvision import transforms
 
 import common
-from clipstudy import run_config, towers, (
+from clipstudy import (
     cli,
     files,
     hardware,
     loading,
     manifests,
+    run_config,
+    towers,
 )
 from clipstudy.manifests import Manifest
 from clipstudy.sequences import (
@@ -288,7 +290,9 @@ def loading_parts(setting: Setting) -> None:
         for row in rows:
             part(row)
         milliseconds[name].append(1000 * (time.process_time() - start) / PHOTOS)
-    print("\nA sample, in ms: " + "; ".join(f"{name} {spread(times)}" for name, times in milliseconds.items()), flush=True)
+    print(
+        "\nA sample, in ms: " + "; ".join(f"{name} {spread(times)}" for name, times in milliseconds.items()), flush=True
+    )
 
 
 def classifier(setting: Setting, ours: bool) -> Timing:
