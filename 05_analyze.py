@@ -407,7 +407,7 @@ def sae_settings(shards: list[Path], flags: argparse.Namespace) -> Json:
     width = sample.shape[1]
     spread = math.sqrt(sample.var(axis=0).sum())  # an embedding's typical distance from the mean
 
-    batch_size = flags.sae_batch or min(2048, max(256, count // 100))
+    batch_size = flags.sae_batch or min(2048, max(128, count // 100))
     epochs = max(10, math.ceil(SAE_STEPS / math.ceil(count / batch_size)))
     lr = 3e-3 * math.sqrt(64 / width)
     # The error is a mean over the dimensions, so a feature fires only where it exceeds l1 * width / 2.
@@ -1182,6 +1182,11 @@ PROBE_IMAGES = 20_000  # the most that a probe is fitted on
 PROBE_SHRINKAGE = 0.01
 
 
+def clean_training_rows(data: DomainManifest) -> np.ndarray:
+    """Return the rows of the training images, without those that are copies of a withheld image."""
+    return np.setdiff1d(np.flatnonzero(data.train), np.array(splits.copies_in(data, data)["rows"], int))
+
+
 def fit_probe(x: Tensor, labels: Tensor, shrinkage: float = PROBE_SHRINKAGE) -> Callable[[Tensor], Tensor]:
     """Fit a linear classifier to [images, channels], and return the function that predicts labels.
 
@@ -1206,11 +1211,10 @@ def fit_probe(x: Tensor, labels: Tensor, shrinkage: float = PROBE_SHRINKAGE) -> 
 def analyze_probes(subject: Subject, flags: argparse.Namespace) -> Json:
     """Shows how well a linear classifier at each layer, fitted on the other domains, does on the test domain."""
     data = subject.data
-    is_fitted_on = data.train.copy()
-    is_fitted_on[splits.copies_in(data, data)["rows"]] = False  # these are copies of withheld images
+    train_rows = clean_training_rows(data)
     if subject.test_domain:
-        is_fitted_on[subject.rows(subject.test_domain, split="train")] = False
-    train_rows = evenly(np.flatnonzero(is_fitted_on), PROBE_IMAGES)
+        train_rows = np.setdiff1d(train_rows, data.rows(subject.test_domain, train=True))
+    train_rows = evenly(train_rows, PROBE_IMAGES)
     train_activations = subject.mean_activations(train_rows)
 
     # Nobody knows what a model from elsewhere was trained on, so none of its classes counts as held out.
@@ -1248,8 +1252,9 @@ def domain_offsets(subject: Subject, domain: str) -> dict[str, Tensor] | None:
     seen_labels = np.flatnonzero(~data.held_out).tolist()
     per_cell = max(1, OFFSET_IMAGES // max(1, len(seen_labels) * len(data.domains)))
     cells: Cells = {}
+    train_rows = clean_training_rows(data)
     for source in data.domains:
-        source_rows = data.rows(source, train=True)
+        source_rows = np.intersect1d(train_rows, data.rows(source, train=True))
         for label in seen_labels:
             rows = source_rows[data.label[source_rows] == label][:per_cell]
             if len(rows):

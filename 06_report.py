@@ -22,7 +22,7 @@ import numpy as np
 
 import common
 import results
-from clipstudy import cell_grids, cli, figure_forms, files, plans, splits, upgrade
+from clipstudy import accuracy, cell_grids, cli, figure_forms, files, plans, splits, upgrade
 from clipstudy.cli import listed
 from clipstudy.figure_forms import intervals, lines, unique
 from clipstudy.files import Json
@@ -691,7 +691,7 @@ def mean_bias_curve(study: Study, runs: Sequence[ScoredRun], domain: str) -> Jso
             in_domain = file["domain"] == study.domains.index(domain)
             predictions = {key: file[key][in_domain] for key in ("label", "among_held_out", "among_seen", "margin")}
         margins.append(np.unique(predictions["margin"]))
-        curves.append(common.seen_held_out_curve(predictions, study.held_out[run.fold]))
+        curves.append(accuracy.seen_held_out_curve(predictions, study.held_out[run.fold]))
     if any(curve is None for curve in curves):
         return None
 

@@ -59,7 +59,7 @@ def open_model(
     """
     study = results.Study(work)
     test_domain = naming.resolve(test_domain, study.domains, "domain")
-    runs = {key: run for key, run in study.setup(results.setup_named(setup), [test_domain]).items() if run}
+    runs = {key: run for key, run in study.setup(setup, [test_domain]).items() if run}
     matches = [run for key, run in runs.items() if key.fold == fold and seed in (None, key.seed)]
     if len(matches) != 1:
         problem = "several seeds of this fold, so pass seed=" if matches else "no scored run of this fold and seed"

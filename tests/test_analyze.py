@@ -372,7 +372,8 @@ def test_one_command_gives_a_vit_from_elsewhere_every_analysis_and_a_report(work
         stage(5, name, *flags, "--test-domain", "sketch")
         assert numbers(read(folder / f"{name}.json")) == pytest.approx(numbers(together[name]), abs=1e-4)
     stage(6, "--work", work)
-    assert "ViT-tiny" in (work / "report/index.html").read_text()
+    kinds = {path.name.split("-")[0] for path in work.glob("report/figures/*outside*.png")}
+    assert kinds >= {"embeddings", "sharing", "cka", "faithfulness", "circuit", "probes", "intervention"}
 
 
 def test_umap(work, run):
@@ -508,6 +509,16 @@ def test_probes_are_fitted_on_other_domains_and_tested_on_the_withheld_cells(wor
     predicted = analyze.fit_probe(fitted, torch.tensor(data.label[others]))(tested)
     expected = balanced_accuracy_score(data.label[withheld], predicted)
     assert stored_numbers(run, "probes")["top1", "held_out", "resblock1"] == pytest.approx(expected)
+
+
+def test_a_copy_of_a_withheld_image_is_not_fitted_on(world, tmp_path):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree")
+    for path in tree.glob("sketch/star/*"):
+        shutil.copy(path, tree / "cartoon/moon" / f"copy{path.name}")
+    stage(1, *domains_args(tree, tmp_path))
+    data = common.Domains(tmp_path)
+    paths = [data[row]["path"] for row in analyze.clean_training_rows(data)]
+    assert "cartoon/moon" in str(paths) and "copy" not in str(paths)
 
 
 def test_the_intervention_subtracts_an_offset_that_no_scored_image_enters(work, run, monkeypatch):
