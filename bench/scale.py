@@ -1,4 +1,7 @@
-"""Start-up time and memory as the data grows: `python bench/scale.py`. Linux only, as it reads /proc."""
+"""Measure how start-up time and memory grow with the data: `python bench/scale.py`.
+
+It needs Linux, because it reads /proc.
+"""
 
 import argparse
 import contextlib
@@ -9,186 +12,210 @@ import subprocess
 import sys
 import tempfile
 import time
-import types
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from speed import ROOT, apart, common, peak, photo, python
+from speed import ROOT, apart, peak, python
 
+import common
 from clipstudy import cli, copy_search, loading, manifests
 from clipstudy.manifests import Manifest
+from clipstudy.sequences import chunks
+from runner.doctor import photo
 
-train, analyze = map(importlib.import_module, ("03_train", "05_analyze"))
+train = importlib.import_module("03_train")
+analyze = importlib.import_module("05_analyze")
+
+HELD_OUT_IMAGES = 20_000  # in the search for copies
+CC12M_ROWS = 12.4e6
 
 
-def own_gb(pid: int | str) -> float:
-    """A process's proportional set size: a page that it shares with others counts in part."""
+# ---- Measuring memory -----------------------------------------------------------------------------------------------
+
+
+def process_gb(pid: int | str) -> float:
+    """Return a process's memory. A page that it shares with other processes counts only in part."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError, IndexError):
-        return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) * 1024e-9
+        summary = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        kilobytes = int(summary.split("Pss:")[1].split()[0])
+        return kilobytes * 1024 / 1e9
     return 0.0
 
 
-def held_gb(pid: int | str) -> float:
-    """What a process and its children hold."""
-    total = own_gb(pid)
+def with_children_gb(pid: int | str) -> float:
+    """Return the memory of a process and all its descendants."""
+    total = process_gb(pid)
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        total += sum(map(held_gb, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        total += sum(map(with_children_gb, children))
     return total
 
 
 def group_gb(leader: int) -> float:
-    """What a process group holds."""
+    """Return the memory of a process group."""
     total = 0.0
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(ProcessLookupError):
             if os.getpgid(int(folder.name)) == leader:
-                total += own_gb(folder.name)
+                total += process_gb(folder.name)
     return total
 
 
-def make_tree(work: Path, per_cell: int) -> None:
+def print_gb(title: str, values: list[float]) -> None:
+    print(f"{title} (GB):", " ".join(f"{gb:.2f}" for gb in values), flush=True)
+
+
+def make_tree(work: Path, per_cell: int, classes: int = 4) -> None:
+    """Write a dataset of two domains, and its manifest."""
     image = photo(np.random.default_rng(0))
-    for cell in range(8):
-        (folder := work / "tree" / f"d{cell % 2}" / f"c{cell // 2}").mkdir(parents=True, exist_ok=True)
+    for cell in range(2 * classes):
+        folder = work / "tree" / f"d{cell % 2}" / f"c{cell // 2}"
+        folder.mkdir(parents=True, exist_ok=True)
         for i in range(per_cell):
             image.rotate(37 * cell + i).save(folder / f"{i}.jpg")
     python("01_build_captions.py", "domains", "--root", work / "tree", "--natural=d0", "--held-out=c0", "--work", work)
 
 
+# ---- A large base set -----------------------------------------------------------------------------------------------
+
+
 class RowsOnly:
-    """What the loader reads of the index, without the images, so that a whole epoch takes minutes."""
+    """Reads a batch's rows but not its images, so that a whole epoch takes only minutes."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
 
     def __getitem__(self, key: tuple[int, list[int]]) -> int:
-        return sum(len(self.manifest[row]["caption"]) for row in key[1])
+        _, rows = key
+        return sum(len(self.manifest[row]["caption"]) for row in rows)
 
 
 def epoch_memory(work: Path) -> list[float]:
-    manifest, args = (
-        Manifest(work, "base-big"),
-        argparse.Namespace(batch_size=2048, micro_batch=2048, epochs=1, seed=0),
-    )
+    """Return the memory of this process and its two workers after each fifth of an epoch."""
+    manifest = Manifest(work, "base-big")
+    args = argparse.Namespace(batch_size=2048, micro_batch=2048, epochs=1, seed=0)
+    batches_per_fifth = len(manifest) // args.batch_size // 5
     batches = loading.load(RowsOnly(manifest).__getitem__, train.sample_order(len(manifest), args, 0), 2)
-    return [held_gb(os.getpid()) for i, _ in enumerate(batches, 1) if i % (len(manifest) // 2048 // 5) == 0]
+    memory = []
+    for number, _ in enumerate(batches, 1):
+        if number % batches_per_fifth == 0:
+            memory.append(with_children_gb(os.getpid()))
+    return memory
 
 
 def base_set(work: Path, rows: int) -> None:
+    """Index a base set with this many rows, and start training on it."""
     make_tree(work, 2)
-    with open(work / "big.tsv", "w") as table:
-        table.write("filepath\ttitle\n")
-        table.writelines(
-            f"tree/d0/c0/{i % 2}.jpg\tcaption number {i}, about as long as a real one is\n" for i in range(rows)
-        )
+    table = work / "big.tsv"
+    with open(table, "w") as file:
+        file.write("filepath\ttitle\n")
+        for i in range(rows):
+            file.write(f"tree/d0/c0/{i % 2}.jpg\tcaption number {i}, about as long as a real one is\n")
+
     start = time.monotonic()
-    _, memory = python(
-        "01_build_captions.py", "base", "--name=big", "--source", work / "big.tsv", "--skip-images", "--work", work
-    )
+    _, memory = python("01_build_captions.py", "base", "--name=big", "--source", table, "--skip-images", "--work", work)
     print(f"{rows:,} rows: indexed in {time.monotonic() - start:.0f} s, in {memory / 1e9:.2f} GB")
+
     python("02_make_splits.py", "--domains", "all", "--work", work)
     flags = "--base big --domains all --model RN-tiny --batch-size 64 --workers 2"
-    command = [
-        sys.executable,
-        str(ROOT / "03_train.py"),
-        *flags.split(),
-        "--work",
-        str(work),
-        "--out",
-        str(work / "run"),
-    ]
+    command = [sys.executable, str(ROOT / "03_train.py"), *flags.split(), f"--work={work}", f"--out={work / 'run'}"]
     start = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        while not (work / "run" / "log.jsonl").exists() and process.poll() is None:
+        while not (work / "run" / "log.jsonl").exists():
+            if process.poll() is not None:
+                sys.exit(f"{' '.join(command)} failed")
             time.sleep(0.1)
-        first = time.monotonic() - start
-        time.sleep(10)
-        print(f"  first step after {first:.1f} s; the trainer and two workers hold {held_gb(process.pid):.2f} GB")
+        seconds = time.monotonic() - start
+        time.sleep(10)  # the workers' memory needs a moment to settle
+        gb = with_children_gb(process.pid)
+        print(f"  first step after {seconds:.1f} s; the trainer and two workers hold {gb:.2f} GB")
         process.terminate()
-    print(
-        "  after each fifth of an epoch over the index (GB):",
-        *(f"{gb:.2f}" for gb in apart(epoch_memory, work)),
-        flush=True,
-    )
+    print_gb("  after each fifth of an epoch over the index", apart(epoch_memory, work))
 
 
-def circuit_memory(count: int) -> float:
+# ---- The analyses ---------------------------------------------------------------------------------------------------
+
+
+def circuit_memory(image_count: int, steps: int, batch_size: int) -> float:
+    """Return the peak memory, in bytes, of finding one circuit of an RN50."""
     device = common.launch()
-    visual, images = (
-        common.create_model("RN50").visual.to(device).eval(),
-        torch.randn(count, 3, 224, 224, device=device),
-    )
+    visual = common.create_model("RN50").visual.to(device).eval()
+    images = torch.randn(image_count, 3, 224, 224, device=device)
     target = torch.nn.functional.normalize(torch.randn(1024, device=device), dim=0)
-    steps, batch = (10, 16) if count == 1 else (2, 2)  # two steps keep many images affordable
-    analyze.edge_effects(
-        visual,
-        images,
-        analyze.kept_channels(analyze.node_effects(visual, images, target, steps, batch, fp64=False)),
-        steps,
-        batch,
-    )
+    effects = analyze.node_effects(visual, images, target, steps, batch_size, fp64=False)
+    analyze.edge_effects(visual, images, analyze.kept_channels(effects), steps, batch_size)
     return peak(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def analyses(work: Path) -> None:
+    """Measure the memory of CKA and of a circuit, on a growing number of images."""
     torch.save(common.create_model("RN50").state_dict(), work / "rn50.pt")
-    for per_cell in (10, 100):
-        make_tree(work, per_cell)
-        outside = ["--model", "RN50", "--pretrained", work / "rn50.pt", "--out", work / str(per_cell), "--work", work]
+    for per_cell in (10, 50):
+        study = work / str(per_cell)  # a manifest cannot change once a model has been analysed with it
+        make_tree(study, per_cell, classes=8)  # CKA needs six classes
+        _, memory = python("05_analyze.py", "cka", "--model", "RN50", "--pretrained", work / "rn50.pt", "--work", study)
+        test_images = 16 * per_cell * 3 // 10
+        print(f"RN50 CKA on {test_images} images: {memory / 1e9:.2f} GB")
+
+    # The first case has the default settings. The others take only two steps, to save time.
+    for image_count, steps, batch_size in ((1, 10, 16), (2, 2, 2), (6, 2, 2)):
+        gb = apart(circuit_memory, image_count, steps, batch_size) / 1e9
         print(
-            f"RN50 CKA on {8 * per_cell * 3 // 10} images: {python('05_analyze.py', 'cka', *outside)[1] / 1e9:.2f} GB"
+            f"RN50 circuit of {image_count} image(s), {steps} steps, batches of {batch_size}: {gb:.2f} GB", flush=True
         )
-    for count, how in ((1, "the defaults"), (2, "2 steps, batches of 2"), (6, "2 steps, batches of 2")):
-        print(f"RN50 circuit of {count} image(s), {how}: {apart(circuit_memory, count) / 1e9:.2f} GB", flush=True)
+
+
+# ---- A long study ---------------------------------------------------------------------------------------------------
 
 
 def many_runs(work: Path, runs: int) -> None:
-    """One `make` that trains and scores this many seeds of a tiny run."""
+    """Train and score this many seeds of a tiny run with one `make`, and show whether its memory grows."""
     make_tree(work, 4)
     variables = f"STUDY=custom WORK={work}/study DOMAINS_ROOT={work}/tree NATURAL=d0 HELD_OUT=c0 SETUPS=cg-high"
     variables += f" MODEL=RN-tiny EPOCHS=1 BATCH=8 WARMUP=1 SEEDS={','.join(map(str, range(runs)))}"
     command = ["make", "quick", *variables.split(), "TRAIN_FLAGS=--snapshot-every 0", f"PYTHON={sys.executable}"]
+    total_steps = 2 * runs  # each run is trained, and then scored
     peaks = [0.0] * 5
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, process_group=0) as make:
         while make.poll() is None:
-            steps = len([*work.glob("study/runs/*/model.pt"), *work.glob("study/runs/*/eval.json")])
-            if 0 < steps < 2 * runs:
-                fifth = 5 * steps // (2 * runs)
+            steps_done = len([*work.glob("study/runs/*/model.pt"), *work.glob("study/runs/*/eval.json")])
+            if 0 < steps_done < total_steps:
+                fifth = 5 * steps_done // total_steps
                 peaks[fifth] = max(peaks[fifth], group_gb(make.pid))
             time.sleep(0.5)
     if make.returncode:
         sys.exit("the study failed")
-    print(f"{runs} runs, the peak in each fifth of their steps (GB):", *(f"{gb:.2f}" for gb in peaks), flush=True)
+    print_gb(f"{runs} runs, the peak in each fifth of their steps", peaks)
+
+
+# ---- The search for copies ------------------------------------------------------------------------------------------
 
 
 def copies(rows: int) -> None:
-    """The search of a base set of this size, for 20,000 held-out images. Its time does not depend on the pixels."""
+    """Time the search for copies of the held-out images in a base set with this many rows.
+
+    The fingerprints are random, so the time is a lower bound: real images pass the first, rough comparison more often.
+    """
     rng = np.random.default_rng(0)
 
-    def fingerprints(count: int) -> np.ndarray:
+    def random_fingerprints(count: int) -> np.ndarray:
         return rng.integers(0, 256, count * manifests.FINGERPRINT.itemsize, np.uint8).view(manifests.FINGERPRINT)
 
-    held_out, about = np.arange(20_000), {"name": "base", "info": {"checked": True}}
-    base: Any = types.SimpleNamespace(fingerprints=fingerprints(rows), **about)
-    data: Any = types.SimpleNamespace(
-        fingerprints=fingerprints(len(held_out)), held_out_rows=lambda _: held_out, **about
-    )
-    data.domains, data.natural, data.label, data.domain = ["real", "other"], "real", held_out, held_out
-    common.launch(asked="cpu")
+    base = random_fingerprints(rows)
+    held_out = random_fingerprints(HELD_OUT_IMAGES)
+    row_chunks = chunks(np.arange(rows), copy_search.ROWS_AT_ONCE)
     start = time.perf_counter()
-    copy_search.find_copies(base, np.arange(rows), data)
+    copy_search.match_rows(base, row_chunks, held_out, np.arange(HELD_OUT_IMAGES))
     seconds = time.perf_counter() - start
-    print(
-        f"copies among {rows:,} rows: {seconds:.1f} s, or {seconds / rows * 12.4e6 / 60:.0f} min for CC12M", flush=True
-    )
+    cc12m_minutes = seconds / rows * CC12M_ROWS / 60
+    print(f"copies among {rows:,} rows: {seconds:.1f} s, or at least {cc12m_minutes:.0f} min for CC12M", flush=True)
 
 
 def main() -> None:
     parser = cli.new_parser(__doc__)
-    parser.add_argument("--rows", type=int, nargs="*", default=[1_200_000, 12_000_000])
-    parser.add_argument("--runs", type=int, default=100, help="in the long study")
+    parser.add_argument("--rows", type=int, nargs="*", default=[1_200_000, 12_000_000], help="the base sets' sizes")
+    parser.add_argument("--runs", type=int, default=100, help="the number of runs in the long study")
     parser.add_argument("--copies", type=int, nargs="*", help="only time the search for copies, among this many rows")
     args = parser.parse_args()
     for rows in args.copies or (50_000, 200_000):
