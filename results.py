@@ -561,13 +561,13 @@ class Term:
         """Return what decides how this measure's number was computed for a run: the code, and its flags or prompts."""
         if self.analysis:
             made_from = run.analyses[self.analysis].get("made_from", {})
-            return {name: made_from.get(name) for name in ("code", "flags", "prompts", "precision")}
-        made_from = run.scores.get("made_from", {})
-        return {
-            "code": made_from.get("code"),
-            "prompts": made_from.get("prompts"),
-            f"code of {run.args['objective']}": made_from.get("objective_code"),
-        }
+            method = {name: made_from.get(name) for name in ("code", "flags", "precision")}
+        else:
+            made_from = run.scores.get("made_from", {})
+            method = {name: made_from.get(name) for name in ("code", "prompts")}
+        # Each objective has code of its own, which can only be compared between two runs of that objective.
+        method[f"code of {run.args['objective']}"] = made_from.get("objective_code")
+        return method
 
     @property
     def other_method(self) -> str:

@@ -394,6 +394,7 @@ def test_natural_onlys_one_analysis_serves_every_test_domain(bed):
     [
         ({"failure": "It explains 11 % of the variance.", "pairs": []}, "failed: It explains 11 % of the variance"),
         ({"made_from": {"code": "other"}}, "different code or flags"),
+        ({"made_from": {"objective_code": "other"}}, "different code or flags"),
         ({"made_from": {"flags": {"l1": 1}}}, "different code or flags"),
         ({"made_from": {"weights": "replaced"}}, "no sae analysis"),
     ],
@@ -480,6 +481,28 @@ def test_a_setup_can_be_compared_with_itself_under_other_seeds(bed):
     first, second = (results.with_seeds(study.setup("CG high"), seeds) for seeds in ([0, 1, 2], [3, 4, 5]))
     found = study.contrast([first], [second], results.FEATURE_SHARING)
     assert found.replicates == pytest.approx([-5, 2, -1]) and found.verdict == "undecided"
+
+
+def test_the_measures_read_what_the_stages_write(run, work):
+    stage(4, run, "--work", work)
+    stage(5, "cka", run, "--work", work)
+    stage(5, "sae", run, "--epochs", 300, "--work", work)
+    stage(5, "circuits", run, "--classes", "star", "--steps", 2, "--work", work)
+    stage(5, "probes", run, "--work", work)
+    study = results.Study(work)
+    side = study.setup("CG high")
+    layer = results.layers_of(side, "probes")[-1]
+    measures = [
+        results.among_queries(2),
+        results.FEATURE_SHARING,
+        results.cka(pairs="without"),
+        results.cka(untrained=True),
+        results.node_similarity(),
+        results.stored_number("probes", "top1", detail=layer),
+    ]
+    assert [str(study.score(side, measure).design) for measure in measures] == ["one seed"] * 6
+    metrics = {row["metric"] for row in results.rows(work)}
+    assert {"sae_cyclic_floor", "cka_untrained", "margin_faithfulness_empty", "probes_top1"} <= metrics
 
 
 def test_every_number_of_an_analysis_reaches_the_rows(bed):
