@@ -1325,12 +1325,8 @@ def predictions(work: str | Path) -> Iterator[Json]:
     return result_rows.each_prediction(Study(work))
 
 
-# ---- BRIDGE: old names, until 06_report.py and runner/ have moved ----------------------------------------------------
+# ---- BRIDGE: old names, until runner/ has moved ----------------------------------------------------
 ResultsError = UserError
-SETUPS = dict.fromkeys(SETUPS)
-Finding.correlation = None
-Finding.points = ()
-Result = ScoredRun
 Row = plans.Row
 FORMAT = plans.FORMAT
 recipe_name = plans.recipe_name
@@ -1340,7 +1336,3 @@ listed = cli.listed
 
 def read_json(path: Path) -> Json:
     return files.read_json_if_exists(path, version=FORMAT)
-
-
-def held_out_cka(study: Study, run: ScoredRun, domain: str) -> float | None:
-    return scaled(cka(group="held_out")(run, domain), 0.01) if run and "cka" in run.analyses else None

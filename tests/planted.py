@@ -71,9 +71,9 @@ def plant(
     mix = common.parse_mixture(parser.parse_args(words), data)
     if not (work / f"splits/{mix.name}.json").exists():
         stage(2, *words, "--fold", fold, "--work", work)
-    chosen = read(work / f"splits/{mix.name}.json")["rows"]["domains"]
+    split = read(work / f"splits/{mix.name}.json")
     withheld = {d: d != "real" and (d not in mix.domains or [d] == test and not mix.allow) for d in data.domains}
-    digests = {"domains": data.info["digest"], "mixture": files.digest(chosen)}
+    digests = split["manifests"] | {"mixture": files.digest(split["rows"]["domains"])}
     config = {
         "args": {"model": "RN50", "objective": "clip", "base": "none", "seed": seed, "epochs": 1} | args,
         "mixture": vars(mix),
