@@ -113,7 +113,12 @@ PUBLISHED = {  # (model, base set, test domain) -> the paper's accuracy for each
 
 ACCURACY = "held-out accuracy (%)"
 CHOICES = {HELD_OUT: "choosing among all classes", RECOGNITION: "choosing among the held-out classes only"}
-PER_LAYER = "The layers are judged one by one, with no correction for their number."
+LAYER_AXIS = "layer of the image tower"
+MOST_CURVES = 6  # more could not be told apart in one panel
+PER_LAYER = (
+    "Differences are taken within each fold or seed, so they can be clear even where the bands overlap. The layers "
+    "are judged one by one, with no correction for their number."
+)
 
 # The summaries of the analyses that compare domains: analysis -> metric -> its name in the table.
 SIMILARITIES = {
@@ -135,7 +140,7 @@ REFERENCES = {
     "within": "two halves of one domain",
 }
 EDIT_KINDS = {"before": "no edit", "edited": "edit", "control": "control"}
-CIRCUIT_KINDS = {"whole": "whole layer", "kept": "the circuit", "random": "random channels", "empty": "no channel"}
+CIRCUIT_KINDS = {"whole": "the whole layer", "kept": "the circuit", "random": "random channels", "empty": "no channel"}
 DRAWN_ANALYSES = ("embeddings", "sae", "cka", "circuits", "probes", "intervention")  # any other is drawn by `numbers`
 
 
@@ -163,34 +168,28 @@ def direction(score: Score) -> str:
     return results.DIRECTIONS.get(score.verdict, "undecided")
 
 
-def difference_sentence(subject: str, score: Score | None, other: str) -> str:
-    """Say whether `subject` is higher or lower than `other`, or that the runs cannot tell."""
-    if not score:
-        return ""
+def difference_sentence(a: str, score: Score, b: str) -> str:
+    """Say whether `a` is higher or lower than `b`, or that the runs cannot tell."""
     if score.verdict == "undecided":
-        return f"The difference between {subject} and {other} is undecided: {shown(score.estimate)} points."
-    return f"{capitalised(subject)} is {direction(score)} than {other}: {shown(score.estimate)} points."
+        return f"the difference between {a} and {b} is undecided: {shown(score.estimate)} points"
+    return f"{a} is {direction(score)} than {b}: {shown(score.estimate)} points"
 
 
-def layers_sentence(subject: str, scores: dict[str, Score | None], other: str) -> str:
-    """Say at which layers `subject` is higher than `other`, at which it is lower, and that the rest is undecided."""
+def layers_sentence(a: str, scores: dict[str, Score | None], b: str) -> str:
+    """Say at which layers `a` is higher than `b`, at which it is lower, and that the rest is undecided."""
     layers = collections.defaultdict(list)
     for layer, score in scores.items():
         if score:
             layers[direction(score)].append(layer)
-    if not layers:
-        return ""
     undecided = layers.pop("undecided", [])
     if not layers:
-        reasons = {score.reason for score in scores.values() if score}
-        because = f": {reasons.pop()}" if len(reasons) == 1 else ""
-        return f"The difference between {subject} and {other} is undecided at every layer{because}."
+        return f"Whether {a} is higher or lower than {b} is undecided at every layer." if undecided else ""
 
     parts = []
     for word, names in layers.items():
-        parts.append(f"{word} than {other} at {'every layer' if len(names) == len(scores) else joined(names)}")
-    rest = " At the other layers, the difference is undecided." if undecided else ""
-    return f"{capitalised(subject)} is {', and '.join(parts)}.{rest}"
+        parts.append(f"{word} than {b} at {'every layer' if len(names) == len(scores) else joined(names)}")
+    rest = " At the other layers, this is undecided." if undecided else ""
+    return f"{capitalised(a)} is {', and '.join(parts)}.{rest}"
 
 
 def values_of(scores: dict[str, Score], unit: str = "") -> str:
@@ -811,13 +810,41 @@ def confusions(study: Study, page: Page) -> None:
 
 # ---- Inside the models: which runs and numbers a figure shows -------------------------------------------------------
 
+ByLayer = dict[str, dict[str, Score]]  # layer -> series -> its mean
+Differences = dict[str, Score | None]  # by layer
+
 
 class Models(NamedTuple):
-    """The runs that the figures of one part of the page compare."""
+    """The runs that one figure compares. They are either groups of the study's runs, or a single run."""
 
-    sides: dict[str, Side]  # by their names in a legend: the setups, or else one run's domains
-    suffix: str = ""  # of the figures' file names
-    group: str = "held_out"  # the classes to show. A model from elsewhere has no held-out classes, and uses "all"
+    sides: dict[str, Side]  # by their names in the legend. A single run has a side for each domain
+    single: ScoredRun | None = None
+
+    @property
+    def suffix(self) -> str:
+        """The end of the figure's file name."""
+        return f"-{self.single.name}" if self.single else ""
+
+    @property
+    def group(self) -> str:
+        """The classes to show. A model from elsewhere has no held-out classes."""
+        return "all" if self.single and self.single.is_from_elsewhere else "held_out"
+
+    @property
+    def merged(self) -> Side:
+        """All the sides as one, for a figure whose series are not the sides."""
+        return {key: run for side in self.sides.values() for key, run in side.items()}
+
+    def runs(self, analysis: str) -> list[ScoredRun]:
+        return unique(run for side in self.sides.values() for run in analysed(side, analysis))
+
+    def layers(self, analysis: str) -> list[str]:
+        return unique(layer for side in self.sides.values() for layer in results.layers_of(side, analysis))
+
+
+def few_domains(study: Study, test_domain: str | None) -> list[str]:
+    """Choose as many domains as one panel can show, starting with the test domain and the natural one."""
+    return unique([test_domain or study.natural, study.natural, *study.domains])[:MOST_CURVES]
 
 
 def analysed(side: Side, analysis: str) -> list[ScoredRun]:
@@ -825,18 +852,26 @@ def analysed(side: Side, analysis: str) -> list[ScoredRun]:
     return unique(run for run in side.values() if run and analysis in run.analyses)
 
 
-def analysed_setups(study: Study, analysis: str) -> Models:
-    """Find the setups that have an analysis, on the test domains where all of them have it."""
-    study_sides = {setup: study.setup(setup) for setup in SETUPS}
-    choices = []
-    for sides in (results.feature_sides(study), study_sides):  # the first may have a larger base set
-        choices.append({setup: side for setup, side in sides.items() if analysed(side, analysis)})
-    sides = max(choices, key=lambda sides: sum(len(analysed(side, analysis)) for side in sides.values()))
+def comparable(study: Study, sides: dict[str, Side], analysis: str) -> Models:
+    """Keep what can share a figure: the test domains that all the sides have, and runs that were analysed alike."""
+    sides = {name: side for name, side in sides.items() if analysed(side, analysis)}
+    domains = [domain for domain in study.tests if all(analysed(on(s, [domain]), analysis) for s in sides.values())]
+    sides = {name: on(side, domains) for name, side in sides.items()}
 
-    domains = [
-        domain for domain in study.tests if all(analysed(on(side, [domain]), analysis) for side in sides.values())
-    ]
-    return Models({setup: on(side, domains) for setup, side in sides.items() if domains})
+    # Among all these runs, a Term marks as missing those that were analysed with other code or flags than most.
+    runs = Models(sides).runs(analysis)
+    pooled = {Key("", 0, number): run for number, run in enumerate(runs) if not run.analyses[analysis].get("failure")}
+    checked = results.Term(1, pooled, RunMeasure(lambda run, domain: None, analysis)).side
+    replacements = {run: checked[key] for key, run in pooled.items()}
+    return Models(
+        {name: {key: replacements.get(run, run) for key, run in side.items()} for name, side in sides.items()}
+    )
+
+
+def analysed_setups(study: Study, analysis: str) -> Models:
+    """Choose the setups' runs for an analysis. The features experiment may have runs of its own, with more data."""
+    choices = [results.feature_sides(study), {setup: study.setup(setup) for setup in SETUPS}]
+    return comparable(study, max(choices, key=lambda sides: len(Models(sides).runs(analysis))), analysis)
 
 
 def scores_of(study: Study, sides: dict[str, Side], measure: RunMeasure) -> dict[str, Score]:
@@ -848,29 +883,32 @@ def scores_of(study: Study, sides: dict[str, Side], measure: RunMeasure) -> dict
     is_one_run = len({run.name for name in scores for run in sides[name].values() if run}) == 1
     if is_one_run or len({tuple(score.design) for score in scores.values()}) <= 1:
         return scores
-
     shared = results.design_of(results.terms_of([sides[name] for name in scores], [], measure))
-    shared_scores = {}
-    for name, full_score in scores.items():
-        if score := study.score({key: sides[name][key] for key in shared}, measure):
-            shared_scores[name] = score._replace(reason=full_score.reason)
-    return shared_scores
+    if not shared:  # they have no fold in common, so the side with the fewest runs waits
+        fewest = min(scores, key=lambda name: len(scores[name].design))
+        return scores_of(study, {name: sides[name] for name in scores if name != fewest}, measure)
+    return scores_of(study, {name: {key: sides[name][key] for key in shared} for name in scores}, measure)
 
 
-def curve_rows(by_layer: dict[str, dict[str, Score]], **shared: object) -> list[Json]:
-    """Turn layer -> series -> Score into a row of `lines` for each series."""
+def last_scored(by_layer: ByLayer) -> tuple[str, dict[str, Score]]:
+    """Return the last layer that has scores, and those scores."""
+    return [(layer, scores) for layer, scores in by_layer.items() if scores][-1]
+
+
+def setup_gaps(study: Study, models: Models, a: str, b: str, measures: dict[str, RunMeasure]) -> Differences:
+    """Compute setup `a` minus setup `b` in each of some measures. There are none if either setup is absent."""
+    if models.single or a not in models.sides or b not in models.sides:
+        return {}
+    return {name: study.contrast([models.sides[a]], [models.sides[b]], measure) for name, measure in measures.items()}
+
+
+def curve_rows(by_layer: ByLayer, **shared: object) -> list[Json]:
+    """Make a row of `lines` for each series."""
     rows = []
     for series in unique(name for scores in by_layer.values() for name in scores):
         y = [scores[series].estimate if series in scores else None for scores in by_layer.values()]
         rows.append({"series": series, "y": y} | shared)
     return rows
-
-
-def source_sentence(models: Models, scores: dict[str, Score]) -> str:
-    if models.suffix:
-        return "This is one model, so there are no intervals."
-    gaps = [f"{capitalised(score.reason)}." for score in scores.values() if score.reason]
-    return paragraph(f"Measured {basis(next(iter(scores.values())).design)}.", *gaps[:1])
 
 
 def similarity_measure(
@@ -886,76 +924,86 @@ def similarity_measure(
     return RunMeasure(measure, analysis)
 
 
-def classes_sentence(study: Study, run: ScoredRun, analysis: str) -> str:
-    count = len(run.analyses[analysis]["classes"])
-    return "It uses all the classes." if count == len(study.classes) else f"It uses {count} of the classes."
+def source_sentence(models: Models, scores: dict[str, Score]) -> str:
+    if models.single:
+        return "This is one model, so there are no intervals."
+    return f"The models are tested {basis(next(iter(scores.values())).design)}."
 
 
-def explain_gaps(page: Page, sides: Iterable[Side], analysis: str) -> None:
-    """Say why some runs' analysis has no score, in the words of stage 05."""
+def classes_used(study: Study, models: Models, analysis: str) -> str:
+    count = len(models.runs(analysis)[0].analyses[analysis]["classes"])
+    return "all the classes" if count == len(study.classes) else f"{count} of the {len(study.classes)} classes"
+
+
+def caveats(page: Page, models: Models, analysis: str, differences: Iterable[Score | None] = ()) -> None:
+    """Say why scores are undefined, which planned runs are left out, and what prevents any verdict."""
     runs_by_reason = collections.defaultdict(list)
-    for run in unique(run for side in sides for run in analysed(side, analysis)):
+    for run in models.runs(analysis):
         content = run.analyses[analysis]
         for reason in filter(None, [content.get("failure"), *content.get("notes", ())]):
             runs_by_reason[reason.rstrip(".")].append(run.name)
     for reason, names in list(runs_by_reason.items())[:3]:
-        page.text(f"Some scores of {listed(names, 2)} are missing. {capitalised(reason)}.", style="notice")
-    other_names = [name for names in list(runs_by_reason.values())[3:] for name in names]
-    if other_names:
-        page.text(f"So are some of {listed(other_names, 2)}. Their analysis/{analysis}.json says why.", style="notice")
+        page.text(f"Some scores of {listed(names, 2)} are undefined. {capitalised(reason)}.", style="notice")
 
-
-def setup_contrast(study: Study, models: Models, a: str, b: str, measure: RunMeasure) -> Score | None:
-    if a not in models.sides or b not in models.sides:
-        return None
-    return study.contrast([models.sides[a]], [models.sides[b]], measure)
-
-
-def layers_of(models: Models, analysis: str) -> list[str]:
-    return unique(layer for side in models.sides.values() for layer in results.layers_of(side, analysis))
+    any_number = RunMeasure(lambda run, domain: None, analysis)
+    terms = results.terms_of(list(models.sides.values()), [], any_number)
+    left_out = unique(run for term in terms for run in term.side.values() if not run)
+    if left_out and not models.single:
+        with page.section(f"Runs that are left out here, so that nothing can be decided: {len(left_out)}", "summary"):
+            for run in left_out:
+                page.text(f"{run.name}: {run.why}", style="aside")
+        return
+    for score in filter(None, differences):
+        if score.design.replicates < results.REPLICATES or score.verdict != results.verdict(score.estimate):
+            page.text(f"Nothing can be decided here: {score.reason}.", style="aside")
+            return
 
 
 # ---- Inside the models: the questions -------------------------------------------------------------------------------
 
 
 def probes(study: Study, page: Page, models: Models) -> None:
-    layers = layers_of(models, "probes")
+    layers = models.layers("probes")
     measures = {layer: results.stored_number("probes", "top1", models.group, layer) for layer in layers}
     by_layer = {layer: scores_of(study, models.sides, measure) for layer, measure in measures.items()}
-    if not any(by_layer.values()):
-        return
+    gaps = setup_gaps(study, models, LEAVE_OUT, CG_HIGH, measures)
+    if any(by_layer.values()):
+        layer, scores = last_scored(by_layer)
+        summary = f"At the last layer ({layer}), the probe's accuracy is {values_of(scores, ' %')}."
+        page.text(paragraph(summary, layers_sentence(LEAVE_OUT, gaps, CG_HIGH)))
 
-    last_layer, last_scores = [(layer, scores) for layer, scores in by_layer.items() if scores][-1]
-    gaps = {layer: setup_contrast(study, models, LEAVE_OUT, CG_HIGH, measure) for layer, measure in measures.items()}
-    page.text("In which layers can the class still be read?", "h3")
-    summary = f"At the last layer ({last_layer}), the probe's accuracy is {values_of(last_scores, ' %')}."
-    page.text(paragraph(summary, layers_sentence(LEAVE_OUT, gaps, CG_HIGH)))
-
-    tested = "the test domain's held-out classes" if models.group == "held_out" else "the named domain"
-    caption = paragraph(
-        f"A probe is a linear classifier on one layer's output. It is fitted on the other domains, and tested on "
-        f"{tested}. A high accuracy means that the layer describes a class in the same way in both.",
-        source_sentence(models, last_scores),
-        PER_LAYER if any(gaps.values()) else "",
-    )
-    figure = lines(curve_rows(by_layer, chance=study.chance), "layer of the image tower", "probe accuracy (%)", layers)
-    page.figure(f"probes{models.suffix}", figure, caption)
+        domain = "the named domain" if models.single else "the test domain"
+        tested = domain if models.group == "all" else f"{domain}'s held-out classes"
+        caption = paragraph(
+            "A probe is a linear classifier on one layer's output. It is fitted on the other domains, and tested on "
+            f"{tested}. A high accuracy means that the layer describes a class in the same way in both.",
+            source_sentence(models, scores),
+            PER_LAYER if gaps else "",
+        )
+        test_domains = listed(key.domain for key in models.merged)
+        title = "" if models.single else f"tested on the held-out classes of {test_domains}"
+        figure = lines(curve_rows(by_layer, panel=title, chance=study.chance), LAYER_AXIS, "probe accuracy (%)", layers)
+        page.figure(f"probes{models.suffix}", figure, caption)
+    caveats(page, models, "probes", gaps.values())
 
 
-def edit_effects(study: Study, side: Side, group: str, layer: str) -> dict[str, Score | None]:
-    """Compute the paired differences that an edit of one layer makes."""
-    before, edited, control = (results.stored_number("intervention", kind, group, layer) for kind in EDIT_KINDS)
-    area_before = results.stored_number("intervention", "ausuc_before", "all", layer)
-    area_edited = results.stored_number("intervention", "ausuc_edited", "all", layer)
-    return {
-        "edit − no edit": study.difference_on(side, edited, before),
-        "control − no edit": study.difference_on(side, control, before),
-        "edit − control": study.difference_on(side, edited, control),
-        "area: edit − no edit": study.difference_on(side, area_edited, area_before),
+def edit_effects(study: Study, side: Side, layers: Sequence[str]) -> dict[str, Differences]:
+    """Compute the paired differences that the edit and its control make, in each layer."""
+    comparisons = {  # name -> the two metrics, and their group of classes
+        "edit − no edit": ("edited", "before", "held_out"),
+        "control − no edit": ("control", "before", "held_out"),
+        "edit − control": ("edited", "control", "held_out"),
+        "area: edit − no edit": ("ausuc_edited", "ausuc_before", "all"),
     }
+    effects: dict[str, Differences] = collections.defaultdict(dict)
+    for (name, (first, second, group)), layer in itertools.product(comparisons.items(), layers):
+        plus = results.stored_number("intervention", first, group, layer)
+        minus = results.stored_number("intervention", second, group, layer)
+        effects[name][layer] = study.difference_on(side, plus, minus)
+    return effects
 
 
-def edit_summary(name: str, by_layer: dict[str, dict[str, Score]]) -> str:
+def edit_summary(name: str, by_layer: ByLayer) -> str:
     """Give the plain accuracies of one side's edits. It gives their range, as the best layer alone would flatter."""
     ranges = {}
     for kind, series in EDIT_KINDS.items():
@@ -968,168 +1016,182 @@ def edit_summary(name: str, by_layer: dict[str, dict[str, Score]]) -> str:
 
 
 def intervention(study: Study, page: Page, models: Models) -> None:
-    layers = layers_of(models, "intervention")
-    by_side: dict[str, dict[str, dict[str, Score]]] = {}  # side -> layer -> series
+    layers = models.layers("intervention")
+    by_side: dict[str, ByLayer] = {}
     for layer, (kind, series) in itertools.product(layers, EDIT_KINDS.items()):
         measure = results.stored_number("intervention", kind, models.group, layer)
         for name, score in scores_of(study, models.sides, measure).items():
             by_side.setdefault(name, {layer: {} for layer in layers})[layer][series] = score
-            source = source_sentence(models, {name: score})
     if not by_side:
+        caveats(page, models, "intervention")
         return
 
-    page.text("Does it help to remove the domain's style from a layer?", "h3")
     rows = []
     table = []
+    effects: dict[str, Differences] = collections.defaultdict(dict)
     for name, by_layer in by_side.items():
         rows += curve_rows(by_layer, panel=name, chance=study.chance)
-        sentences = [edit_summary(name, by_layer)]
-        if not models.suffix:
-            effects = {layer: edit_effects(study, models.sides[name], models.group, layer) for layer in layers}
-            table += [{"setup": name, "layer": layer} | effects[layer] for layer in layers]
-            for heading, subject, other in (
-                ("edit − no edit", "the edit", "no edit"),
-                ("edit − control", "the edit", "the control"),
-                ("area: edit − no edit", "the area with the edit", "the area without it"),
-            ):
-                sentences.append(layers_sentence(subject, {layer: effects[layer][heading] for layer in layers}, other))
-        if models.suffix or name == list(by_side)[-1]:  # of the setups, only the last is put into words
-            page.text(paragraph(*sentences))
+        if models.single:
+            page.text(edit_summary(f"on {name}, the model", by_layer))
+            continue
+        effects = edit_effects(study, models.sides[name], layers)
+        for layer in layers:
+            table.append({"setup": name, "layer": layer} | {heading: effects[heading][layer] for heading in effects})
 
+    # Only the last setup is put into words. It is CG high, if that was analysed.
+    remark = ""
+    if not models.single:
+        summary = paragraph(
+            edit_summary(name, by_layer),
+            layers_sentence("accuracy with the edit", effects["edit − no edit"], "without it"),
+            layers_sentence("accuracy with the edit", effects["edit − control"], "with the control"),
+            layers_sentence("the area with the edit", effects["area: edit − no edit"], "without it"),
+        )
+        page.text(summary)
+        remark = (
+            "The area is the one under the seen/held-out curve. An edit that raises accuracy but not the area only "
+            f"shifts the model's bias. {PER_LAYER}"
+        )
     caption = paragraph(
-        "The edit subtracts the domain's offset from one layer: its mean output there, minus that of the other "
-        "domains. The control subtracts a random vector of the same length.",
-        ""
-        if models.suffix
-        else "If the edit raises accuracy but not the area under the seen/held-out curve, then it "
-        f"only shifts the model's bias. {PER_LAYER}",
-        source,
+        "The edit subtracts the domain's offset from one layer. The offset is the domain's mean output there, minus "
+        "that of the other domains. The control subtracts a random vector of the same length.",
+        source_sentence(models, last_scored(by_layer)[1]),
+        remark,
     )
-    figure = lines(rows, "the layer that is edited", ACCURACY if models.group == "held_out" else "accuracy (%)", layers)
+    figure = lines(rows, "the layer that is edited", "accuracy (%)" if models.group == "all" else ACCURACY, layers)
     page.figure(f"intervention{models.suffix}", figure, caption)
+    caveats(page, models, "intervention", effects["edit − no edit"].values())
     with page.section("What each edit changes, as a table", "summary"):
         page.table("intervention", table, "Differences in points, taken within each run.")
 
 
-def feature_sharing(study: Study, page: Page, models: Models) -> None:
-    if not any(analysed(side, "sae") for side in models.sides.values()):
-        return
-    page.text("Do the domains use the same features for a class?", "h3")
-    explain_gaps(page, models.sides.values(), "sae")
-
-    by_kind = {}
-    for kind in ("score", "floor", "within"):
-        by_kind[kind] = scores_of(study, models.sides, similarity_measure("sae", "sharing", models.group, kind))
-    if by_kind["score"]:
-        page.text(
-            paragraph(
-                f"Two domains share this much of a class's features: {values_of(by_kind['score'], ' %')}.",
-                f"Different classes share {values_of(by_kind['floor'], ' %')}." if by_kind["floor"] else "",
-                difference_sentence(
-                    "leave-out's sharing above that of different classes",
-                    setup_contrast(study, models, LEAVE_OUT, CG_HIGH, results.FEATURE_SHARING),
-                    "CG high's",
-                ),
-            )
-        )
-        dots = []
-        for kind, scores in by_kind.items():
-            dots += [{"label": name, "series": REFERENCES[kind], "value": s.estimate} for name, s in scores.items()]
-        caption = paragraph(
-            "A sparse autoencoder (SAE) describes each image's embedding with a few features. This is the share of a "
-            "class's most used features that two domains have in common. Different classes show how much is shared "
-            "for no good reason, and two halves of one domain show the most that can be expected.",
-            source_sentence(models, by_kind["score"]),
-        )
-        page.figure(f"sharing{models.suffix}", intervals(dots, "features in common (%)"), caption)
-
+def sae_health(page: Page, models: Models) -> None:
     rows = []
-    for run in unique(run for side in models.sides.values() for run in analysed(side, "sae")):
+    for run in models.runs("sae"):
         sae = run.analyses["sae"]
         row = {"run": run.name, "features": len(sae["names"])}
-        row |= {key.replace("_", " "): sae[key] for key in ("explained_variance", "active_per_image", "dead_share")}
-        rows.append(row | {"failure": sae.get("failure")})
+        for key in ("explained_variance", "active_per_image", "dead_share", "failure"):
+            row[key.replace("_", " ")] = sae.get(key)
+        rows.append(row)
     with page.section("How well did the autoencoders work?", "summary"):
         caption = "On the test images. A good one explains most of the variance, with few features active in an image."
         page.table(f"sae{models.suffix}", rows, caption, digits=2)
 
 
-def cka_by_layer(study: Study, page: Page, models: Models) -> None:
-    runs = [run for side in models.sides.values() for run in analysed(side, "cka")]
-    if not runs:
-        return
-    page.text("In which layers do the domains arrange the classes alike?", "h3")
-    explain_gaps(page, models.sides.values(), "cka")
+def feature_sharing(study: Study, page: Page, models: Models) -> None:
+    kinds = {"score": "same class, two domains", "cyclic_floor": "different classes", "within": "same class and domain"}
+    by_kind = {}
+    dots = []
+    for kind, series in kinds.items():
+        by_kind[kind] = scores_of(study, models.sides, similarity_measure("sae", "sharing", models.group, kind))
+        for name, score in by_kind[kind].items():
+            dots.append({"label": name, "series": series, "value": score.estimate})
 
-    layers = layers_of(models, "cka")
+    gap = setup_gaps(study, models, LEAVE_OUT, CG_HIGH, {"sae": results.FEATURE_SHARING}).get("sae")
+    if by_kind["score"]:
+        floors = by_kind["cyclic_floor"]
+        summary = paragraph(
+            f"Of a class's features, two domains share {values_of(by_kind['score'], ' %')}.",
+            f"Two different classes share {values_of(floors, ' %')}." if floors else "",
+            f"With that subtracted, {difference_sentence(LEAVE_OUT, gap, CG_HIGH)}." if gap else "",
+        )
+        page.text(summary)
+        domain = "the named domain" if models.single else "the test domain"
+        caption = paragraph(
+            "A sparse autoencoder (SAE) describes each image's embedding with a few features. This is the share of a "
+            f"class's most used features that {domain} has in common with another domain. Different classes show how "
+            "much is shared anyway. Two halves of one domain's images show about the most that can be expected.",
+            source_sentence(models, by_kind["score"]),
+        )
+        page.figure(f"sharing{models.suffix}", intervals(dots, "features in common (%)"), caption)
+    caveats(page, models, "sae", [gap])
+    sae_health(page, models)
+
+
+def cka_by_layer(study: Study, page: Page, models: Models) -> None:
+    layers = models.layers("cka")
     measures = {layer: similarity_measure("cka", f"linear/{layer}") for layer in layers}
     by_layer = {layer: scores_of(study, models.sides, measure) for layer, measure in measures.items()}
     if not any(by_layer.values()):
+        caveats(page, models, "cka")
         return
-    last_layer, last_scores = [(layer, scores) for layer, scores in by_layer.items() if scores][-1]
-    sentences = [f"At the last layer ({last_layer}), CKA is {values_of(last_scores)}."]
-    for a, b in results.CLAIMED[results.DIVERSITY]:
-        gaps = {layer: setup_contrast(study, models, a, b, measure) for layer, measure in measures.items()}
-        sentences.append(layers_sentence(a, gaps, b))
-    page.text(paragraph(*sentences))
 
-    # The untrained tower is the same for every setup. For one run, it is averaged over the domains that are drawn.
-    shown_keys = {key: models.sides[name][key] for name, score in last_scores.items() for key in score.design}
+    last_layer, last_scores = last_scored(by_layer)
+    trained = dict(last_scores)
+    # The untrained tower is measured on the same folds and domains as the series that are drawn.
+    drawn = {key: models.sides[name][key] for name, score in trained.items() for key in score.design}
     for layer, scores in by_layer.items():
         untrained = similarity_measure("cka", f"linear/{layer}", pairs="untrained_pairs")
-        scores |= scores_of(study, {"untrained tower": shown_keys}, untrained)
-    subject = "the named domain" if models.suffix else "the test domain"
+        scores |= scores_of(study, {"an untrained tower": drawn}, untrained)
+
+    sentences = [f"At the last layer ({last_layer}), CKA is {values_of(last_scores)}."]
+    differences: list[Score | None] = []
+    for a, b in results.CLAIMED[results.DIVERSITY]:
+        gaps = setup_gaps(study, models, a, b, measures)
+        sentences.append(layers_sentence(a, gaps, b))
+        differences += gaps.values()
+    page.text(paragraph(*sentences))
+
+    domain = "the named domain" if models.single else "the test domain"
     caption = paragraph(
-        f"Centred kernel alignment (CKA) between {subject} and each other domain, averaged. It is 100 if the classes "
-        "lie in the same pattern in both domains, and near 0 if the patterns are unrelated.",
-        classes_sentence(study, runs[0], "cka"),
-        "An untrained tower shows how much of that needs no learning." if "untrained tower" in last_scores else "",
-        source_sentence(models, last_scores),
-        "" if models.suffix else PER_LAYER,
+        f"Centred kernel alignment (CKA) between {domain} and each other domain, on "
+        f"{classes_used(study, models, 'cka')}. It is 100 if the classes lie in the same pattern in both domains, and "
+        "near 0 if the patterns are unrelated.",
+        "The untrained tower shows how much of that needs no learning." if len(last_scores) > len(trained) else "",
+        source_sentence(models, trained),
+        PER_LAYER if differences else "",
     )
-    figure = lines(curve_rows(by_layer), "layer of the image tower", "linear CKA × 100", layers)
-    page.figure(f"cka{models.suffix}", figure, caption)
+    page.figure(f"cka{models.suffix}", lines(curve_rows(by_layer), LAYER_AXIS, "linear CKA × 100", layers), caption)
+    caveats(page, models, "cka", differences)
+
+
+def scores_by_domain(study: Study, side: Side, analysis: str, metric: str, domains: Sequence[str]) -> dict[str, Score]:
+    """Average each domain's similarity to the other domains, over the runs of one side."""
+    scores: dict[str, Score] = {}
+    for domain in domains:
+        scores |= scores_of(study, {domain: side}, similarity_measure(analysis, metric, domain=domain))
+    return scores
 
 
 def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
-    """Compare the domains inside the models of one side."""
-    (name, side), *_ = models.sides.items()
-    domains = study.domains
-    if len(domains) > len(figure_forms.COLOURS):  # more curves could not be told apart
-        domains = unique([*(key.domain for key in side), study.natural, *domains])[:6]
+    """Compare the domains with each other, inside one kind of model."""
+    if len(study.domains) < 3:  # two domains make one pair, and neither is the odd one out
+        return
+    name, side = next(iter(models.sides.items()))
+    drawn_domains = few_domains(study, next(iter(side)).domain)
+    metrics = {"CKA": ("cka", "linear"), "circuit similarity": ("circuits", "nodes")}
+    if models.single:  # its figure of CKA by layer already has a curve for each domain
+        del metrics["CKA"]
 
     rows = []
     sentences = []
-    layers: list[str] = []
-    for analysis, metric, title in (("cka", "linear", "CKA"), ("circuits", "nodes", "circuit similarity")):
-        if not analysed(side, analysis) or (analysis == "cka" and models.suffix and len(models.sides) > 1):
-            continue  # for one run, the figure of CKA by layer already has a curve for each domain
-        layers = results.layers_of(side, analysis)
-        by_layer: dict[str, dict[str, Score]] = {layer: {} for layer in layers}
-        middle = {}
-        for domain in study.domains:
-            middle |= scores_of(study, {domain: side}, similarity_measure(analysis, metric, domain=domain))
-        for layer, domain in itertools.product(layers, domains):
-            measure = similarity_measure(analysis, f"{metric}/{layer}", domain=domain)
-            by_layer[layer] |= scores_of(study, {domain: side}, measure)
-        rows += curve_rows(by_layer, panel=title)
-        if middle:
-            ranked = dict(sorted(middle.items(), key=lambda item: item[1].estimate.value)[:6])
-            sentences.append(f"In the middle layers, from the lowest up, {title} is {values_of(ranked)}.")
-            source = source_sentence(models, middle)
-    if not sentences or len(study.domains) < 3:  # two domains make one pair, and neither is the odd one out
+    for title, (analysis, metric) in metrics.items():
+        middle = scores_by_domain(study, side, analysis, metric, study.domains)
+        if not middle:
+            continue
+        lowest = dict(sorted(middle.items(), key=lambda item: item[1].estimate.value)[:MOST_CURVES])
+        sentences.append(f"In the middle layers, from the lowest up, {title} is {values_of(lowest)}.")
+        design = next(iter(middle.values())).design
+        classes = classes_used(study, models, analysis)
+
+        layers = models.layers(analysis)
+        by_layer = {
+            layer: scores_by_domain(study, side, analysis, f"{metric}/{layer}", drawn_domains) for layer in layers
+        }
+        rows += curve_rows(
+            by_layer, panel=f"{title} ({classes})" if models.single else f"{title} ({classes}, {design})"
+        )
+    if not rows:
         return
 
-    page.text("Which domain has least in common with the others?", "h3")
-    page.text(paragraph(*sentences, "" if models.suffix else "This order is not tested. Claim 4b has the verdict."))
+    page.text(paragraph(*sentences, "" if models.single else "This order is not tested. Claim 4b has the verdict."))
     caption = paragraph(
         "Each domain's mean similarity to the other domains, layer by layer. A class's circuit is the tenth of each "
-        "layer's channels that matter most for naming it. Circuit similarity is the percentage of the channels in "
-        "either of two domains' circuits that are in both.",
-        "" if models.suffix else f"The models are those of {name}.",
-        source,
+        "layer's channels that matter most for naming that class. Circuit similarity is the share of two domains' "
+        "circuit channels that are in both circuits.",
+        "" if models.single else f"The setup is {name}, with {joined(design.each('domain'))} as the test domain.",
     )
-    page.figure(f"domains{models.suffix}", lines(rows, "layer of the image tower", "similarity × 100", layers), caption)
+    page.figure(f"domains{models.suffix}", lines(rows, LAYER_AXIS, "similarity × 100", layers), caption)
 
 
 def faithfulness_measure(kind: str, position: int) -> RunMeasure:
@@ -1143,10 +1205,12 @@ def faithfulness_measure(kind: str, position: int) -> RunMeasure:
 
 
 def faithfulness(study: Study, page: Page, models: Models) -> None:
-    side = {key: run for side in models.sides.values() for key, run in side.items()}
-    layers = results.layers_of(side, "circuits")
-    by_layer: dict[str, dict[str, Score]] = {layer: {} for layer in layers}
-    gains: dict[str, dict[str, Score | None]] = {"empty": {}, "random": {}}
+    side = models.merged
+    if models.single and models.single.test_domain:
+        side = on(side, [models.single.test_domain])
+    layers = models.layers("circuits")
+    by_layer: ByLayer = {layer: {} for layer in layers}
+    gains: dict[str, Differences] = {} if models.single else {"empty": {}, "random": {}}
     for position, layer in enumerate(layers):
         measures = {kind: faithfulness_measure(kind, position) for kind in CIRCUIT_KINDS}
         for kind, series in CIRCUIT_KINDS.items():
@@ -1156,38 +1220,41 @@ def faithfulness(study: Study, page: Page, models: Models) -> None:
     if not any(by_layer.values()):
         return
 
-    page.text("Is a circuit enough to recognise its class?", "h3")
     means = []
     for series in CIRCUIT_KINDS.values():
-        mean = np.mean([scores[series].estimate.value for scores in by_layer.values()])
-        means.append(f"{shown(float(mean))} with {series.replace('whole', 'the whole')}")
+        mean = float(np.mean([scores[series].estimate.value for scores in by_layer.values()]))
+        means.append(f"{shown(mean)} with {series}")
     sentences = [f"Averaged over the layers, the margin is {joined(means)}."]
-    if not models.suffix:
-        sentences += [layers_sentence("the circuit", gains[kind], CIRCUIT_KINDS[kind]) for kind in gains]
+    for kind, differences in gains.items():
+        sentences.append(layers_sentence("the margin with the circuit", differences, f"with {CIRCUIT_KINDS[kind]}"))
     page.text(paragraph(*sentences))
+
     caption = paragraph(
         "One layer at a time keeps only some channels, and the others are set to zero. The margin is an image's "
         "cosine with its class, minus its mean cosine with the other classes, times 100. A faithful circuit stays near "
         "the whole layer, and well above both no channel and as many random channels.",
-        source_sentence(models, by_layer[layers[-1]]),
-        "" if models.suffix else PER_LAYER,
+        source_sentence(models, last_scored(by_layer)[1]),
+        f"The images are from {joined(key.domain for key in side)}." if models.single else PER_LAYER,
     )
     figure = lines(curve_rows(by_layer), "the layer that is cut down", "margin of the right class", layers)
     page.figure(f"faithfulness{models.suffix}", figure, caption)
+    caveats(page, models, "circuits", gains.get("empty", {}).values())
 
 
-def number_rows(study: Study, sides: dict[str, Side], analysis: str) -> Iterator[Json]:
-    """Yield each entry of an analysis's `numbers`, averaged over each side's folds or seeds."""
-    for (label, side), domain in itertools.product(sides.items(), study.domains):
-        runs_here = on(side, [domain])
-        entries = [
-            entry for run in analysed(runs_here, analysis) for entry in run.analyses[analysis].get("numbers", ())
-        ]
-        for key in unique(number_key(entry) for entry in entries):
-            score = study.score(runs_here, number_measure(analysis, key))
-            if score:
-                row = {"models": label, "test domain": domain, "from": str(score.design)}
-                yield row | dict(zip(NUMBER_FIELDS, key, strict=True)) | {"value": score.estimate}
+# Each question's title, the analysis that answers it, and the function that shows the answer.
+SETUP_QUESTIONS = (
+    ("In which layers can the class still be read?", "probes", probes),
+    ("Does it help to remove the domain's style from a layer?", "intervention", intervention),
+    ("In which layers do the domains arrange the classes alike?", "cka", cka_by_layer),
+    ("Do the domains use the same features for a class?", "sae", feature_sharing),
+)
+DOMAIN_QUESTIONS = (
+    ("Which domain has least in common with the others?", "circuits", sharing_between_domains),
+    ("Is a circuit enough to recognise its class?", "circuits", faithfulness),
+)
+
+
+# ---- Inside the models: an analysis that this script does not know --------------------------------------------------
 
 
 NUMBER_FIELDS = ("domain", "group", "metric", "detail")
@@ -1204,6 +1271,20 @@ def number_measure(analysis: str, key: tuple[str | None, ...]) -> RunMeasure:
     return RunMeasure(measure, analysis)
 
 
+def number_rows(study: Study, sides: dict[str, Side], analysis: str) -> Iterator[Json]:
+    """Yield each entry of an analysis's `numbers`, averaged over each side's folds or seeds."""
+    for (label, side), domain in itertools.product(sides.items(), study.domains):
+        runs_here = on(side, [domain])
+        entries = [
+            entry for run in analysed(runs_here, analysis) for entry in run.analyses[analysis].get("numbers", ())
+        ]
+        for key in unique(number_key(entry) for entry in entries):
+            score = study.score(runs_here, number_measure(analysis, key))
+            if score:
+                row = {"models": label, "test domain": domain, "from": str(score.design)}
+                yield row | dict(zip(NUMBER_FIELDS, key, strict=True)) | {"value": score.estimate}
+
+
 def new_analysis(study: Study, page: Page, sides: dict[str, Side], analysis: str, suffix: str = "") -> None:
     """Show an analysis that this script does not know, from its `about` and its `numbers`."""
     runs = [run for side in sides.values() for run in analysed(side, analysis)]
@@ -1211,7 +1292,6 @@ def new_analysis(study: Study, page: Page, sides: dict[str, Side], analysis: str
         return
     page.text(f"The analysis “{analysis}”", "h3")
     page.text(runs[0].analyses[analysis].get("about") or f"Its results are in each run's analysis/{analysis}.json.")
-    explain_gaps(page, sides.values(), analysis)
 
     rows = list(number_rows(study, sides, analysis))
     dots = []
@@ -1232,7 +1312,7 @@ def new_analysis(study: Study, page: Page, sides: dict[str, Side], analysis: str
 
 def embedding_map(study: Study, page: Page, run: ScoredRun, name: str, suffix: str) -> None:
     analysis = run.analyses["embeddings"]
-    domains = unique([analysis["test_domain"] or study.natural, study.natural, *study.domains])[:8]
+    domains = few_domains(study, analysis["test_domain"])
     rows = []
     for projection, domain in itertools.product(analysis["maps"], domains):
         in_domain = study.domain[projection["rows"]] == study.domains.index(domain)
@@ -1241,10 +1321,12 @@ def embedding_map(study: Study, page: Page, run: ScoredRun, name: str, suffix: s
         rows.append({"panel": title, "series": domain, "x": x, "y": y})
     figure = lines(rows, "", "", linestyle="", markersize=2.2, markeredgewidth=0, alpha=0.7, rasterized=True)
     caption = (
-        f"Where one model of {name} puts the test images, flattened to two dimensions by "
+        f"Where one model ({name}) puts the test images, flattened to two dimensions by "
         f"{analysis['projection'].upper()}. A domain that forms an island is kept apart by the model. The axes have "
         "no meaning."
     )
+    if len(domains) < len(study.domains):
+        caption += f" Only {len(domains)} of the domains are drawn."
     page.figure(f"embeddings{suffix}", figure, caption)
 
     rows = []
@@ -1262,7 +1344,7 @@ def feature_examples(study: Study, page: Page, run: ScoredRun, name: str, suffix
         word = analysis["names"][example["feature"]]
         cards.append((images, f"“{word}”\nused for {example['class']}: {example['kind']}"))
     page.text(
-        f"Some features of one model of {name}. Each is named by the word closest to it, and shown with the test "
+        f"Some features of one model ({name}). Each is named by the word closest to it, and shown with the test "
         "images of any class that activate it most.",
         style="aside",
     )
@@ -1274,7 +1356,7 @@ def circuit_example(study: Study, page: Page, run: ScoredRun, name: str, suffix:
     example = analysis["example"]
     graphs = {f"“{example['class']}” in {domain}": graph for domain, graph in example["graphs"].items()}
     caption = (
-        f"One class's circuit in two domains, in one model of {name}. A point is one of a layer's most important "
+        f"One class's circuit in two domains, in one model ({name}). A point is one of a layer's most important "
         "channels, and a line shows which channel feeds it. A channel has the same place in both panels."
     )
     page.figure(f"circuit{suffix}", figure_forms.circuits(graphs, analysis["layers"]), caption)
@@ -1329,19 +1411,19 @@ def planned_sides(study: Study) -> dict[str, Side]:
 
 
 def inside_the_study(study: Study, page: Page) -> None:
-    probes(study, page, analysed_setups(study, "probes"))
-    intervention(study, page, analysed_setups(study, "intervention"))
-    cka_by_layer(study, page, analysed_setups(study, "cka"))
-    feature_sharing(study, page, analysed_setups(study, "sae"))
+    for title, analysis, show in SETUP_QUESTIONS:
+        with page.section(title, "h3"):
+            show(study, page, analysed_setups(study, analysis))
 
-    # Domains are compared inside one kind of model: claim 4b's if the study has it, and else the first with circuits.
+    # Domains are compared inside one kind of model: claim 4b's, or else the first kind that has circuits.
     sides = planned_sides(study)
     candidates = {"CG high with aligned captions": results.aligned_side(study)} | sides
-    for name, side in candidates.items():
-        if analysed(side, "circuits") or (name not in sides and analysed(side, "cka")):
-            sharing_between_domains(study, page, Models({name: side}))
-            faithfulness(study, page, Models({name: side}))
-            break
+    with_circuits = [name for name, side in candidates.items() if analysed(side, "circuits")]
+    name = (with_circuits or list(candidates))[0]
+    models = comparable(study, {name: candidates[name]}, "circuits" if with_circuits else "cka")
+    for title, _, show in DOMAIN_QUESTIONS if models.sides else ():
+        with page.section(title, "h3"):
+            show(study, page, models)
 
     for analysis in unique(name for run in study.runs.values() for name in run.analyses):
         if analysis not in DRAWN_ANALYSES:
@@ -1359,19 +1441,19 @@ def model_title(run: ScoredRun) -> str:
 
 def inside_one_model(study: Study, page: Page, run: ScoredRun) -> None:
     """Show the analyses of a run that is not in the plan, with a series for each domain and no intervals."""
-    domains = unique([*filter(None, [run.test_domain]), *study.domains])[: len(figure_forms.COLOURS) - 1]
-    by_domain: dict[str, Side] = {domain: {Key(domain, run.fold, run.seed): run} for domain in domains}
-    suffix = f"-{run.name}"
-    models = Models(by_domain, suffix, "all" if ("pretrained" in run.config) else "held_out")
-    for show in (probes, intervention, cka_by_layer, feature_sharing, sharing_between_domains, faithfulness):
-        show(study, page, models)
+    domains = few_domains(study, run.test_domain)
+    models = Models({domain: {Key(domain, run.fold, run.seed): run} for domain in domains}, single=run)
+    suffix = models.suffix
+    for title, _, show in SETUP_QUESTIONS + DOMAIN_QUESTIONS:
+        with page.section(title, "h3"):
+            show(study, page, models)
 
     sides = {model_title(run): {Key(domain, run.fold, run.seed): run for domain in study.domains}}
     for analysis in run.analyses:
         if analysis not in DRAWN_ANALYSES:
             new_analysis(study, page, sides, analysis, suffix)
     examples(study, page, sides, suffix)
-    similarity_table(study, page, sides, ["all"] if ("pretrained" in run.config) else list(results.GROUPS), suffix)
+    similarity_table(study, page, sides, ["all"] if run.is_from_elsewhere else list(results.GROUPS), suffix)
 
 
 def outside_accuracies(study: Study, page: Page, runs: list[ScoredRun]) -> None:
@@ -1400,7 +1482,7 @@ def other_runs(study: Study, page: Page) -> None:
     counted = {row.run for row in study.plan.rows if not study.state(row)}
     rows = []
     for run in study.runs.values():
-        if not run.scores or ("pretrained" in run.config) or (run.name in counted and not run.init):
+        if not run.scores or run.is_from_elsewhere or (run.name in counted and not run.init):
             continue
         start = run.scores.get("init", {}).get("before_training") or {"domains": {}}
         for domain, scores in run.scores["domains"].items():
@@ -1575,7 +1657,7 @@ def build(study: Study, page: Page, with_published: bool) -> None:
         page.text(warning, style="notice")
         cli.say(warning)
 
-    outside_runs = [run for run in study.runs.values() if ("pretrained" in run.config)]
+    outside_runs = [run for run in study.runs.values() if run.is_from_elsewhere]
     is_study = bool(study.plan.rows) or not outside_runs or len(outside_runs) < len(study.runs)
     if is_study:
         study_results(study, page, with_published)

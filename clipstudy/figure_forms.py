@@ -114,7 +114,7 @@ def add_legend(figure: Figure, rows: list[Json], styles: dict[str, Json]) -> Non
     entry_width = 0.5 + 0.06 * max(map(len, entries))  # inches
     columns = max(1, int(figure.get_figwidth() / entry_width))
     figure.set_figheight(figure.get_figheight() + 0.16 * (math.ceil(len(entries) / columns) - 1))
-    handles = [Line2D([], [], **style) for style in entries.values()]
+    handles = [Line2D([], [], **style | {"markersize": 4, "alpha": 1}) for style in entries.values()]
     labels = [f" {name}" for name in entries]  # matplotlib would hide a label that starts with _
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, columnspacing=1.2, handletextpad=0.2)
 
@@ -169,6 +169,9 @@ def intervals(rows: list[Json], axis: str, zero: bool = False) -> Figure:
             draw_interval(ax, row["value"], labels.index(row["label"]) + offset_of[series], styles[series])
         for level, style in chance_lines(in_panel(rows, title), styles).items():
             ax.axvline(level, **style)
+        if len(styles) > 1:  # stripes show which points belong to a label
+            for y in range(1, len(labels), 2):
+                ax.axhspan(y - 0.5, y + 0.5, color="#f3f3f3", linewidth=0, zorder=0)
         if zero:
             ax.axvline(0, color=GREY, linewidth=0.8)
         label_rows(ax, labels, axis, 26)
@@ -292,6 +295,8 @@ def lines(rows: list[Json], across: str, up: str, ticks: Sequence[str] = (), **s
             ax.set_ylabel(wrapped(up, 30))
         if ticks:
             label_layers(ax, ticks)
+    if any("chance" in row for row in rows):  # an accuracy is never negative, although a band may reach below zero
+        ax.set_ylim(0, min(100, ax.get_ylim()[1]))
     add_legend(figure, rows, styles)
     return figure
 

@@ -240,7 +240,7 @@ def test_a_failed_sae_is_explained_and_gets_no_score(bed, figures):
     folder = plant(bed, SETUPS["CG high"], 20)
     health = {"explained_variance": 0.11, "active_per_image": 9.0, "dead_share": 0.0, "names": ["a"]}
     plant_analysis(folder, "sae", failure="the autoencoder explains only 11%", pairs=[], examples=[], **health)
-    assert f"{folder.name} are missing. The autoencoder explains only 11%." in words(bed)
+    assert f"{folder.name} are undefined. The autoencoder explains only 11%." in words(bed)
     assert "sharing" not in figures
 
 
@@ -256,7 +256,7 @@ def test_sentences_about_layers_follow_the_numbers(bed, figures):
             plant_analysis(folder, "probes", layers=[*"abc"], numbers=numbers)
     text = words(bed)
     assert "(c), the probe's accuracy is 40.0 % for leave-out and 10.0 % for CG high" in text
-    assert "Leave-out is lower than CG high at a, and higher than CG high at c. At the other layers, the diff" in text
+    assert "Leave-out is lower than CG high at a, and higher than CG high at c. At the other layers, this" in text
     assert curves(figures["probes"])["CG high"] == pytest.approx([30, 20, 10])
     assert chance_levels(figures["probes"].axes[0], "y") == {12.5}
     assert len(figures["probes"].axes[0].collections) == 2  # a band for each setup
@@ -267,6 +267,14 @@ def test_setups_in_one_figure_are_averaged_over_the_same_runs(bed, figures):
         for folder, value in zip(replicate(bed, SETUPS[setup], 20), values, strict=False):
             plant_analysis(folder, "probes", layers=["a"], numbers=[number("top1", value, "a")])
     assert "10.0 % for leave-out and 20.0 % for CG high" in words(bed)
+
+
+def test_setups_that_were_analysed_differently_do_not_share_a_figure(bed, figures):
+    for setup, classes in {"natural-only": "all", "leave-out": "all", "CG high": "held-out"}.items():
+        for folder in replicate(bed, SETUPS[setup], 20):
+            plant_pairs(folder, "cka", lambda a, b: 0.5, made_from={"flags": {"classes": classes}})
+    assert f"{folder.name}: analysed (cka) with different code or flags" in words(bed)
+    assert list(curves(figures["cka"])) == ["natural-only", "leave-out"]
 
 
 def test_the_intervention_and_the_circuits_stand_beside_their_controls(bed, figures):
@@ -286,10 +294,10 @@ def test_the_intervention_and_the_circuits_stand_beside_their_controls(bed, figu
         plant_analysis(folder, "circuits", layers=[*"abc"], pairs=pairs, margin_faithfulness=margins, example=None)
     text = words(bed)
     assert "scores 10.0 % with no edit. Depending on the layer, it scores 30.0 % with the edit, and 10.0 % with" in text
-    assert "The edit is higher than the control at every layer." in text
-    assert "the area with the edit and the area without it is undecided at every layer" in text
-    assert "The circuit is higher than no channel at every layer." in text
-    assert "the circuit and random channels is undecided" in text
+    assert "Accuracy with the edit is higher than with the control at every layer." in text
+    assert "the area with the edit is higher or lower than without it is undecided at every layer" in text
+    assert "the circuit is higher than with no channel at every layer." in text
+    assert "higher or lower than with random channels is undecided" in text
     assert "30.0 for sketch, 50.0 for real and 60.0 for other" in text
     assert curves(figures["faithfulness"])["no channel"] == [0, 0, 0]
 
