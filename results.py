@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from clipstudy import cli, current, files, plans, result_rows, splits, upgrade
+from clipstudy import cli, current, plans, result_rows, splits, upgrade
 from clipstudy.cli import UserError
 from clipstudy.estimates import Estimate, Unreplicated
 from clipstudy.files import Json
@@ -549,6 +549,9 @@ class Term:
                 self.side[key] = Missing(run.name, reason)
 
     def why_unusable(self, run: ScoredRun) -> str:
+        """Say why the measure cannot use a run. The text is empty if it can."""
+        if not self.analysis and not run.scores:
+            return "not scored"
         if self.analysis and self.analysis not in run.analyses:
             return f"no {self.analysis} analysis"
         if self.analysis and run.analyses[self.analysis].get("failure"):
@@ -643,7 +646,7 @@ def scored_whole(sides: Iterable[Side]) -> bool:
     """Whether all these runs were also scored on the training images of the withheld cells."""
     for side in sides:
         for key, run in side.items():
-            if run and "held_out_whole" not in run.scores["domains"][key.domain]:
+            if run and "held_out_whole" not in run.scores.get("domains", {}).get(key.domain, {}):
                 return False
     return True
 
@@ -667,7 +670,7 @@ class Study(plans.WorkFolder):
         self.not_applicable = self.plan.not_applicable
         tested = {row.test_domain for row in self.plan.rows if self.can_be_scored(row)}
         self.tests = [domain for domain in self.domains if domain in tested]
-        self.run_objections: dict[tuple[ScoredRun, str], str] = {}  # many contrasts ask about the same run
+        self.run_objections: dict[tuple[ScoredRun, str, bool], str] = {}  # many contrasts ask about the same run
 
     # Choosing runs
 
@@ -838,6 +841,11 @@ def objection(study: Study, terms: Sequence[Term], design: Design) -> str:
     if design.replicates < REPLICATES:
         return f"it needs {REPLICATES} replicates, because runs differ by chance alone: add SEEDS=0,1,2 or FOLDS=3"
 
+    # The limit on copies is a share of the images that are scored. It is not known which images a function uses.
+    measure = terms[0].measure
+    is_accuracy = isinstance(measure, ImageMeasure) and measure.group == HELD_OUT
+    only_whole = is_accuracy and scored_whole(term.side for term in terms)
+
     for key in design:
         runs = [term.side[key] for term in terms]
         sizes = sorted({run.data["rows"] for run in runs})
@@ -847,10 +855,11 @@ def objection(study: Study, terms: Sequence[Term], design: Design) -> str:
                 "BUDGET=natural makes them equal, unless a mixture's option adds or drops rows"
             )
         for run in runs:
-            if (run, key.domain) not in study.run_objections:
-                study.run_objections[run, key.domain] = not_learned(study, run) or leak(study, run, key.domain)
-            if study.run_objections[run, key.domain]:
-                return study.run_objections[run, key.domain]
+            question = (run, key.domain, only_whole)
+            if question not in study.run_objections:
+                study.run_objections[question] = not_learned(study, run) or leak(study, *question)
+            if study.run_objections[question]:
+                return study.run_objections[question]
 
     runs = [term.side[key] for term in terms for key in design]
     return measured_differently(terms) or trained_differently(study, runs)
@@ -867,20 +876,24 @@ def has_learned(study: Study, run: ScoredRun) -> bool:
 
 
 def not_learned(study: Study, run: ScoredRun) -> str:
+    """Say if a run has not learned. The text is empty if it has."""
     if has_learned(study, run):
         return ""
     return f"{run.name} is not significantly better than chance on {study.natural}: train longer, or change the rate"
 
 
-def leak(study: Study, run: ScoredRun, domain: str) -> str:
-    """Say if a run trained on copies of the images that it is scored on, or if nobody has checked."""
+def leak(study: Study, run: ScoredRun, domain: str, only_whole: bool) -> str:
+    """Say if a run trained on copies of too many held-out images, or if nobody has checked.
+
+    The limit applies to the images of both splits together. Unless `only_whole`, it also applies to the test split.
+    """
     audit = splits.audit_of_run(study.work, run.config)
     if not audit:
         return "its runs have not been audited for copies: run `make report`, or 02_make_splits.py with each --fold"
     if not audit.checked:
         return "the images were never checked (--skip-images), so the runs may have trained on copies of test images"
 
-    for whole in (False, True):
+    for whole in [True] if only_whole else [False, True]:
         rows = study.rows(domain, run.fold, HELD_OUT, whole)
         count = np.isin(rows, audit.copied).sum()
         if count > MOST_COPIED * len(rows):
@@ -1325,14 +1338,4 @@ def predictions(work: str | Path) -> Iterator[Json]:
     return result_rows.each_prediction(Study(work))
 
 
-# ---- BRIDGE: old names, until runner/ has moved ----------------------------------------------------
-ResultsError = UserError
-Row = plans.Row
-FORMAT = plans.FORMAT
-recipe_name = plans.recipe_name
-setup_named = plans.setup_named
-listed = cli.listed
-
-
-def read_json(path: Path) -> Json:
-    return files.read_json_if_exists(path, version=FORMAT)
+ResultsError = UserError  # BRIDGE: until tests/test_recipes.py has moved

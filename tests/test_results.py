@@ -193,6 +193,29 @@ def test_sides_that_were_trained_differently_get_no_verdict(key, first, second, 
     assert claim(bed, "2").verdict == "undecided" and cause in claim(bed, "2").reason
 
 
+def test_the_limit_on_copies_is_a_share_of_the_images_that_are_scored(bed):
+    runs = [*itertools.chain(*second_claim_runs(bed))]
+    study = results.Study(bed)
+    tested = study.rows("sketch", 0, "held-out")  # 200 images
+    rest = np.setdiff1d(study.rows("sketch", 0, "held-out", whole=True), tested)  # 16 more
+    audit = bed / "splits/other+real_test-sketch.audit.json"
+    edit(audit, copied=tested[:3].tolist())
+    assert "copies of 3 of the 200" in claim(bed, "2").reason
+
+    for folder in runs:  # score the whole cells
+        arrays = dict(np.load(folder / "predictions.npz"))
+        labels = study.label[rest]
+        arrays |= {"rest_row": rest, "rest_top5": np.tile(labels, (5, 1)).T, "rest_among_held_out": labels}
+        np.savez(folder / "predictions.npz", **arrays)
+        domains = read(folder / "eval.json")["domains"]
+        domains["sketch"]["held_out_whole"] = domains["sketch"]["held_out"]
+        edit(folder / "eval.json", domains=domains)
+    assert "copies of 3 of the 216" in claim(bed, "2").reason
+    assert "copies of 3 of the 200" in results.Study(bed).difference_between("leave-out", "CG low", (), "seen").reason
+    edit(audit, copied=rest[:2].tolist())
+    assert claim(bed, "2").verdict == "supported"
+
+
 SCORED = {"code": "a", "objective_code": "b", "prompts": "c"}
 
 
@@ -472,6 +495,15 @@ def test_two_stored_numbers_are_compared_on_one_setup(bed):
     gain = study.difference_on(side, edited, before)
     assert gain.estimate[1:] == t_interval([10, 11, 12]) and gain.verdict == "supported"
     assert results.layers_of(side, "intervention") == ["stem"]
+
+
+def test_an_analysis_can_be_measured_on_a_run_that_was_never_scored(bed):
+    folder = plant(bed, "all sketch", 20, cka=0.4)
+    (folder / "eval.json").unlink()
+    study = results.Study(bed)
+    side = {results.Key("sketch", 0, 0): study.runs[folder.name]}
+    assert study.score(side, results.cka()).estimate.value == pytest.approx(40)
+    assert study.score(side) is None and study.score(side, results.AREA) is None
 
 
 def test_a_setup_can_be_compared_with_itself_under_other_seeds(bed):
