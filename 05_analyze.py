@@ -705,35 +705,34 @@ def compare_by_cka(subject: OpenModel, cells: Cells, kinds: Sequence[str]) -> tu
     return pairs, sorted(notes)
 
 
-def untrained_pairs(subject: Subject, cells: Cells) -> list[Json]:
-    """Compare the domains in an untrained tower of the same shape. Runs with the same seed and fold share this."""
+def untrained_model(subject: Subject) -> Any:
+    """Build an untrained model of the same architecture, from the run's seed."""
     run = subject.run
-    data = subject.data
-    whole_cells = {cell: rows for cell, rows in cells.items() if not cell.half}
-    seed = run.config["args"]["seed"]
-    preprocess = subject.model.visual.preprocess_cfg
-    # Starting weights may have brought their own image tower.
+    # Starting weights may have brought their own image tower and preprocessing.
     config = run.config.get("model_config") or outside.model_config(run.model_name)
     shape = {key: config[key] for key in ("embed_dim", "vision_cfg")}
+    torch.manual_seed(run.config["args"]["seed"])
+    model = common.create_model(run.model_name, load_weights=False, **shape)
+    model.visual.preprocess_cfg = subject.model.visual.preprocess_cfg
+    return model.eval()
 
-    inputs = [
-        run.model_name,
-        shape,
-        preprocess,
-        seed,
-        subject.precision,
-        data.info["digest"],
-        data.fold,
-        list(whole_cells),
+
+def untrained_pairs(subject: Subject, cells: Cells) -> list[Json]:
+    """Compare the domains in an untrained tower. Runs with the same architecture, seed and fold share the result."""
+    data = subject.data
+    whole_cells = {cell: rows for cell, rows in cells.items() if not cell.half}
+    model = untrained_model(subject)
+    tower = [
+        repr(model.visual),
+        model.visual.preprocess_cfg,
+        [weight.sum().item() for weight in model.visual.parameters()],
     ]
-    name = f"untrained-{files.digest(inputs)}"
-    path = data.work / "cache" / "cka" / f"{name}-{current.code_digest(untrained_pairs)[:8]}.json"
+    name = f"untrained-{files.digest([tower, subject.precision, data.info['digest'], data.fold, list(whole_cells)])}"
+    path = data.work / "cache" / "cka" / f"{name}-{current.code_digest(untrained_pairs)}.json"
+
     with files.lock(path.with_name(f".{name}.lock"), wait=True):
         if not path.exists():
-            torch.manual_seed(seed)
-            model = common.create_model(run.model_name, load_weights=False, **shape).to(subject.device).eval()
-            model.visual.preprocess_cfg = preprocess
-            untrained = dataclasses.replace(subject, model=model, remembered=None)
+            untrained = dataclasses.replace(subject, model=model.to(subject.device), remembered=None)
             pairs, _ = compare_by_cka(untrained, whole_cells, ["score"])
             files.write_json(path, {"pairs": pairs}, indent=None)
         delete_superseded(path, f"{name}-*.json")

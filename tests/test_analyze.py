@@ -409,8 +409,10 @@ def test_the_untrained_tower_is_seeded_and_shared_between_runs(work, run, monkey
     found = read(run / "analysis/cka.json")
     torch.manual_seed(0)
     torch.save(common.create_model("RN-tiny").state_dict(), run / "model.pt")
-    monkeypatch.setattr(torch, "manual_seed", None)  # it is not built a second time
+    towers_used, cell_means = [], analyze.cell_means
+    monkeypatch.setattr(analyze, "cell_means", lambda *inputs: towers_used.append(1) or cell_means(*inputs))
     stage(5, "cka", run, "--work", work)
+    assert len(towers_used) == 1
     assert found["untrained_pairs"][2]["score"] == pytest.approx(read(run / "analysis/cka.json")["pairs"][2]["score"])
     assert found["untrained_pairs"][2]["score"] != found["pairs"][2]["score"]
 
