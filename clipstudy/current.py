@@ -33,6 +33,7 @@ def same_behaviour(a: Sequence[float], b: Sequence[float]) -> bool:
 
 # These modules print messages, write files and choose hardware. They do not decide what an output contains.
 NEUTRAL_MODULES = {f"clipstudy.{name}" for name in ("board", "cli", "current", "files", "hardware", "parallel")}
+LIBRARY = Path(__file__).parent
 MESSAGE_FUNCTIONS = {"say", "note", "warn"}
 
 
@@ -103,8 +104,13 @@ def assigned_names(statement: ast.stmt) -> set[str]:
 
 @functools.cache
 def read_source(path: Path) -> Source:
+    return parse_source(path.read_bytes())
+
+
+@functools.cache
+def parse_source(text: bytes) -> Source:
     source = Source(collections.defaultdict(list), {}, {})
-    tree = OnlyWhatComputes().visit(ast.parse(path.read_bytes()))
+    tree = OnlyWhatComputes().visit(ast.parse(text))
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

@@ -1,8 +1,8 @@
 """The process in which a run's stages run, one after another.
 
 Importing torch takes longer than training a tiny model. So on Linux this process is forked from a server that has
-already imported it. The server holds only libraries: each child reads the scripts and common.py from disk, as `python`
-would, and no run can affect another.
+already imported it. Each child still reads the scripts and common.py from disk, as `python` would, and no run can
+affect another.
 """
 
 import multiprocessing
@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 CAN_FORK = sys.platform == "linux"  # on a Mac, the system's libraries do not survive a fork
-PRELOADED = ["torch", "torchvision", "open_clip"]
 
 
 class Job(NamedTuple):
@@ -33,7 +32,7 @@ def start_server() -> None:
     """Start the server that children are forked from."""
     if not CAN_FORK:
         return
-    multiprocessing.forkserver.set_forkserver_preload(PRELOADED)
+    multiprocessing.forkserver.set_forkserver_preload(["runner.warm_up"])
     # A pool of threads does not survive a fork, so the server has one thread. Each child then sets its own number.
     threads = os.environ.get("OMP_NUM_THREADS")
     os.environ["OMP_NUM_THREADS"] = "1"
