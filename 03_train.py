@@ -76,9 +76,10 @@ SETTINGS = {
     "lock": Setting("none", {"choices": ["none", "image", "text"], "help": "keep this tower as --init gives it"}),
     "epochs": Setting(32, {"type": WHOLE}),
     "batch_size": Setting(1024, {"type": COUNT, "help": "the samples in a step, on all processes together"}),
-    "optimizer": Setting("adamw", {"choices": ["adamw", "muon"], "help": "muon is used for convolutions only"}),
+    "optimizer": Setting("adamw", {"choices": common.RATE_SCALES, "help": "Muon is used for convolutions only"}),
     "lr": Setting(1e-3, {"type": POSITIVE, "help": "the highest learning rate"}),
     "warmup": Setting(500, {"type": WHOLE, "help": "the steps in which the learning rate rises"}),
+    "schedule": Setting("cosine", {"choices": ["cosine", "linear"], "help": "how the learning rate then falls"}),
     "weight_decay": Setting(0.2, {"type": POSITIVE}),
     "beta2": Setting(0.999, {"type": cli.number(float, 0, 0.999999)}),
     "eps": Setting(1e-8, {"type": POSITIVE}),
@@ -95,7 +96,11 @@ settings.add_hyperparameters(SETTINGS, common.OBJECTIVES)
 # Some base sets, towers and objectives have other defaults. An objective's come first, and then a tower's.
 WEB_BASES = ("cc3m", "cc12m")
 WEB_DEFAULTS = {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
-TOWER_DEFAULTS: dict[str, Json] = {"ViT": {"beta2": 0.98, "eps": 1e-6}, "Conv-tiny": {"optimizer": "muon"}}
+TOWER_DEFAULTS: dict[str, Json] = {
+    "ViT": {"beta2": 0.98, "eps": 1e-6},
+    "Conv-tiny": {"optimizer": "muon"},
+    "Conv-tiny-v2": {"optimizer": "muon-v2"},
+}
 
 PROBE_STEPS = 9
 CODE = {path.name: path.read_bytes() for path in (Path(__file__), Path(common.__file__))}  # as it was at the start

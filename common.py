@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from open_clip.modified_resnet import ModifiedResNet
 from torch import Tensor, nn
 
-from clipstudy import cli, fast_paths, hardware, naming, optimizers, outside, parallel, weight_files
+from clipstudy import cli, fast_paths, hardware, naming, optimizers, outside, parallel, towers, weight_files
 from clipstudy.cli import UserError, listing
 from clipstudy.files import Json
 from clipstudy.manifests import DomainManifest
@@ -245,6 +245,12 @@ MODEL_CONFIGS: dict[str, Json] = {
         "vision_cfg": {"image_size": 32, "timm_model_name": "conv_tiny", "timm_proj": None},
         "text_cfg": TINY_TEXT | {"width": 64, "heads": 4, "mlp_ratio": 1.0},
     },
+    "Conv-tiny-v2": {
+        "embed_dim": 64,
+        "init_logit_scale": math.log(30),  # a run of a few hundred steps is too short to learn it
+        "vision_cfg": {"image_size": 32, "timm_model_name": "conv_tiny_v2", "timm_proj": None},
+        "text_cfg": TINY_TEXT | {"width": 64, "heads": 4, "mlp_ratio": 1.0},
+    },
     "ViT-tiny": {
         "embed_dim": 64,
         "vision_cfg": {"image_size": 32, "layers": 3, "width": 64, "head_width": 16, "patch_size": 8},
@@ -263,27 +269,6 @@ open_clip.factory._MODEL_CONFIGS.update(MODEL_CONFIGS)
 class ConvTiny(nn.Sequential):
     """A tower that learns from a few thousand small images in a few epochs, after cifar10-airbench (Jordan 2024)."""
 
-    def __init__(self, outputs: int) -> None:
-        # The first convolution is fixed. It whitens 2 x 2 patches: Haar filters times opponent colours, of both signs.
-        haar = torch.tensor([[1.0, 1], [1, -1]])
-        colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
-        filters = torch.einsum("kc,iy,jx->kijcyx", colours, haar, haar).reshape(12, 3, 2, 2) / 2
-        whiten = nn.Conv2d(3, 24, 2, stride=2, bias=False).requires_grad_(False)
-        whiten.weight.copy_(torch.cat([filters, -filters]))
-
-        # The stem has nothing to learn, so the backward pass skips the largest feature maps.
-        layers = collections.OrderedDict[str, nn.Module]()
-        layers["stem"] = nn.Sequential(whiten, nn.BatchNorm2d(24, affine=False), nn.GELU())
-        for i, (before, width) in enumerate(itertools.pairwise((24, 32, 64, 96)), 1):
-            first = nn.Conv2d(before, width, 3, padding=1, bias=False)
-            second = nn.Conv2d(width, width, 3, padding=1, bias=False)
-            for conv in (first, second):  # each starts as the identity
-                nn.init.dirac_(conv.weight.data[: conv.in_channels])
-            layers[f"block{i}a"] = nn.Sequential(first, nn.MaxPool2d(2), nn.BatchNorm2d(width), nn.GELU())
-            layers[f"block{i}b"] = nn.Sequential(second, nn.BatchNorm2d(width), nn.GELU())
-        layers["head"] = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(96, outputs, bias=False))
-        super().__init__(layers)
-
     def forward_intermediates(self, x: Tensor, **_: Any) -> tuple[Tensor, list[Tensor]]:
         """Give the last feature map, in the form in which open_clip asks a timm model for it."""
         for layer in list(self)[:-1]:
@@ -294,10 +279,51 @@ class ConvTiny(nn.Sequential):
         return self[-1](x)
 
 
-@timm.models.register_model
+def whitening_stem() -> nn.Module:
+    """Build a fixed layer that whitens 2 x 2 patches, with Haar filters times opponent colours, of both signs.
+
+    It has nothing to learn, so the backward pass skips the largest feature maps.
+    """
+    haar = torch.tensor([[1.0, 1], [1, -1]])
+    colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
+    filters = torch.einsum("kc,iy,jx->kijcyx", colours, haar, haar).reshape(12, 3, 2, 2) / 2
+    whiten = nn.Conv2d(3, 24, 2, stride=2, bias=False).requires_grad_(False)
+    whiten.weight.copy_(torch.cat([filters, -filters]))
+    return nn.Sequential(whiten, nn.BatchNorm2d(24, affine=False), nn.GELU())
+
+
+def convolution(inputs: int, outputs: int, size: int = 3) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, padding=(size - 1) // 2, bias=False)
+
+
+def block(width: int, *layers: nn.Module) -> nn.Module:
+    return nn.Sequential(*layers, nn.BatchNorm2d(width), nn.GELU())
+
+
+@timm.models.register_model  # open_clip can use any tower that timm knows
 def conv_tiny(num_classes: int, **_: Any) -> ConvTiny:
-    """Build the tower for timm. open_clip can then use it, like any tower that timm knows."""
-    return ConvTiny(num_classes)
+    layers = collections.OrderedDict(stem=whitening_stem())
+    for i, (before, width) in enumerate(itertools.pairwise((24, 32, 64, 96)), 1):
+        first = convolution(before, width)
+        second = convolution(width, width)
+        for conv in (first, second):  # each starts as the identity
+            nn.init.dirac_(conv.weight.data[: conv.in_channels])
+        layers[f"block{i}a"] = block(width, first, nn.MaxPool2d(2))
+        layers[f"block{i}b"] = block(width, second)
+    layers["head"] = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(96, num_classes, bias=False))
+    return ConvTiny(layers)
+
+
+@timm.models.register_model
+def conv_tiny_v2(num_classes: int, **_: Any) -> ConvTiny:
+    """Build a tower that needs less arithmetic than conv_tiny. The comments give its maps for images of 32 x 32."""
+    layers = collections.OrderedDict(stem=whitening_stem())  # [24, 16, 16]
+    layers["block1a"] = block(32, convolution(24, 32, size=2), nn.MaxPool2d(2, ceil_mode=True))  # [32, 8, 8]
+    layers["block2a"] = block(64, convolution(32, 64), nn.MaxPool2d(2))  # [64, 4, 4]
+    layers["block2b"] = block(64, convolution(64, 64))
+    layers["block3a"] = block(128, nn.MaxPool2d(2), convolution(64, 128))  # [128, 2, 2]
+    layers["head"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, num_classes, bias=False))
+    return ConvTiny(layers)
 
 
 class Classifier(nn.Module):
@@ -314,16 +340,6 @@ def create_model(name: str, method: Clip | None = None, outputs: int = 0, **opti
     method = method or find_objective("clip")
     model = open_clip.create_model(name, **options | method.model_options)
     return method.wrap(with_fast_paths(model), outputs)
-
-
-def encode_image(visual: nn.Module, images: Tensor) -> Tensor:
-    """Compute unnormalised fp32 features, [n, dimensions]. Some of open_clip's towers return their tokens too."""
-    output = visual(images)
-    if isinstance(output, dict):
-        output = output["pooled"]
-    elif isinstance(output, tuple):
-        output = output[0]
-    return output.float()
 
 
 @functools.cache
@@ -528,10 +544,15 @@ def find_objective(name: str, settings: Json | None = None) -> Clip:
     return method
 
 
-# With --optimizer muon, the convolutions and the token embeddings learn at these multiples of --lr. A class's word is
-# in few batches, so it needs larger steps than the rest of the text tower.
-MUON_SCALE = 0.1 / 3e-3
-WORD_SCALE = 20
+# Each choice of --optimizer, with the kinds of weight that learn at another rate than --lr, as multiples of it.
+# A class's word is in few batches, so it needs large steps. The rest of a tiny text tower needs small ones: with
+# large ones it fits the few templates of the captions, and does worse on the prompts that it is scored with.
+RATE_SCALES: dict[str, dict[str, float]] = {
+    "adamw": {},
+    "muon": {"convolutions": 0.1 / 3e-3, "words": 20},
+    "muon-v2": {"convolutions": 50, "words": 7, "text": 0.07},
+}
+TEXT_LAYERS = ("model.transformer", "model.positional_embedding", "model.ln_final", "model.text_projection")
 
 
 @objective("clip")
@@ -570,28 +591,37 @@ class Clip:
 
     def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
         """Build the optimiser. A group's learning rate is the schedule's rate times the group's `scale`."""
-        muon = args.optimizer == "muon"
-        kinds = collections.defaultdict(list)
-        for name, parameter in module.named_parameters():
-            if parameter.ndim < 2 or any(word in name for word in ("bn", "ln", "bias", "logit_scale")):
-                kinds["not decayed"].append(parameter)
-            elif muon and parameter.ndim == 4:
-                kinds["convolutions"].append(parameter)
-            elif muon and "token_embedding" in name:
-                kinds["words"].append(parameter)
-            else:
-                kinds["decayed"].append(parameter)
+        scales = RATE_SCALES[args.optimizer]
+        groups: dict[str, Json] = {"gains": {"weight_decay": 0.0}, "matrices": {}}
+        if "convolutions" in scales:
+            groups["convolutions"] = {"muon": True, "scale": scales["convolutions"]}
+            groups["words"] = {"scale": scales["words"]}
+        if "text" in scales:
+            groups["text gains"] = {"weight_decay": 0.0, "scale": scales["text"]}
+            groups["text matrices"] = {"scale": scales["text"]}
 
-        groups: list[Json] = [{"params": kinds["not decayed"], "weight_decay": 0.0}, {"params": kinds["decayed"]}]
+        members = collections.defaultdict(list)
+        for name, parameter in module.named_parameters():
+            is_gain = parameter.ndim < 2 or any(word in name for word in ("bn", "ln", "bias", "logit_scale"))
+            kind = "gains" if is_gain else "matrices"  # gains and biases get no weight decay
+            if "convolutions" in scales and parameter.ndim == 4 and not is_gain:
+                kind = "convolutions"
+            elif "words" in scales and "token_embedding" in name:
+                kind = "words"
+            elif "text" in scales and name.startswith(TEXT_LAYERS):
+                kind = f"text {kind}"
+            members[kind].append(parameter)
+
+        filled = [{"params": members[kind], **group} for kind, group in groups.items()]
         options = {"lr": args.lr, "betas": (0.9, args.beta2), "eps": args.eps, "weight_decay": args.weight_decay}
-        if not muon:
-            return torch.optim.AdamW(groups, fused=True, **options)
-        groups.append({"params": kinds["convolutions"], "muon": True, "scale": MUON_SCALE})
-        groups.append({"params": kinds["words"], "scale": WORD_SCALE})
-        return optimizers.Muon(groups, pretrained=args.init != "none", fused=True, **options)
+        if args.optimizer == "adamw":
+            return torch.optim.AdamW(filled, fused=True, **options)
+        return optimizers.Muon(filled, pretrained=args.init != "none", fused=True, **options)
 
     def decayed_rate(self, step: int, steps: int, args: argparse.Namespace) -> float:
-        """Give the learning rate after the warm-up: half a cosine, down to zero."""
+        """Give the learning rate after the warm-up. It falls to zero, along half a cosine or a straight line."""
+        if args.schedule == "linear":
+            return args.lr * (steps - step) / (steps - args.warmup)
         return args.lr * (1 + math.cos(math.pi * (step - args.warmup) / (steps - args.warmup))) / 2
 
     def classifier(self, model: Any, model_name: str, classes: Sequence[str]) -> Callable[[Tensor], Tensor]:
@@ -601,7 +631,7 @@ class Clip:
 
     def scores(self, visual: Any, classify: Callable[[Tensor], Tensor], images: Tensor, domain: int) -> Tensor:
         """Score test images of one domain, as [n, classes]. `classify` is the function that `classifier` built."""
-        features = encode_image(visual, images)
+        features = towers.image_features(visual, images)
         with torch.autocast(images.device.type, enabled=False):
             return classify(features)
 
@@ -643,7 +673,7 @@ class Supervised(Clip):
         return None
 
     def create_optimizer(self, module: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
-        if args.optimizer == "muon":
+        if args.optimizer != "adamw":
             return super().create_optimizer(module, args)
         return torch.optim.SGD(module.parameters(), args.lr, 0.9, weight_decay=args.weight_decay, nesterov=True)
 
@@ -797,30 +827,3 @@ def encode_text(model: Any, tokens: Tensor) -> Tensor:
     if fast_paths.has_plain_text_tower(model):
         return fast_paths.encode_prefixes(model, tokens)
     return F.normalize(model.encode_text(tokens.to(model.logit_scale.device)).float(), dim=-1)
-
-
-# ---- Until stages 04 and 06 have moved ----
-
-from clipstudy import probe_data  # noqa: E402
-
-probe_pixels = probe_data.pixels
-
-
-def probe_batch(dimensions: int) -> GlobalBatch:
-    return GlobalBatch(**probe_data.large_batch(dimensions))
-
-
-def seen_held_out_curve(predictions: Json, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Balanced top-1 on the seen and on the held-out classes (Chao et al. 2016), from one domain's predictions.npz.
-
-    As a threshold passes an image's margin, the image goes from its best seen class to its best held-out one.
-    """
-    labels = predictions["label"]
-    held = held_out[labels]
-    if held.all() or not held.any():
-        return None
-    right = np.where(held, predictions["among_held_out"], predictions["among_seen"]) == labels
-    worth = right / np.bincount(labels)[labels]  # each image's part of its class's accuracy
-    _, step = np.unique(predictions["margin"], return_inverse=True)  # images with equal margins move together
-    lost, gained = (np.bincount(step, worth * group) / len(np.unique(labels[group])) for group in (~held, held))
-    return lost.sum() - np.cumsum([0, *lost]), np.cumsum([0, *gained])

@@ -240,6 +240,8 @@ def test_optimizer_and_schedule_follow_open_clip():
     schedule = cosine_lr(ours.optimizer, 1e-3, 500, 2000)
     for step in (0, 499, 500, 1234, 1999):
         assert ours.learning_rate(step) == pytest.approx(schedule(step))
+    linear = trainer("RN-tiny", "clip", 8, 8, "never", "--schedule", "linear")
+    assert [linear.learning_rate(step) for step in (249, 500, 1250)] == pytest.approx([5e-4, 1e-3, 5e-4])
     supervised = trainer(objective="supervised", steps=90)
     rates = [supervised.learning_rate(step) for step in (0, 29, 30, 50, 70)]
     assert rates == pytest.approx([0.01, 0.01, 1e-3, 1e-4, 1e-5])
@@ -341,7 +343,7 @@ def test_muon_steps_as_a_plain_one_does_and_adamw_takes_the_rest():
         s = s / s.norm()
         for _ in range(3):  # Newton-Schulz acts on each singular value alone
             s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
-        expected = 8 * before / before.norm() - 3e-3 * common.MUON_SCALE * (u * s @ v).view(before.shape)
+        expected = 8 * before / before.norm() - 0.1 * (u * s @ v).view(before.shape)
         assert_close(conv.weight.detach(), expected, atol=1e-5, rtol=0)
         assert 0 < (norm.bias - bias).abs().max() < 3.1e-3
     assert torch.equal(ours.model.visual.trunk.stem[0].weight, fixed)

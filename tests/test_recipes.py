@@ -21,6 +21,7 @@ from clipstudy import (
     parallel,
     starting_weights,
 )
+from clipstudy.cli import UserError
 from clipstudy.manifests import Manifest
 from clipstudy.run_folder import Run
 
@@ -282,7 +283,7 @@ def test_recipes_get_their_own_contrasts_and_cka_and_calibration_trains_as_clip(
         ("leave-out", 0), ("CG high", 0), ("leave-out − CG high", 0),
     ]  # fmt: skip
     study = results.Study("work")
-    with pytest.raises(results.ResultsError, match="choose from: held-out, seen, area, among held-out, CKA"):
+    with pytest.raises(UserError, match="choose from: held-out, seen, area, among held-out, CKA"):
         study.difference_between("leave-out", "cg-high", measure="recognition")
     own = {row["recipe"]: row for row in table("work", "recipes-contrasts") if row["measure"] == "held-out"}
     latex = Path("work/report/tables/recipes-contrasts.tex").read_text()

@@ -89,13 +89,17 @@ def test_sigterm_saves_and_the_resume_is_bit_identical(step, workers, work, fini
     assert [entry["loss"] for entry in log(work / "runs" / RUN)] == [entry["loss"] for entry in log(finished)]
 
 
-def test_conv_tiny_resumes_to_the_bit_and_stock_open_clip_loads_it(work):
-    flags = [*TRAIN, "--model", "Conv-tiny", "--work", work, "--out"]
+@pytest.mark.parametrize(
+    ("model", "more", "optimizer"),
+    [("Conv-tiny", "", "muon"), ("Conv-tiny-v2", "--crop 0 --augment mirror --micro-batch 16", "muon-v2")],
+)
+def test_conv_tiny_resumes_to_the_bit_and_stock_open_clip_loads_it(model, more, optimizer, work):
+    flags = [*TRAIN, "--model", model, *more.split(), "--work", work, "--out"]
     stage(3, *flags, work / "whole")
     stop_at(4, *flags, work / "broken")
     stage(3, *flags, work / "broken")
-    assert read(work / "whole/config.json")["args"]["optimizer"] == "muon"
-    stock = open_clip.create_model("Conv-tiny", str(work / "whole/model.pt"))
+    assert read(work / "whole/config.json")["args"]["optimizer"] == optimizer
+    stock = open_clip.create_model(model, str(work / "whole/model.pt"))
     assert_identical(stock.state_dict(), weights(work / "broken"))
 
 
@@ -327,6 +331,7 @@ def test_the_cache_is_recorded_and_keeps_small_images_as_they_are(work, finished
     "flags",
     [
         "--model Conv-tiny",
+        "--model Conv-tiny-v2",
         "--model ViT-tiny",
         "--model Swin-micro",
         "--objective siglip",

@@ -99,7 +99,7 @@ def test_other_captions_stop_a_run_unless_it_has_no_such_record(work, run, monke
     stage(3, *TRAIN, "--work", work)
 
 
-# ---- Pretrained towers
+# ---- Optimisers
 
 
 def test_the_optimiser_follows_the_actual_tower():
@@ -117,6 +117,22 @@ def test_muon_moves_a_pretrained_tower_only_by_its_rate(monkeypatch):
     ours.step([batch(8)], 1, 1e-4)
     name = "trunk.stem.0.weight"
     assert 0 < (tower[name] - before[name]).norm() / before[name].norm() < 0.01
+
+
+def test_muon_v2_slows_down_the_text_tower_and_nothing_else():
+    ours = trainer("Conv-tiny-v2", "siglip")
+    before = {name: weights.detach().clone() for name, weights in ours.model.named_parameters()}
+    ours.step([batch(8)], 0, 1e-3)
+    # AdamW's first step moves a weight by its learning rate.
+    moved = {name: (weights - before[name]).abs().max().item() for name, weights in ours.model.named_parameters()}
+    expected = {
+        "token_embedding.weight": 7e-3,
+        "text_projection": 7e-5,
+        "ln_final.bias": 7e-5,
+        "logit_bias": 1e-3,
+        "visual.trunk.head.2.weight": 1e-3,
+    }
+    assert {name: moved[name] for name in expected} == pytest.approx(expected, rel=0.1)
 
 
 # ---- Hooks
