@@ -6,6 +6,7 @@ affect another.
 """
 
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import runpy
@@ -50,6 +51,11 @@ def start(job: Job) -> tuple[BaseProcess, Any]:
     process = context.Process(target=run_job, args=(job, succeeded))
     process.start()
     return process, succeeded
+
+
+def wait_for_any(processes: list[BaseProcess]) -> None:
+    """Wait until one of the children ends, but only for a moment, so that their output can be shown."""
+    multiprocessing.connection.wait([process.sentinel for process in processes], timeout=0.5)
 
 
 def end_with_the_runner() -> None:

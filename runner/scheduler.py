@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import multiprocessing.connection
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -58,7 +57,7 @@ class Scheduler:
         try:
             while self.waiting or self.running:
                 self.fill_free_slots()
-                multiprocessing.connection.wait([job.process.sentinel for job in self.running.values()], timeout=0.5)
+                child.wait_for_any([job.process for job in self.running.values()])
                 if self.make_process not in (None, os.getppid()):
                     raise KeyboardInterrupt
                 for slot in list(self.running):

@@ -109,7 +109,7 @@ def make(tmp_path, monkeypatch, capsys):
                 break
             succeeded.value += 1
         failed = succeeded.value < len(job.commands)
-        return SimpleNamespace(exitcode=int(failed), sentinel=closed_pipe, is_alive=lambda: False), succeeded
+        return SimpleNamespace(exitcode=int(failed), is_alive=lambda: False), succeeded
 
     def make(*words):
         ran.clear()
@@ -123,11 +123,9 @@ def make(tmp_path, monkeypatch, capsys):
             failure = str(stop)
         return helpers.Outcome(failure, "".join(capsys.readouterr()) + (failure or ""), list(ran))
 
-    closed_pipe, its_other_end = os.pipe()
-    os.close(its_other_end)
     monkeypatch.setattr(child, "start", start_here)
-    yield make
-    os.close(closed_pipe)
+    monkeypatch.setattr(child, "wait_for_any", lambda processes: None)
+    return make
 
 
 @pytest.fixture

@@ -115,7 +115,7 @@ def test_a_manifest_that_was_made_by_hand_with_other_classes_is_made_again(make,
 def test_rows_that_are_chosen_otherwise_stop_the_study(make, small, monkeypatch):
     assert not make("quick", *small, "SEEDS=0").failure
     plain = STAGES[2].cell_sizes
-    monkeypatch.setattr(STAGES[2], "cell_sizes", lambda *inputs: dict.fromkeys(plain(*inputs), 2))
+    monkeypatch.setattr(STAGES[2], "cell_sizes", lambda *inputs: plain(*inputs) // 2)
     assert "trained on other rows" in make("quick", *small, "SEEDS=0").output
 
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, RUN, TRAIN, assert_identical, copy_repository, read, table, weights
+from helpers import ROOT, RUN, STAGES, TRAIN, assert_identical, copy_repository, read, table, weights
 from test_train import stop_at
 
 PAGE = (ROOT / "docs/forking.md").read_text()
@@ -69,7 +69,7 @@ def test_the_notebook_example_scores_an_edit_over_folds(make, small, world, monk
     (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     tree = shutil.copytree(world / "tree", Path("tree"))
     (tree / "sketch").rename(tree / "doodle")
-    monkeypatch.setattr("helpers.STAGES", [*sys.modules["helpers"].STAGES[:6], type("NoReport", (), {"main": print})])
+    monkeypatch.setattr(STAGES[6], "main", lambda: None)  # the report is not needed here
     study = [*small, "DOMAINS_ROOT=tree", "TEST_DOMAINS=doodle", "HELD_OUT=star", "FOLDS=5", "MODEL=Conv-tiny"]
     assert not make("quick", *study, "WORK=work/small").failure
 

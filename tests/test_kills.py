@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from helpers import MIXTURE, RUN, STAGES, TRAIN, assert_identical, domains_args, forked, snapshot, stage, weights
 
-from clipstudy import (
+from clipstudy import image_checks, (
     files,
 )
 
@@ -47,7 +47,7 @@ def test_kills_at_random_moments_lose_nothing(world, tmp_path, monkeypatch):
     for name in ("TRAIN_IMAGES", "NATURAL_IMAGES", "TEST_IMAGES"):
         monkeypatch.setattr(STAGES[0], name, 1)
     monkeypatch.setattr(STAGES[0], "conceptual_files", lambda rng: [])
-    monkeypatch.setattr(STAGES[1], "CHUNK", 32)
+    monkeypatch.setattr(image_checks, "CHUNK", 32)
     rng, calm, rough = random.Random(int(os.environ.get("KILL_SEED", 0))), tmp_path / "a", tmp_path / "b"
     killed_at = set()  # steps of the training
     for plain, command in zip(commands(world, calm), commands(world, rough), strict=True):
