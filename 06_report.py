@@ -54,8 +54,8 @@ SETUP_SUMMARIES = {
 
 # What each claim compares, by the claim's number. It is the start of the caption of the claim's figure.
 CLAIM_CAPTIONS = {
-    "1": "Does training on more domains help? Leave-out is natural-only with the other domains added, and CG high is "
-    "CG low with the other domains added.",
+    "1": "Does training on more domains help? Leave-out has more domains than natural-only, and CG high has more "
+    "than CG low.",
     "2": "Can part of the test domain do harm? Leave-out never sees the test domain. CG low sees its other classes.",
     "3": "Does it matter which answers the model may choose from? The overlap is the share of those answers, apart "
     "from the held-out classes, that the model saw in the test domain during training.",
@@ -227,6 +227,8 @@ def question(study: Study, page: Page) -> None:
     page.figure("setups", cell_grids.setup_grids(page.data, grids, test, held_out), caption)
 
     terms = {
+        "Held-out classes": "are the ones that the test domain loses, and the rest are the seen classes. "
+        f"Every setup trains on the natural domain, which is “{study.natural}” here.",
         "CG": "is compositional generalization: recognising a new combination of a known class and a known domain. "
         "Low and high say how diverse the other training data is.",
         "Accuracy": "is balanced top-1: the percentage of a class's images that are named correctly, averaged over "
@@ -299,7 +301,7 @@ def recognition_sentence(finding: Finding) -> str:
     verdict = results.agreed(finding.recognition.values())
     condition = "If the model chooses among the held-out classes only"
     if verdict == finding.verdict:
-        return f"{condition}, the verdict is the same."
+        return f"{condition}, the claim is {verdict} too."
     if finding.verdict == "undecided":
         return f"{condition}, the claim is {verdict}."
     return f"{condition}, the claim is {verdict}, so the gap may be a bias towards the seen or the held-out classes."
@@ -308,9 +310,11 @@ def recognition_sentence(finding: Finding) -> str:
 def evidence(finding: Finding) -> str:
     """Give a claim's differences, the runs that they come from, and the reason if there is no verdict."""
     differences = [f"{name} is {shown(estimate)} points" for name, estimate in estimates(finding.contrasts).items()]
+    if not differences:
+        return f"{capitalised(finding.reason)}."
     return paragraph(
-        f"{capitalised(basis(finding.design))}: {', and '.join(differences)}." if differences else "",
-        f"There is no verdict: {finding.reason}." if finding.reason else "",
+        f"{capitalised(basis(finding.design))}: {', and '.join(differences)}.",
+        f"The claim is undecided: {finding.reason}." if finding.reason else "",
         recognition_sentence(finding),
         finding.note,
     )
@@ -393,9 +397,13 @@ def claim_figure(study: Study, page: Page, finding: Finding) -> None:
 
 
 def claims(study: Study, page: Page, findings: list[Finding]) -> None:
-    page.text("The paper makes four claims, and the fourth has two parts. Here is what this study's runs say.")
+    page.text(
+        "Kempf et al. (ICML 2025) asked this question, and made four claims. The fourth has two parts. Here is what "
+        "this study's runs say about each."
+    )
     if study.plan.settings:
-        page.text(f"The recipe is {plans.recipe_name(study.plan.settings, study.recipes)}.", style="aside")
+        recipe = plans.recipe_name(study.plan.settings, study.recipes)
+        page.text(f"The recipe is {recipe}. That names the model, its objective and its base set.", style="aside")
     if any(finding.contrasts for finding in findings):
         verdict_summary(page, findings)
 

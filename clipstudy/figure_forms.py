@@ -49,7 +49,7 @@ STYLE: Any = {
 
 # Series differ in marker and line as well as in colour, so that a figure can be read in greyscale.
 COLOURS = ("#000000", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7f7f7f")
-MARKERS = "osD^vPX*"
+MARKERS = "osD^vPX"  # one fewer than the colours, so that a colour's second series gets another marker
 LINE_STYLES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 GREY = "#777777"
 CHANCE_LINE: Json = {"color": GREY, "linestyle": ":", "linewidth": 1}

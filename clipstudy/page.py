@@ -13,7 +13,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from PIL import ImageOps
 
-from clipstudy import files, naming, table_forms
+from clipstudy import figure_forms, files, naming, table_forms
 from clipstudy.cli import UserError
 from clipstudy.files import Json
 from clipstudy.manifests import DomainManifest
@@ -33,6 +33,7 @@ p, h3, summary, figcaption { overflow-wrap: anywhere }
 summary { cursor: pointer; margin: .5rem 0; color: #0b5394 }
 figure { margin: 1rem 0; display: flex; flex-wrap: wrap; gap: .4rem 1.5rem; align-items: center }
 figure > img { max-width: 100% }
+figure > div > img { max-width: 100%; min-width: 42rem } /* on a phone, it scrolls and stays readable */
 figure > div { overflow-x: auto; width: 100% }
 figcaption { flex: 1 1 18rem; color: #555; font-size: 14px }
 table { border-collapse: collapse; font-size: 14px }
@@ -113,6 +114,8 @@ class Page:
         pdf = self.stored(f"{stem}.pdf") if self.stored(f"{stem}.png") == png else b""
         contents = {"pdf": pdf or rendered(figure, "pdf"), "png": png}
         image = image_tag(png, f"Figure: {name}", round(PIXELS_PER_INCH * figure.get_figwidth()))
+        if figure.get_figwidth() > figure_forms.COLUMN_WIDTH:
+            image = f"<div>{image}</div>"
         self.attach(image, caption, stem, contents)
 
     def stored(self, name: str) -> bytes:

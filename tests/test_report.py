@@ -323,6 +323,9 @@ def test_a_model_from_elsewhere_has_no_held_out_classes_and_no_claims(bed, figur
     assert [row["accuracy"] for row in table(bed, "outside")] == ["40.0", "80.0", "40.0"]
     assert curves(figures[f"cka-{folder.name}"])["real"] == [-50, 50, -50]
 
+    (folder / "predictions.npz").unlink()  # it can be analysed without being scored
+    assert "70.0 % for sketch" in words(bed)
+
 
 # ---- Recipes and other experiments
 
