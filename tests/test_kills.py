@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from helpers import MIXTURE, RUN, STAGES, TRAIN, assert_identical, domains_args, forked, snapshot, stage, weights
 
-from clipstudy import image_checks, (
+from clipstudy import (
     files,
+    image_checks,
 )
 
 KILLS = {0: 1, 1: 2, 2: 2, 3: 8, 4: 2, 5: 1, 6: 1}  # for each command of that stage
