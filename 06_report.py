@@ -860,20 +860,25 @@ def analysed(side: Side, analysis: str) -> list[ScoredRun]:
     return unique(run for run in side.values() if run and analysis in run.analyses)
 
 
-def comparable(study: Study, sides: dict[str, Side], analysis: str) -> Models:
-    """Keep what can share a figure: the test domains that all the sides have, and runs that were analysed alike."""
+def analysed_alike(sides: dict[str, Side], analysis: str) -> Models:
+    """Mark as missing the runs that were analysed with other code or flags than most of these sides' runs."""
     sides = {name: side for name, side in sides.items() if analysed(side, analysis)}
-    domains = [domain for domain in study.tests if all(analysed(on(s, [domain]), analysis) for s in sides.values())]
-    sides = {name: on(side, domains) for name, side in sides.items()}
+    runs = [run for run in Models(sides).runs(analysis) if not run.analyses[analysis].get("failure")]
 
-    # Among all these runs, a Term marks as missing those that were analysed with other code or flags than most.
-    runs = Models(sides).runs(analysis)
-    pooled = {Key("", 0, number): run for number, run in enumerate(runs) if not run.analyses[analysis].get("failure")}
+    # A Term does this for one side, so all the runs go into one.
+    pooled = {Key("", 0, number): run for number, run in enumerate(runs)}
     checked = results.Term(1, pooled, RunMeasure(lambda run, domain: None, analysis)).side
-    replacements = {run: checked[key] for key, run in pooled.items()}
-    return Models(
-        {name: {key: replacements.get(run, run) for key, run in side.items()} for name, side in sides.items()}
-    )
+    replacement = dict(zip(runs, checked.values(), strict=True))
+    return Models({name: {key: replacement.get(run, run) for key, run in side.items()} for name, side in sides.items()})
+
+
+def comparable(study: Study, sides: dict[str, Side], analysis: str) -> Models:
+    """Keep what can share a figure: the test domains where all the sides have the analysis, and runs analysed alike."""
+    domains = set(study.tests)
+    for side in sides.values():
+        if analysed(side, analysis):
+            domains &= {key.domain for key, run in side.items() if run and analysis in run.analyses}
+    return analysed_alike({name: on(side, domains) for name, side in sides.items()}, analysis)
 
 
 def analysed_setups(study: Study, analysis: str) -> Models:
@@ -1279,40 +1284,43 @@ def number_measure(analysis: str, key: tuple[str | None, ...]) -> RunMeasure:
     return RunMeasure(measure, analysis)
 
 
-def number_rows(study: Study, sides: dict[str, Side], analysis: str) -> Iterator[Json]:
+def number_rows(study: Study, models: Models, analysis: str) -> Iterator[Json]:
     """Yield each entry of an analysis's `numbers`, averaged over each side's folds or seeds."""
-    for (label, side), domain in itertools.product(sides.items(), study.domains):
+    for (label, side), domain in itertools.product(models.sides.items(), study.domains):
         runs_here = on(side, [domain])
-        entries = [
-            entry for run in analysed(runs_here, analysis) for entry in run.analyses[analysis].get("numbers", ())
-        ]
-        for key in unique(number_key(entry) for entry in entries):
-            score = study.score(runs_here, number_measure(analysis, key))
-            if score:
-                row = {"models": label, "test domain": domain, "from": str(score.design)}
+        keys = []
+        for run in analysed(runs_here, analysis):
+            keys += map(number_key, run.analyses[analysis].get("numbers", ()))
+        for key in unique(keys):
+            if score := study.score(runs_here, number_measure(analysis, key)):
+                row = {"models": label, "test domain": None if models.single else domain, "from": str(score.design)}
                 yield row | dict(zip(NUMBER_FIELDS, key, strict=True)) | {"value": score.estimate}
 
 
-def new_analysis(study: Study, page: Page, sides: dict[str, Side], analysis: str, suffix: str = "") -> None:
+def new_analysis(study: Study, page: Page, models: Models, analysis: str) -> None:
     """Show an analysis that this script does not know, from its `about` and its `numbers`."""
-    runs = [run for side in sides.values() for run in analysed(side, analysis)]
+    runs = models.runs(analysis)
     if not runs:
         return
     page.text(f"The analysis “{analysis}”", "h3")
     page.text(runs[0].analyses[analysis].get("about") or f"Its results are in each run's analysis/{analysis}.json.")
 
-    rows = list(number_rows(study, sides, analysis))
+    rows = list(number_rows(study, models, analysis))
     dots = []
     for row in rows:
-        if row["domain"] in (None, row["test domain"]):
-            words = [row["metric"], row["group"] and f"{row['group'].replace('_', '-')} classes", row["detail"]]
+        if models.single or row["domain"] in (None, row["test domain"]):
+            group = row["group"] and f"{row['group'].replace('_', '-')} classes"
+            words = [row["domain"] or row["test domain"], group, row["detail"]]
             label = ", ".join(str(word) for word in words if word is not None)
-            dots.append({"panel": row["test domain"], "label": label, "series": row["models"], "value": row["value"]})
-    is_readable = len({dot["label"] for dot in dots}) <= 16 and len({dot["series"] for dot in dots}) <= 8
-    if dots and is_readable:
-        page.figure(f"{analysis}{suffix}", intervals(dots, "value"), "Each panel is a test domain.")
-    with page.section("Its numbers", "summary"):
-        page.table(f"{analysis}{suffix}", rows, "Each value is in the analysis's own unit.", digits=3)
+            dots.append({"panel": row["metric"], "label": label, "series": row["models"], "value": row["value"]})
+
+    name = analysis + models.suffix
+    limits = {"panel": 6, "label": 16, "series": MOST_CURVES}  # beyond these, only the table can be read
+    if dots and all(len({dot[key] for dot in dots}) <= most for key, most in limits.items()):
+        page.figure(name, intervals(dots, "value", same_scale=False), "Each panel is one of its metrics.")
+    caveats(page, models, analysis)
+    with page.section("Its numbers, as a table", "summary"):
+        page.table(name, rows, "Each value is in the analysis's own unit.", digits=3)
 
 
 # ---- Inside the models: examples ------------------------------------------------------------------------------------
@@ -1435,7 +1443,7 @@ def inside_the_study(study: Study, page: Page) -> None:
 
     for analysis in unique(name for run in study.runs.values() for name in run.analyses):
         if analysis not in DRAWN_ANALYSES:
-            new_analysis(study, page, sides, analysis)
+            new_analysis(study, page, analysed_alike(sides, analysis), analysis)
     examples(study, page, {CG_HIGH: {}} | sides)  # CG high comes first, as it has seen every domain
     similarity_table(study, page, sides, list(results.GROUPS))
 
@@ -1459,7 +1467,7 @@ def inside_one_model(study: Study, page: Page, run: ScoredRun) -> None:
     sides = {model_title(run): {Key(domain, run.fold, run.seed): run for domain in study.domains}}
     for analysis in run.analyses:
         if analysis not in DRAWN_ANALYSES:
-            new_analysis(study, page, sides, analysis, suffix)
+            new_analysis(study, page, Models({model_title(run): models.sides[domains[0]]}, run), analysis)
     examples(study, page, sides, suffix)
     similarity_table(study, page, sides, ["all"] if run.is_from_elsewhere else list(results.GROUPS), suffix)
 

@@ -114,7 +114,8 @@ def add_legend(figure: Figure, rows: list[Json], styles: dict[str, Json]) -> Non
     entry_width = 0.5 + 0.06 * max(map(len, entries))  # inches
     columns = max(1, int(figure.get_figwidth() / entry_width))
     figure.set_figheight(figure.get_figheight() + 0.16 * (math.ceil(len(entries) / columns) - 1))
-    handles = [Line2D([], [], **style | {"markersize": 4, "alpha": 1}) for style in entries.values()]
+    visible: Json = {"markersize": 4, "alpha": 1}  # also for a cloud of tiny, faint points
+    handles = [Line2D([], [], **style | visible) for style in entries.values()]
     labels = [f" {name}" for name in entries]  # matplotlib would hide a label that starts with _
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, columnspacing=1.2, handletextpad=0.2)
 
@@ -152,13 +153,16 @@ def label_rows(ax: Axes, labels: Sequence[str], axis: str, width: int) -> None:
     ax.tick_params(axis="y", length=0)
 
 
-def intervals(rows: list[Json], axis: str, zero: bool = False) -> Figure:
-    """Draw each row's `value`, a number or an Estimate, beside its `label`. `zero` adds a line, for differences."""
+def intervals(rows: list[Json], axis: str, zero: bool = False, same_scale: bool = True) -> Figure:
+    """Draw each row's `value`, a number or an Estimate, beside its `label`.
+
+    `zero` adds a line at zero, for differences. Turn `same_scale` off if the panels have different units.
+    """
     labels = unique(row["label"] for row in rows)
     styles = series_styles(rows, linestyle="")
     label_lines = max(len(wrapped(label, 26).splitlines()) for label in labels)
     row_height = max(0.11 * len(styles), 0.14 * label_lines) + 0.1
-    figure, axes = panels(rows, 0.55 + row_height * len(labels), sharex=True)
+    figure, axes = panels(rows, 0.55 + row_height * len(labels), sharex=same_scale)
 
     # A label's series stand one under another, around its tick.
     offsets = (np.arange(len(styles)) - (len(styles) - 1) / 2) * 0.7 / len(styles)

@@ -310,6 +310,10 @@ def test_an_unknown_analysis_is_shown_by_itself(bed, figures):
     assert (row["models"], row["metric"], row["value"], row["from"]) == ("CG high", "length", "3.0", "3 seeds")
     assert "norms" in figures
 
+    # A run outside the plan shows each of its numbers once.
+    shutil.copytree(folder, folder.with_name("backup"))
+    assert [(row["domain"], row["value"]) for row in reported(bed, "norms-backup")] == [("sketch", "4.0")]
+
 
 def test_a_model_from_elsewhere_has_no_held_out_classes_and_no_claims(bed, figures, capsys):
     folder = plant(bed, SETUPS["CG high"], 20, cka=0.5)
