@@ -1336,6 +1336,3 @@ def rows(work: str | Path) -> list[Json]:
 def predictions(work: str | Path) -> Iterator[Json]:
     """Yield a row for each run and each image that the run was scored on."""
     return result_rows.each_prediction(Study(work))
-
-
-ResultsError = UserError  # BRIDGE: until tests/test_recipes.py has moved
