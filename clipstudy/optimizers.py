@@ -22,6 +22,16 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return matrix
 
 
+def summed_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the distinct rows of a sparse gradient, and the sum of each row's entries, [rows, width].
+
+    torch's coalesce() is slower, and it adds in another order than a dense gradient does, which changes the last bits.
+    """
+    rows, places = gradient._indices()[0].unique(return_inverse=True)
+    sums = torch.zeros(len(rows), gradient.shape[1]).index_add_(0, places, gradient._values())
+    return rows, sums
+
+
 class Muon(torch.optim.AdamW):
     """Muon (Jordan et al. 2024) for a group of weights with `muon=True`, and AdamW for the other groups.
 
@@ -77,13 +87,13 @@ class Muon(torch.optim.AdamW):
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(table), exp_avg_sq=torch.zeros_like(table))
         if table not in self.used_rows:
             self.used_rows[table] = state["exp_avg"].any(1) | state["exp_avg_sq"].any(1)
-        tokens = gradient._indices()[0]  # with repeats. coalesce() would add them up in another order than AdamW gets
+        tokens, values = summed_rows(gradient)
         rows = self.used_rows[table].index_fill_(0, tokens, True).nonzero()[:, 0]
 
         wholes = [table, state["exp_avg"], state["exp_avg_sq"]]
         parts = [whole.index_select(0, rows) for whole in wholes]  # each [used rows, width]
         weights, mean, mean_square = parts
-        dense = torch.zeros_like(weights).index_add_(0, torch.searchsorted(rows, tokens), gradient._values())
+        dense = torch.zeros_like(weights).index_copy_(0, torch.searchsorted(rows, tokens), values)
         beta1, beta2 = group["betas"]
         options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
         adamw([weights], [dense], [mean], [mean_square], [], [state["step"]], beta1=beta1, beta2=beta2, **options)
@@ -96,7 +106,7 @@ class Muon(torch.optim.AdamW):
 def gradient_norm(module: nn.Module) -> Tensor:
     """Compute the length of all of a module's gradients together. Some of them may be sparse."""
     gradients = [weights.grad for weights in module.parameters() if weights.grad is not None]
-    gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    gradients = [summed_rows(gradient)[1] if gradient.is_sparse else gradient for gradient in gradients]
     return nn.utils.get_total_norm(gradients)
 
 
