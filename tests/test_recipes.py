@@ -234,7 +234,9 @@ def cells_batch(seed):
 def test_present_is_its_definition_image_by_image(seed):
     method, model = remedy("present", align=0.5)
     earlier, now = cells_batch(10 + seed), cells_batch(seed)
-    now = common.GlobalBatch(*(None if part is None else part[:15] for part in now))  # so that it lacks some cells
+    now = common.GlobalBatch(
+        *(part[:15] if torch.is_tensor(part) else part for part in now)
+    )  # so that it lacks some cells
     method.loss(model, earlier)
     cells = {cell for own in (earlier, now) for cell in zip(own.domains.tolist(), own.labels.tolist(), strict=True)}
     samples = list(zip(now.images, now.domains.tolist(), now.labels.tolist(), strict=True))
@@ -273,7 +275,8 @@ def test_calibration_levels_absent_and_present_classes_on_the_training_images():
 
 def test_recipes_get_their_own_contrasts_and_cka_and_calibration_trains_as_clip(make, small, tmp_path):
     write(tmp_path / "recipes.toml", 'plain = ""\ncalibrated = "--objective calibrated"\n')
-    outcome = make("compare", *small, "RECIPES=recipes.toml", "SETUPS=leave-out,cg-high", "SEEDS=0", "CKA=yes")
+    cka = ["CKA=yes", "HELD_OUT=anchor,crown,flower,heart,moon,star"]  # it needs six classes
+    outcome = make("compare", *small, "RECIPES=recipes.toml", "SETUPS=leave-out,cg-high", "SEEDS=0", *cka)
     assert not outcome.failure, outcome.output
     plain, calibrated = (weights(*tmp_path.glob(f"work/runs/RN*_{name}_none_all_*")) for name in ("clip", "calibrated"))
     assert_identical(plain, {key: value for key, value in calibrated.items() if key in plain})
