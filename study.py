@@ -148,6 +148,7 @@ TINY: Table = {
     "MODEL": "Conv-tiny",
     "LR": "3e-3",
     "WARMUP": "20",
+    "SUPERVISED_LR": "3e-3",
     "ALLOWS": "0.2",
     "FLAGS.embeddings": "--projection pca",
     "FLAGS.sae": "",  # empty: the defaults of 05_analyze.py, which follow the size of the data
@@ -173,7 +174,6 @@ DEMO: Table = {
     "SEEDS": "0",
     "EPOCHS": "2",
     "BATCH": "64",
-    "SUPERVISED_LR": "3e-3",
     "FOCUS": lambda variables: variables.spelled(variables.tests[:1]),
     "VARIANT_SETUPS": "cg-high",
     "TOWERS": "ViT-tiny Swin-micro",
@@ -231,8 +231,8 @@ CUSTOM: Table = {
 
 
 def small_epochs(variables: Variables) -> str:
-    """A smaller dataset gets more epochs, so that a run has about 180 steps."""
-    return str(min(max(4, round(17_000 / variables.natural_rows)), 15))
+    """A smaller dataset gets more epochs, so that a run has about 350 steps."""
+    return str(min(max(4, round(34_000 / variables.natural_rows)), 30))
 
 
 def small_batch(variables: Variables) -> str:
@@ -254,12 +254,13 @@ SMALL: Table = {
     "ROWS": "4200 0",
     "EXPERIMENTS": "main upper diversity allow overlap features quickdraw probes",
     "FOLDS": "5",
+    "MODEL": "Conv-tiny-v2",
     "EPOCHS": small_epochs,
     "BATCH": small_batch,
     "DOODLES": lambda variables: "doodle" if "doodle" in variables.tests else variables.tests[0],
     "FOCUS": lambda variables: variables.spelled(variables.domains_in(variables["DOODLES"])),
     "ANALYSED_DOMAINS": all_test_domains,
-    "STUDY_TRAIN_FLAGS": "--beta2 0.98 --crop 0 --precision fp32 --snapshot-every 0",
+    "STUDY_TRAIN_FLAGS": "--beta2 0.98 --crop 0 --augment mirror --schedule linear --precision fp32 --snapshot-every 0",
 }
 
 STUDIES = {"demo": DEMO, "small": SMALL, "paper": PAPER, "lite": LITE, "custom": CUSTOM}

@@ -128,7 +128,7 @@ def read_shards(source: Path, workers: int) -> Source:
     indexed = loading.load(functools.partial(index_shard, root), shards, workers)
     # The number of images is known only at the end, so the progress counts shards.
     with_progress = cli.progress(indexed, f"reading {source.name}", total=len(shards), unit=" shards")
-    return Source(root, itertools.chain.from_iterable(with_progress), count=None)
+    return Source(root, itertools.chain.from_iterable(with_progress), total=None)
 
 
 # ---- Tables ---------------------------------------------------------------------------------------------------------

@@ -124,7 +124,7 @@ def parse_source(text: bytes) -> Source:
                     methods[method.name].append(as_definition(f"{statement.name}.{method.name}", method))
             statement.body = [part for part in statement.body if not isinstance(part, ast.FunctionDef)]
         is_named = isinstance(statement, ast.ClassDef | ast.FunctionDef)
-        for name in [statement.name] if is_named else assigned_names(statement):  # type: ignore[attr-defined]
+        for name in [statement.name] if is_named else assigned_names(statement):
             source.definitions[name].append(as_definition(name, statement))
     return source
 

@@ -27,7 +27,7 @@ class Source(NamedTuple):
 
     root: Path
     rows: Iterable[Json]  # each has a `path` under the root. A row with an `error` cannot be used
-    count: int | None  # the number of rows. None if the reader does not know it, and shows its own progress
+    total: int | None  # the number of rows. None if the reader does not know it, and shows its own progress
     info: Json = {}  # goes into manifest.json
     notes: list[str] = []  # what the user should know before training on the dataset
 
@@ -108,8 +108,8 @@ def write_manifest(folder: Path, source: Source, skip_images: bool, drop_unreada
         checked = zip(source.rows, itertools.repeat(Check()))
     else:
         checked = image_checks.check_rows(root, source.rows, folder, workers)
-    if source.count is not None:
-        checked = cli.progress(checked, f"checking {folder.name}", total=source.count, unit=" images")
+    if source.total is not None:
+        checked = cli.progress(checked, f"checking {folder.name}", total=source.total, unit=" images")
 
     with files.atomic(folder / "rows.jsonl") as lines, files.atomic(folder / "fingerprints.bin") as fingerprints:
         writer = RowWriter(root, source.info, lines, fingerprints)

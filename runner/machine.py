@@ -16,7 +16,7 @@ from runner.steps import Step
 from runner.variables import Variables
 
 # These models gain little from threads, and leave most of a GPU idle. So several of their runs go side by side.
-SMALL_MODELS = ("Conv-tiny", "RN-tiny", "ViT-tiny", "Swin-micro")
+SMALL_MODELS = ("Conv-tiny", "Conv-tiny-v2", "RN-tiny", "ViT-tiny", "Swin-micro")
 SMALL_RUN_BYTES = 1.5e9
 SMALL_RUNS_PER_GPU = 4
 

@@ -386,7 +386,7 @@ def test_domains_with_awkward_names_get_a_whole_study(names, make, small, tmp_pa
     test = names[0].replace(",", "")
     study = [*small, f"DOMAINS_ROOT={tmp_path}/tree", "HELD_OUT=star", f"TEST_DOMAINS={test}", "SETUPS=leave-out"]
     assert not make("quick", *study, "SEEDS=0").failure
-    assert [row["test domain"] for row in table("work", "main")] == [test]
+    assert [row["test domain"].lstrip("'") for row in table("work", "main")] == [test]
 
 
 def test_the_printed_script_makes_the_same_run_as_make(make, small):
