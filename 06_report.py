@@ -1288,7 +1288,7 @@ def number_rows(study: Study, models: Models, analysis: str) -> Iterator[Json]:
     """Yield each entry of an analysis's `numbers`, averaged over each side's folds or seeds."""
     for (label, side), domain in itertools.product(models.sides.items(), study.domains):
         runs_here = on(side, [domain])
-        keys = []
+        keys: list[tuple[str | None, ...]] = []
         for run in analysed(runs_here, analysis):
             keys += map(number_key, run.analyses[analysis].get("numbers", ()))
         for key in unique(keys):
