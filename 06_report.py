@@ -850,6 +850,11 @@ class Models(NamedTuple):
         return unique(layer for side in self.sides.values() for layer in results.layers_of(side, analysis))
 
 
+def focus_of(run: ScoredRun) -> str | None:
+    """Find the domain that a run's analyses were asked to focus on. By default it is the run's test domain."""
+    return next(filter(None, (content.get("test_domain") for content in run.analyses.values())), run.test_domain)
+
+
 def few_domains(study: Study, test_domain: str | None) -> list[str]:
     """Choose as many domains as one panel can show, starting with the test domain and the natural one."""
     return unique([test_domain or study.natural, study.natural, *study.domains])[:MOST_CURVES]
@@ -956,7 +961,8 @@ def caveats(page: Page, models: Models, analysis: str, differences: Iterable[Sco
         for reason in filter(None, [content.get("failure"), *content.get("notes", ())]):
             runs_by_reason[reason.rstrip(".")].append(run.name)
     for reason, names in list(runs_by_reason.items())[:3]:
-        page.text(f"Some scores of {listed(names, 2)} are undefined. {capitalised(reason)}.", style="notice")
+        text = f"Some scores of {listed(names, 2)} are undefined, and no figure or table has them."
+        page.text(f"{text} {capitalised(reason)}.", style="notice")
 
     any_number = RunMeasure(lambda run, domain: None, analysis)
     terms = results.terms_of(list(models.sides.values()), [], any_number)
@@ -1219,8 +1225,8 @@ def faithfulness_measure(kind: str, position: int) -> RunMeasure:
 
 def faithfulness(study: Study, page: Page, models: Models) -> None:
     side = models.merged
-    if models.single and models.single.test_domain:
-        side = on(side, [models.single.test_domain])
+    if models.single and (focus := focus_of(models.single)):
+        side = on(side, [focus])
     layers = models.layers("circuits")
     by_layer: ByLayer = {layer: {} for layer in layers}
     gains: dict[str, Differences] = {} if models.single else {"empty": {}, "random": {}}
@@ -1457,9 +1463,13 @@ def model_title(run: ScoredRun) -> str:
 
 def inside_one_model(study: Study, page: Page, run: ScoredRun) -> None:
     """Show the analyses of a run that is not in the plan, with a series for each domain and no intervals."""
-    domains = few_domains(study, run.test_domain)
+    domains = few_domains(study, focus_of(run))
     models = Models({domain: {Key(domain, run.fold, run.seed): run} for domain in domains}, single=run)
     suffix = models.suffix
+    introduction = "A domain is a style of image. These figures show how alike one model treats the dataset's domains."
+    if len(domains) < len(study.domains):
+        introduction += f" They have room for {len(domains)} domains, and results.csv has the rest."
+    page.text(introduction)
     for title, _, show in SETUP_QUESTIONS + DOMAIN_QUESTIONS:
         with page.section(title, "h3"):
             show(study, page, models)

@@ -240,7 +240,9 @@ def test_a_failed_sae_is_explained_and_gets_no_score(bed, figures):
     folder = plant(bed, SETUPS["CG high"], 20)
     health = {"explained_variance": 0.11, "active_per_image": 9.0, "dead_share": 0.0, "names": ["a"]}
     plant_analysis(folder, "sae", failure="the autoencoder explains only 11%", pairs=[], examples=[], **health)
-    assert f"{folder.name} are undefined. The autoencoder explains only 11%." in words(bed)
+    assert f"{folder.name} are undefined, and no figure or table has them. The autoencoder explains only 11%." in words(
+        bed
+    )
     assert "sharing" not in figures
 
 
