@@ -469,7 +469,8 @@ def in_miniature(check: Callable[[argparse.Namespace], list[float]], run_setting
     # In a ResNet, ReLUs near zero would magnify rounding errors. So would a high learning rate.
     if args.model not in common.MODEL_CONFIGS or not args.model.startswith("Conv-tiny"):
         args.model = "ViT-tiny"
-    vars(args).update(lr=1e-3, warmup=min(args.warmup, 2), epochs=PROBE_STEPS, batch_size=12, micro_batch=6)
+    args.lr = 1e-4 if args.model == "Conv-tiny-v2" else 1e-3  # its optimiser takes larger steps
+    vars(args).update(warmup=min(args.warmup, 2), epochs=PROBE_STEPS, batch_size=12, micro_batch=6)
     vars(args).update(seed=0, precision="fp32", recompute="never")
     try:
         with parallel.alone():
