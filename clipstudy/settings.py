@@ -52,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: dict[str, Setting], exc
     for name, setting in settings.items():
         cases = [f"{case}: {values[name]}" for case, values in exceptions.items() if name in values]
         sentences = [setting.flag.get("help"), setting.default and f"default: {setting.default}", *cases]
-        flag = setting.flag | {"help": "; ".join(filter(None, sentences))}
+        flag: Json = setting.flag | {"help": "; ".join(filter(None, sentences))}
         # A default that depends on other flags is filled in later.
         is_filled_later = cases or name == "micro_batch"
         add(cli.flag_of(name), default=None if is_filled_later else setting.default, **flag)
