@@ -69,6 +69,9 @@ from common import Domains
 SEED = 0
 AFFORDABLE = 1e14  # floating-point operations that a default may cost: about ten minutes on a laptop
 MOST_REMEMBERED = 20_000  # the analyses of one command share the activations of a dataset up to this many images
+LARGE_TOWER = 1e9  # floating-point operations for one image; ViT-B/32 takes 9e9
+TRAINING_SAMPLE = 4000  # about this many training images go through a large model from elsewhere
+FEWEST_IN_A_SAMPLE = 10  # images of each cell
 
 # ---- What all analyses share ----------------------------------------------------------------------------------------
 
@@ -78,6 +81,7 @@ class Subject(OpenModel):
     """The model that is analysed. clipstudy/open_model.py has the methods that read and edit its layers."""
 
     test_domain: str | None = None
+    takes_samples: bool = False  # a large model from elsewhere does, unless --all-images is given
 
     @property
     def folder(self) -> Path:
@@ -90,6 +94,19 @@ class Subject(OpenModel):
             return [self.test_domain]
         others = [domain for domain in self.data.domains if domain != self.data.natural]
         return [domain for domain in others if self.run.config["withheld"][domain]] or others
+
+    def sample(self, rows: np.ndarray, size: int) -> np.ndarray:
+        """Return about `size` of these rows, the first few of each cell. Return them all if it takes no samples."""
+        if not self.takes_samples or len(rows) <= size:
+            return rows
+        cell_of_row = self.data.label[rows] * len(self.data.domains) + self.data.domain[rows]
+        cells = np.unique(cell_of_row)
+        per_cell = max(FEWEST_IN_A_SAMPLE, size // len(cells))
+        return np.sort(np.concatenate([rows[cell_of_row == cell][:per_cell] for cell in cells]))
+
+    def training_rows(self) -> np.ndarray:
+        """Return the rows of the training images that the autoencoder and the probes may be fitted on."""
+        return self.sample(np.flatnonzero(self.data.train), TRAINING_SAMPLE)
 
 
 class Analysis(NamedTuple):
@@ -364,7 +381,7 @@ class SparseAutoencoder(nn.Module):
 def training_sets(subject: Subject) -> dict[Manifest, np.ndarray]:
     """Return the rows that the SAE is trained on: every domain's training images, and the run's base set."""
     data = subject.data
-    sets: dict[Manifest, np.ndarray] = {data: np.flatnonzero(data.train)}
+    sets: dict[Manifest, np.ndarray] = {data: subject.training_rows()}
     for name in splits.base_names(subject.run.config):
         base = Manifest(data.work, name, data.data_root)
         if base.info["digest"] != subject.run.config["data"][name]:
@@ -379,8 +396,9 @@ def training_embeddings(subject: Subject) -> list[Path]:
     Each shard is a random sample of all the images, so training has to shuffle only within a shard.
     """
     sets = training_sets(subject)
-    folder = subject.folder / f"embeddings-{subject.precision}-{working_version(subject, training_embeddings)}"
-    order = np.random.default_rng(SEED).permutation(sum(map(len, sets.values())))  # numbers run on from set to set
+    count = sum(map(len, sets.values()))
+    folder = subject.folder / f"embeddings-{count}-{subject.precision}-{working_version(subject, training_embeddings)}"
+    order = np.random.default_rng(SEED).permutation(count)  # the images are numbered through all the sets
 
     paths = []
     for shard, numbers in enumerate(cli.progress(chunks(order, SAE_SHARD), "embedding shards")):
@@ -413,6 +431,7 @@ def sae_settings(shards: list[Path], flags: argparse.Namespace) -> Json:
     # The error is a mean over the dimensions, so a feature fires only where it exceeds l1 * width / 2.
     l1 = float(f"{0.064 * spread / width:.2g}")
     return {
+        "images": count,
         "epochs": flags.epochs or epochs,
         "batch_size": batch_size,
         "lr": lr if flags.lr is None else flags.lr,
@@ -576,7 +595,7 @@ def feature_examples(subject: Subject, sae: SparseAutoencoder, cells: Cells, top
     return examples
 
 
-@analysis("sae", flags=["classes", "epochs", "sae_batch", "lr", "l1", "vocabulary"], needs_text=True)
+@analysis("sae", flags=["classes", "epochs", "sae_batch", "lr", "l1", "vocabulary", "all_images"], needs_text=True)
 def analyze_sae(subject: Subject, flags: argparse.Namespace) -> Json:
     """Shows whether two domains use the same features of a sparse autoencoder for a class."""
     data = subject.data
@@ -1206,11 +1225,11 @@ def fit_probe(x: Tensor, labels: Tensor, shrinkage: float = PROBE_SHRINKAGE) -> 
     return lambda new: classes[(new.double() @ weights + biases).argmax(1)]
 
 
-@analysis("probes", needs_layers=True)
+@analysis("probes", flags=["all_images"], needs_layers=True)
 def analyze_probes(subject: Subject, flags: argparse.Namespace) -> Json:
     """Shows how well a linear classifier at each layer, fitted on the other domains, does on the test domain."""
     data = subject.data
-    train_rows = clean_training_rows(data)
+    train_rows = np.intersect1d(clean_training_rows(data), subject.training_rows())
     if subject.test_domain:
         train_rows = np.setdiff1d(train_rows, data.rows(subject.test_domain, train=True))
     train_rows = evenly(train_rows, PROBE_IMAGES)
@@ -1239,6 +1258,7 @@ def analyze_probes(subject: Subject, flags: argparse.Namespace) -> Json:
 
 OFFSET_IMAGES = 2000  # about this many images give a domain's offset, and each cell gives at least one
 FEWEST_EDITED_LAYERS = 4
+EDITED_SAMPLE = 400  # about this many test images score each edit of a large model from elsewhere
 
 
 def domain_offsets(subject: Subject, domain: str) -> dict[str, Tensor] | None:
@@ -1294,7 +1314,7 @@ def edited_layers(subject: Subject, asked: str | None) -> list[str]:
     return chosen
 
 
-@analysis("intervention", flags=["layers"], needs_layers=True)
+@analysis("intervention", flags=["layers", "all_images"], needs_layers=True)
 def analyze_intervention(subject: Subject, flags: argparse.Namespace) -> Json:
     """Shows the scores when the test domain's mean offset, or a random vector as long, is subtracted from one layer."""
     names = edited_layers(subject, flags.layers)
@@ -1312,7 +1332,8 @@ def analyze_intervention(subject: Subject, flags: argparse.Namespace) -> Json:
             control = F.normalize(torch.from_numpy(noise).float(), dim=0) * offset.norm()
             edits[layer, "edited"] = Edit(layer, subtracting(offset.to(subject.device)))
             edits[layer, "control"] = Edit(layer, subtracting(control.to(subject.device)))
-        before, *after = subject.score_each(domain, [None, *edits.values()])
+        rows = subject.sample(subject.scored_rows(domain), EDITED_SAMPLE)
+        before, *after = subject.score_each(domain, [None, *edits.values()], rows)
         results = {(layer, "before"): before for layer in names} | dict(zip(edits, after, strict=True))
 
         for (layer, kind), scored in results.items():
@@ -1379,9 +1400,11 @@ def analysis_names(text: str) -> list[str]:
 def open_subject(run: Run, device: torch.device, args: argparse.Namespace) -> Subject:
     data = Domains(args.work, args.data_root, run.fold)
     test_domain = naming.resolve(args.test_domain, data.domains, "domain") if args.test_domain else run.test_domain
+    model = common.load_model(run, device)
+    may_take_samples = run.is_from_elsewhere and not args.all_images
     return Subject(
         run=run,
-        model=common.load_model(run, device),
+        model=model,
         objective=common.objective_of(run),
         data=data,
         device=device,
@@ -1389,6 +1412,7 @@ def open_subject(run: Run, device: torch.device, args: argparse.Namespace) -> Su
         batch_size=args.batch_size,
         workers=args.workers,
         test_domain=test_domain,
+        takes_samples=may_take_samples and towers.operations_per_image(model.visual) > LARGE_TOWER,
     )
 
 
@@ -1459,6 +1483,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("analysis", metavar="ANALYSIS", help=f"all, or some of {','.join(ANALYSES)}")
     parser.add_argument("runs", nargs="*", metavar="RUN", help="a run's folder, or its name under WORK/runs")
     parser.add_argument("--test-domain", help="the domain to probe, edit and show (default: the run's test domain)")
+    parser.add_argument("--all-images", action="store_true", help="take no samples for a large model from elsewhere")
     inference.add_inference_args(parser)
 
     group = parser.add_argument_group("embeddings")
@@ -1497,6 +1522,8 @@ def main() -> None:
         subject = open_subject(run, device, args)
         names = possible_analyses(subject, args)
 
+    if subject.takes_samples and any("all_images" in ANALYSES[name].flags for name in names):
+        cli.note("to save time, sae, probes and intervention use samples of the images, unless you pass --all-images")
     if len(names) > 1 and len(subject.data) <= MOST_REMEMBERED and towers.has_layers(subject.model.visual):
         subject.remembered = {}
     for name in names:

@@ -172,10 +172,10 @@ class OpenModel:
         return self.score_each(domain, [Edit(layer, edit)])[0]
 
     @torch.no_grad()
-    def score_each(self, domain: str, edits: Sequence[Edit | None]) -> list[Scored]:
-        """Score the model once for each edit, loading each image only once. None stands for no edit."""
+    def score_each(self, domain: str, edits: Sequence[Edit | None], rows: np.ndarray | None = None) -> list[Scored]:
+        """Score the model once for each edit, on `rows` or else on all that stage 04 scores. None is for no edit."""
         domain = naming.resolve(domain, self.data.domains, "domain")
-        rows = self.scored_rows(domain)
+        rows = self.scored_rows(domain) if rows is None else rows
         visual = self.model.visual
         classify = self.classify
 

@@ -376,6 +376,27 @@ def test_one_command_gives_a_vit_from_elsewhere_every_analysis_and_a_report(work
     assert kinds >= {"embeddings", "sharing", "cka", "faithfulness", "circuit", "probes", "intervention"}
 
 
+def test_a_large_model_from_elsewhere_takes_samples_and_sees_no_image_twice(work, monkeypatch):
+    torch.save(common.create_model("ViT-tiny").state_dict(), work / "vit.pt")
+    flags = ["--model", "ViT-tiny", "--pretrained", work / "vit.pt", "--test-domain", "sketch", "--work", work]
+    for name, value in {"LARGE_TOWER": 1, "FEWEST_IN_A_SAMPLE": 1, "TRAINING_SAMPLE": 48, "EDITED_SAMPLE": 8}.items():
+        monkeypatch.setattr(analyze, name, value)
+    monkeypatch.setattr(analyze, "OFFSET_IMAGES", 1)
+    loaded, load = [], analyze.OpenModel.images
+    monkeypatch.setattr(analyze.OpenModel, "images", lambda self, rows: loaded.append(rows) or load(self, rows))
+    data = common.Domains(work)
+
+    stage(5, "sae,probes,intervention", *flags, "--epochs", 1)
+    *read_once, edited_rows = loaded
+    rows = np.concatenate(read_once)
+    assert len(set(rows)) == len(rows) and data.train[rows].sum() == 48
+    assert sorted(data.label[edited_rows]) == list(range(8))
+
+    stage(5, "sae,intervention", *flags, "--epochs", 1, "--all-images")
+    assert read(work / "runs/outside_ViT-tiny_vit/analysis/sae.json")["settings"]["images"] == data.train.sum()
+    assert loaded[-1].tolist() == data.rows("sketch", train=False).tolist()
+
+
 def test_umap(work, run):
     pytest.importorskip("umap")
     stage(5, "embeddings", run, "--projection", "umap", "--work", work)
