@@ -108,6 +108,27 @@ def read_prompts(path: Path | None) -> Sequence[Callable[[str], str]]:
     return tuple(prompts)
 
 
+@torch.no_grad()
+def require_use_of_prompts(run: Run, classes: Sequence[str], device: torch.device) -> None:
+    """Refuse --prompts if a fork's classifier ignores them, because eval.json would name prompts that were not used."""
+    objective = common.objective_of(run)
+    if "tokens" not in objective.targets or type(objective).classifier is common.Clip.classifier:
+        return
+    prompted = []
+
+    def prompt(class_name: str) -> str:
+        prompted.append(class_name)
+        return class_name
+
+    objective.prompts = (prompt,)
+    objective.classifier(common.load_model(run, device), run.model_name, classes)
+    if not prompted:
+        raise UserError(
+            f"--prompts would have no effect on {run.folder}, because {type(objective).__name__}.classifier does not "
+            "use them. In common.py, let it pass self.prompts to class_embeddings"
+        )
+
+
 # ---- Predictions ----------------------------------------------------------------------------------------------------
 
 
@@ -147,7 +168,8 @@ def predict(
 ) -> list[dict[str, Arrays]]:
     """Classify the images of each test set with each set of weights. None stands for the final weights."""
     objective = common.objective_of(run)
-    objective.prompts = read_prompts(args.prompts)
+    if args.prompts:
+        objective.prompts = read_prompts(args.prompts)
     precision = precision_on(device, args)
     checkpoints = [load_checkpoint(run, path, objective, tests, device, precision) for path in weights]
     preprocess = checkpoints[0].visual.preprocess_cfg
@@ -285,34 +307,41 @@ def point_values(point: Json) -> dict[tuple[str, str], float]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def points_that_still_hold(run: Run, final_point: Json) -> dict[int, Json]:
-    """Return the curve of the eval.json that is being replaced, if the final weights still get the same scores."""
+def same_scores(point: Json, other_point: Json) -> bool:
+    values = point_values(point)
+    other_values = point_values(other_point)
+    return all(abs(values[key] - other_values[key]) <= SAME_SCORE for key in values.keys() & other_values.keys())
+
+
+def previous_curve(run: Run) -> list[Json]:
+    """Return the curve of the eval.json that is being replaced."""
     try:
-        old_curve = files.read_json(run.folder / "eval.json")["epochs"]
+        return list(files.read_json(run.folder / "eval.json")["epochs"])
     except UserError:  # it is missing or damaged
-        return {}
-    old = point_values(old_curve[-1])
-    new = point_values(final_point)
-    if any(abs(old[key] - new[key]) > SAME_SCORE for key in old.keys() & new.keys()):
-        return {}
-    return {point["epoch"]: point["domains"] for point in old_curve}
+        return []
 
 
 def collect_curve(run: Run, final_point: Json, record: Json) -> list[Json]:
     """Gather the snapshots' points, and leave out those that come from another way of scoring.
 
-    A pruned snapshot cannot be scored again. Its point stays if the change did not move the final weights' scores.
+    A pruned snapshot cannot be scored again. So when the way of scoring changes, its file records the final weights'
+    scores under the old way. Its point is on the curve whenever the final weights get those scores again.
     """
-    still_hold = points_that_still_hold(run, final_point)
+    old_curve = previous_curve(run)
+    old_scores = {point["epoch"]: point["domains"] for point in old_curve}
     curve = []
     for path in sorted(run.folder.glob("epochs/[0-9]*.json"), key=lambda path: int(path.stem)):
         point = files.read_json(path)
-        if point.pop("made_from", None) == record:
+        is_current = point.get("made_from") == record
+        was_on_curve = old_scores.get(point["epoch"]) == point["domains"]
+        if was_on_curve and not is_current and "final_point" not in point:
+            point["final_point"] = old_curve[-1]
+            files.write_json(path, point)
+
+        point.pop("made_from", None)
+        old_final_point = point.pop("final_point", None)
+        if is_current or (old_final_point and same_scores(old_final_point, final_point)):
             curve.append(point)
-        elif still_hold.get(point["epoch"]) == point["domains"]:
-            curve.append(point)
-            if not path.with_suffix(".pt").exists():
-                files.write_json(path, point | {"made_from": record})
         else:
             cli.say(f"the curve leaves out {path}, because it was scored in another way")
     return [*curve, final_point]
@@ -484,6 +513,10 @@ def main() -> None:
         Manifest(args.work, name, args.data_root).require_unchanged()
 
     records = [made_from(run, args) for run in runs]  # any run that cannot be scored is refused before the work starts
+    if args.prompts:
+        classes = Domains(args.work, args.data_root).classes
+        for run in runs:
+            require_use_of_prompts(run, classes, device)
     for run, record in zip(runs, records, strict=True):
         with files.lock(run.folder / ".eval.lock"):
             result = evaluate(run, record, device, args)

@@ -306,12 +306,14 @@ def test_a_pruned_snapshot_keeps_its_point_only_while_the_scores_stay_the_same(w
         path.unlink()
         stored = read(path.with_suffix(".json")) | {"made_from": {"behaviour of clip": [1.0]}}  # as cbefe5e wrote it
         files.write_json(path.with_suffix(".json"), stored)
-    assert curve() == whole and len(whole) == 3
+    assert len(whole) == 3
 
     with edited("04_eval.py", "topk(min(5,", "topk(min(4,"), monkeypatch.context() as patch:
         patch.setattr(common.Clip, "scores", lambda self, visual, classify, images, _: -classify(visual(images)))
         assert [epoch for epoch, _ in curve()] == [2]
-    assert curve() == whole
+    assert curve() == whole  # although the first scoring of the stored run was made in another way
+    with edited("04_eval.py", "topk(min(5,", "topk(min(4,"):
+        assert curve() == whole
 
 
 # ---- Prompts and class names
@@ -335,6 +337,31 @@ def test_a_users_prompts_are_scored_as_open_clip_scores_them(work, run):
     for text, message in (("a {}\na photo", "line 2: a template needs {}"), ("\n", "is empty")):
         assert message in refused(4, run, "--prompts", write(path, text), "--work", work)
     assert "is not a file" in refused(4, run, "--prompts", work / "none.txt", "--work", work)
+
+
+def test_prompts_are_refused_if_a_forks_classifier_ignores_them(work, run, monkeypatch):
+    class Fork(common.Clip):
+        def classifier(self, model, model_name, classes):
+            embeddings = common.class_embeddings(model, model_name, classes, self.prompts if is_careful else None)
+            return lambda features: features @ embeddings.T
+
+    monkeypatch.setattr(common, "objective_of", lambda run: Fork())
+    command = [4, run, "--final-only", "--prompts", write(work / "prompts.txt", "my {}"), "--work", work]
+    is_careful = False
+    assert "Fork.classifier does not use them" in refused(*command) and not (run / "eval.json").exists()
+    is_careful = True
+    stage(*command)
+    assert (run / "eval.json").exists()
+
+
+def test_an_objectives_prompts_are_used_if_no_others_are_given(work, run, monkeypatch):
+    def margins(*flags):
+        stage(4, run, "--final-only", *flags, "--work", work)
+        return np.load(run / "predictions.npz")["margin"].tolist()
+
+    expected = margins("--prompts", write(work / "prompts.txt", "my {}"))
+    monkeypatch.setattr(common.Clip, "prompts", ("my {}".format,))
+    assert margins() == expected
 
 
 def test_class_names_that_the_context_cuts_to_the_same_tokens_are_refused(work, run):
