@@ -81,7 +81,7 @@ class Subject(OpenModel):
     """The model that is analysed. clipstudy/open_model.py has the methods that read and edit its layers."""
 
     test_domain: str | None = None
-    takes_samples: bool = False  # a large model from elsewhere does, unless --all-images is given
+    takes_samples: bool = False  # true for a large model from elsewhere, unless --all-images is given
 
     @property
     def folder(self) -> Path:
@@ -96,7 +96,7 @@ class Subject(OpenModel):
         return [domain for domain in others if self.run.config["withheld"][domain]] or others
 
     def sample(self, rows: np.ndarray, size: int) -> np.ndarray:
-        """Return about `size` of these rows, the first few of each cell. Return them all if it takes no samples."""
+        """Return about `size` of these rows, the first few of each cell. Without `takes_samples`, return them all."""
         if not self.takes_samples or len(rows) <= size:
             return rows
         cell_of_row = self.data.label[rows] * len(self.data.domains) + self.data.domain[rows]
@@ -111,7 +111,7 @@ class Subject(OpenModel):
 
 class Analysis(NamedTuple):
     compute: Callable[[Subject, argparse.Namespace], Json]
-    flags: Sequence[str]  # the only ones that it is given; it is made again when one of them changes
+    flags: Sequence[str]  # `compute` gets only these flags. A change in one of them outdates its result
     needs_layers: bool
     needs_text: bool
 
@@ -548,7 +548,7 @@ def vocabulary(subject: Subject, path: Path | None) -> list[str]:
 
     run = subject.run
     has_pretrained_weights = run.is_from_elsewhere or (run.init and not run.init.startswith("timm/"))
-    if has_pretrained_weights and run.model_name not in common.MODEL_CONFIGS:  # those are only ever trained here
+    if has_pretrained_weights and run.model_name not in common.MODEL_CONFIGS:  # ours know only the captions
         tokens = open_clip.SimpleTokenizer().encoder  # a whole word ends in </w>
         return [token.removesuffix("</w>") for token in tokens if re.fullmatch(r"[a-z]{3,}</w>", token)]
 
@@ -1063,7 +1063,7 @@ def find_circuits(subject: Subject, job: CircuitJob, rank: int = 0, processes: i
             cosines = finite(faithfulness(visual, images, class_embeddings, circuit["kept"], batch_size)).cpu()
             with_class = cosines[:, :, cell.label]  # [layers, kinds]
             with_others = (cosines.sum(2) - with_class) / max(1, len(data.classes) - 1)
-            circuit["faithfulness"] = with_class[:, :3].clone()  # a bare cosine is not comparable with `empty`
+            circuit["faithfulness"] = with_class[:, :3].clone()  # without `empty`, whose cosine alone misleads
             circuit["margin_faithfulness"] = with_class - with_others
         weight_files.save_tensors(paths[cell], circuit)
     return paths

@@ -801,7 +801,7 @@ class Study(plans.WorkFolder):
             reason = what_would_decide(estimate, replicates, tail)
 
         # A run that calls everything one class scores 100 % on that class, although it recognizes nothing. So the
-        # verdict must also hold without that class. A similarity does not use the predictions, and is not affected.
+        # verdict must also hold without that class. A similarity gets no such credit: see `collapse_note`.
         if not reason and (isinstance(measure, ImageMeasure) or is_area):
             cells = collapsed_cells(self, terms, design)
             if cells:
@@ -902,11 +902,12 @@ def leak(study: Study, run: ScoredRun, domain: str, only_whole: bool) -> str:
 
 
 def measured_differently(terms: Sequence[Term]) -> str:
-    """Say if two sides were scored, or analysed, with different code. Within a side, Term has seen to that."""
+    """Say if two sides were scored, or analysed, with different code. Term checks the runs within each side."""
     for first, second in itertools.combinations(terms, 2):
         if first.analysis != second.analysis:
             continue
-        run, other_run = first.runs[0], second.runs[0]
+        run = first.runs[0]
+        other_run = second.runs[0]
         method = first.method(run)
         other_method = second.method(other_run)
         if any(method[name] != other_method[name] for name in method.keys() & other_method.keys()):
@@ -977,6 +978,8 @@ def collapsed_cells(study: Study, terms: Sequence[Term], design: Design) -> Cell
     """Find the cells that any of these runs has collapsed onto."""
     cells = set()
     for term, key in itertools.product(terms, design):
+        if not term.side.get(key):  # a claim's other contrast may have more replicates than this one
+            continue
         labels = collapsed_onto(study, term.side[key], key.domain)
         # Taking queries away can cause a collapse that the ordinary predictions do not show.
         if isinstance(term.measure, ImageMeasure) and term.measure.prediction.startswith("among_queries"):
@@ -985,8 +988,12 @@ def collapsed_cells(study: Study, terms: Sequence[Term], design: Design) -> Cell
     return cells
 
 
+def cell_names(study: Study, cells: Cells) -> str:
+    return cli.listed([f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)], 3)
+
+
 def describe_collapse(study: Study, cells: Cells) -> str:
-    names = cli.listed([f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)], 3)
+    names = cell_names(study, cells)
     return f"runs collapsed onto one class ({names}), and the result does not hold without that class's images"
 
 
@@ -1188,16 +1195,30 @@ def aligned_side(study: Study) -> Side:
     return on(side, analysed_domains([side], "circuits"))
 
 
+def collapse_note(study: Study, contrasts: Contrasts, design: Design) -> str:
+    """Say if runs of claim 4 have collapsed. The text is empty if none has.
+
+    The verdict stands, because a similarity does not reward a collapse as an accuracy does. A domain that uses one
+    class's features for every class matches each wrong class just as well, so its sharing is exactly at the floor.
+    """
+    cells = collapsed_cells(study, list(itertools.chain(*contrasts.values())), design)
+    if not cells:
+        return ""
+    return f"Some of these runs collapsed onto one class ({cell_names(study, cells)}), which may lower their sharing."
+
+
 def sharing_between_setups(study: Study) -> Finding:
     """Decide claim 4a, by claim 1's two contrasts in the sharing of SAE features."""
     sides = feature_sides(study)
+    contrasts = setup_contrasts(sides, CLAIMED[DIVERSITY], FEATURE_SHARING)
     found = finding(
         study,
         SHARING_BETWEEN_SETUPS,
-        setup_contrasts(sides, CLAIMED[DIVERSITY], FEATURE_SHARING),
+        contrasts,
         unit="points of feature sharing above its floor, on the held-out classes",
         needs="the features experiment, which trains a sparse autoencoder for each of the four setups",
     )
+    found = found._replace(note=collapse_note(study, contrasts, found.design))
     beside = setup_contrasts(sides, [(LEAVE_OUT, CG_HIGH)], FEATURE_SHARING)
     return found._replace(beside=judged(study, beside, found.design.each("domain") or study.tests))
 
@@ -1237,11 +1258,12 @@ def sharing_between_domains(study: Study) -> Finding:
     )
 
     runs = [side[key] for key in found.design if "circuits" in side[key].analyses]
-    if all(run.covers("circuits", "all") for run in runs):
-        return found
-    only_held_out = all(set(run.analyses["circuits"]["classes"]) == set(run.held_out) for run in runs)
-    covered = "the held-out classes" if only_held_out else "some of the classes"
-    return found._replace(note=f"The circuits cover only {covered}, while CKA covers all classes.")
+    note = collapse_note(study, contrasts, found.design)
+    if not all(run.covers("circuits", "all") for run in runs):
+        only_held_out = all(set(run.analyses["circuits"]["classes"]) == set(run.held_out) for run in runs)
+        covered = "the held-out classes" if only_held_out else "some of the classes"
+        note = f"The circuits cover only {covered}, while CKA covers all classes. {note}".strip()
+    return found._replace(note=note)
 
 
 def findings(study: Study) -> list[Finding]:

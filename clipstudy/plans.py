@@ -181,6 +181,25 @@ class WorkFolder:
         """Name a run's recipe, so that it can be told apart from the folder's other recipes."""
         return recipe_name(self.settings(run), self.recipes)
 
+    @functools.cached_property
+    def recipe_labels(self) -> dict[str, str]:
+        """Each run's text for the `recipe` column of results.csv, by the run's name.
+
+        Two recipes can have the same settings, if they differ in a flag such as --precision. Then the label ends with
+        what the recipe added to the run's name.
+        """
+        recipes = {name: self.recipe(run) for name, run in self.runs.items()}
+        suffixes = {name: name_suffix(run) for name, run in self.runs.items()}
+        suffixes_of_recipe = collections.defaultdict(set)
+        for name, recipe in recipes.items():
+            suffixes_of_recipe[recipe].add(suffixes[name])
+
+        labels = {}
+        for name, recipe in recipes.items():
+            needs_suffix = suffixes[name] and len(suffixes_of_recipe[recipe]) > 1
+            labels[name] = f"{recipe}, {suffixes[name]}" if needs_suffix else recipe
+        return labels
+
     def setups_of(self, run: ScoredRun, test_domain: str) -> list[tuple[str, Json]]:
         """Recognize which setup a run's mixture is for a test domain, and which options it has beyond that setup.
 
@@ -300,6 +319,14 @@ def default_name(run: ScoredRun) -> str:
     """Return the name that stage 03 gives a run's folder without --out. This repeats common.run_name."""
     model = naming.slug(run.model_name)
     return f"{model}_{run.args['objective']}_{run.args['base']}_{run.mixture['name']}_seed{run.seed}"
+
+
+def name_suffix(run: ScoredRun) -> str:
+    """Return what follows the default name in a run's name. It is empty for a run that is named in any other way."""
+    if not run.mixture:
+        return ""
+    _, _, suffix = run.name.partition(f"{default_name(run)}_")
+    return suffix
 
 
 def commonest_settings(rows: Sequence[Row]) -> Json:

@@ -97,7 +97,7 @@ def about_run(folder: WorkFolder, run: ScoredRun) -> Json:
     """Return the columns that say which run a row is about."""
     return {
         "run": run.name,
-        "recipe": folder.recipe(run),
+        "recipe": folder.recipe_labels[run.name],
         "setup": setup_label(folder, run),
         "mixture": run.mixture["name"] if run.mixture else None,
         "test_domain": run.test_domain,

@@ -309,6 +309,14 @@ def test_the_cyclic_floor_is_the_mean_over_all_mismatches():
     assert held_out["cyclic_floor"]["value"] == pytest.approx(table[:3, :3][~np.eye(3, dtype=bool)].mean())
 
 
+def test_a_domain_that_uses_one_classs_features_for_all_is_exactly_at_the_floor():
+    data = made_up_dataset({"a": [1] * 9, "b": [1] * 9})
+    top = [np.random.default_rng(label).permutation(40)[:20].tolist() for label in range(9)]
+    measure = analyze.class_by_class(lambda x, y: {"sharing": analyze.ranking_overlap(top[0], top[y.label])})
+    pair = analyze.compare(measure, analyze.test_cells(data, range(9)), data, ["score", "cyclic_floor"])[0]
+    assert pair["score"] == pytest.approx(pair["cyclic_floor"]) and pair["score"]["sharing"] > 1 / 3
+
+
 # ---- The command
 
 

@@ -399,6 +399,14 @@ def test_claim_4a_compares_sharing_above_its_floor(sharing, floors, verdict, bed
     assert found.beside["leave-out − CG high"].replicates == pytest.approx(leave_out - high)
 
 
+def test_claim_4a_keeps_its_verdict_after_a_collapse_and_names_the_class(bed):
+    plant_features(bed, (0.2, 0.4, 0.3, 0.5))
+    assert claim(bed, "4a").note == ""
+    plant(bed, SETUPS["natural-only"], np.zeros_like)
+    found = claim(bed, "4a")
+    assert found.verdict == "supported" and "collapsed onto one class (c0 in sketch)" in found.note
+
+
 def test_natural_onlys_one_analysis_serves_every_test_domain(bed):
     runs = replicate(bed, "real", 20) + replicate(bed, "all sketch", 20) + replicate(bed, "all other", 20)
     shared = {("other", "real"): 0.2, ("other", "sketch"): 0.4, ("real", "sketch"): 0.8}
@@ -571,6 +579,9 @@ def test_a_recipes_runs_never_count_for_the_studys_own_rows(experiment, bed):
     study = results.Study(bed)
     assert values(claim(bed, "2").contrasts) == pytest.approx({"leave-out − CG low": 70})
     assert study.score(study.side(experiment=experiment)).estimate.value == pytest.approx(10)
+    recipe_of = {row["run"]: row["recipe"] for row in results.rows(bed)}
+    assert {recipe_of[run.name] for run in leave_out + cg_low} == {"RN50, clip, base none"}
+    assert {recipe_of[run.name] for run in variants} == {"RN50, clip, base none, bf16"}
     store_plan(bed, recipe)
     assert not results.Study(bed).setup("leave-out")
 
