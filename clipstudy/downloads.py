@@ -35,6 +35,7 @@ class Download:
     addresses: Sequence[str]  # tried in this order
     checksum: str = ""  # such as "md5:f5dd...". A file without one must be a zip or JSON, and must have `holds`
     holds: str = ""  # a file or folder that the zip must hold, or a key that the JSON must have
+    files_hash: str = ""  # for the zip of a repository: what `hash_files` must give for the folder `holds`
     megabytes: int = 0  # the approximate size, for a server that does not give it
 
 
@@ -64,13 +65,15 @@ RETRY = AnnouncedRetry(
 )
 
 
-def github_archive(repository: str, commit: str, holds: str, megabytes: int) -> Download:
+def github_archive(repository: str, commit: str, folder: str, files_hash: str, megabytes: int) -> Download:
     """Describe the zip of a GitHub repository, "owner/name", at one commit.
 
-    It has no checksum, because GitHub makes the zip on request and does not promise the same bytes each time.
+    GitHub makes the zip on request, and does not promise the same bytes each time. So the zip has no checksum, and
+    the files in its `folder` are checked instead.
     """
     name = f"{repository.split('/')[1]}-{commit}.zip"
-    return Download(name, [f"https://github.com/{repository}/archive/{commit}.zip"], holds=holds, megabytes=megabytes)
+    address = f"https://github.com/{repository}/archive/{commit}.zip"
+    return Download(name, [address], holds=folder, files_hash=files_hash, megabytes=megabytes)
 
 
 def get(download: Download, folder: Path, mirror: str | None) -> Path:
@@ -173,6 +176,9 @@ def find_problem(download: Download, path: Path) -> str | None:
     if download.name.endswith(".zip"):
         try:
             with zipfile.ZipFile(path) as archive:
+                if download.files_hash:
+                    is_right = hash_files(archive, download.holds) == download.files_hash
+                    return None if is_right else f"does not hold the expected files in {download.holds}/"
                 if damaged := archive.testzip():  # a zip has a checksum for each file in it
                     return f"has a damaged copy of {damaged}"
                 names = {part for member in archive.namelist() for part in PurePosixPath(member).parts}
@@ -185,6 +191,16 @@ def find_problem(download: Download, path: Path) -> str | None:
             return "is not JSON"
         names = set(content) if isinstance(content, dict) else set()
     return None if download.holds in names else f"does not hold {download.holds!r}"
+
+
+def hash_files(archive: zipfile.ZipFile, folder: str) -> str:
+    """Hash the paths and contents of the files in one folder of a repository's zip. Their compression is ignored."""
+    summary = hashlib.sha256()
+    for member in sorted(archive.namelist()):
+        path = member.partition("/")[2]  # without the zip's top folder
+        if path.startswith(f"{folder}/") and not path.endswith("/"):
+            summary.update(f"{path} {hashlib.sha256(archive.read(member)).hexdigest()}\n".encode())
+    return summary.hexdigest()
 
 
 def unzip(archive: Path, target: Path) -> None:

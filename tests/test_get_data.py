@@ -1,5 +1,6 @@
 """Stage 00: downloads, against a server on the loopback interface, and the datasets that are built from them."""
 
+import dataclasses
 import gzip
 import hashlib
 import http.server
@@ -299,6 +300,10 @@ def offer_styles(server, folder, monkeypatch):
         get_data.DOODLE_ARCHIVE.name: zipped({"repo-abc/": "", "repo-abc/src/drawings/red apple.ndjson.gz": doodle}),
         get_data.ICON_ARCHIVE.name: zipped({"repo-abc/": "", "repo-abc/json/set.json": icons}),
     }
+    for name in ("DOODLE_ARCHIVE", "ICON_ARCHIVE"):
+        download = getattr(get_data, name)
+        files_hash = downloads.hash_files(zipfile.ZipFile(io.BytesIO(server.files[download.name])), download.holds)
+        monkeypatch.setattr(get_data, name, dataclasses.replace(download, files_hash=files_hash))
     table = "class\tphoto\tdoodle\tclipart\ticon\nfruit\tpear\tred apple\tset:red\tset:black\n"
     monkeypatch.setattr(get_data, "STYLES_TABLE", write(folder / "styles.tsv", table))
 
@@ -316,6 +321,20 @@ def test_styles_is_built_from_three_requests_and_other_pixels_are_reported(serve
     assert images["icon/fruit/000.png"].shape == (64, 64, 3)
     assert "not the recorded" in capsys.readouterr().err
     assert "These images differ" in (styles / "NOTICE.txt").read_text()
+
+
+def test_an_archive_with_other_icons_is_refused_and_one_that_is_only_packed_anew_is_not(server, tmp_path, monkeypatch):
+    offer_styles(server, tmp_path, monkeypatch)
+    name = get_data.ICON_ARCHIVE.name
+    icons = zipfile.ZipFile(io.BytesIO(server.files[name])).read("repo-abc/json/set.json")
+    server.files[name] = zipped({"repo-abc/json/set.json": icons.replace(b"rect", b"line")})
+    with pytest.raises(SystemExit, match="does not hold the expected files in json/"):
+        stage(0, "styles", "--out", tmp_path, "--mirror", server.url)
+    assert not (tmp_path / "styles").exists() and not (tmp_path / "styles-sources" / name).exists()
+
+    server.files[name] = zipped({"other-top/README": "", "other-top/json/": "", "other-top/json/set.json": icons})
+    stage(0, "styles", "--out", tmp_path, "--mirror", server.url)
+    assert (tmp_path / "styles/icon/fruit/000.png").exists()
 
 
 def test_a_served_copy_of_the_downloads_is_a_mirror(server, tmp_path, monkeypatch):
