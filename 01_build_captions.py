@@ -1,4 +1,4 @@
-"""Give every image of a dataset a caption, and store the result as a manifest.
+"""Stage 01: give every image of a dataset a caption, and store the result as a manifest.
 
 A manifest is a list of a dataset's images, with their captions, labels and fingerprints. The later stages read only
 manifests. This stage opens every image once, so that a broken file is found before training starts.
@@ -114,8 +114,10 @@ def domain_terms(
             continue
         name = domain.replace("_", " ").lower()
         usual_terms = DOMAIN_TERMS.get(name, (name,))
-        # If the domain's name is also a class, then its synonyms describe that class too.
-        terms[domain] = () if naming.mentions_any(name, classes) else without_class_names(usual_terms, classes)
+        if naming.mentions_any(name, classes):
+            terms[domain] = ()  # its synonyms describe that class too
+        else:
+            terms[domain] = without_class_names(usual_terms, classes)
         dropped = [repr(term) for term in usual_terms if term not in terms[domain]]
         if dropped:
             notes.append(
@@ -150,7 +152,7 @@ def caption_rows(items: list[Item], classes: list[str], terms: dict[str, tuple[s
     aligned_rng = random.Random(CAPTION_SEED)
     rows = []
     for item in cli.progress(items, "writing captions", unit=" images"):
-        # A caption from the dataset's table replaces this one. It is still drawn, so that the others do not change.
+        # This is drawn even if the dataset's table gives a caption, so that the later rows' captions stay the same.
         standard = draw_caption(standard_rng, item.label, generic_terms + terms[item.domain])
         rows.append(
             {
@@ -169,7 +171,7 @@ def caption_rows(items: list[Item], classes: list[str], terms: dict[str, tuple[s
 
 
 def require_choices(args: argparse.Namespace, items: list[Item], domains: list[str], classes: list[str]) -> None:
-    """Refuse to use the paper's natural domain and held-out classes on any dataset but DomainNet."""
+    """Require --natural and --held-out, unless the dataset is DomainNet, where the paper's choices are the default."""
     knows_natural = args.natural or common.NATURAL in domains
     knows_held_out = args.held_out or set(common.HELD_OUT) <= set(classes)
     if not (knows_natural and knows_held_out):
@@ -368,7 +370,7 @@ def describe_domains(data: manifests.DomainManifest) -> list[str]:
         notes.append(f"held-out classes with few images or none: {cli.listed(small_cells, 30)}")
     if missing_cells:
         notes.append(
-            f"classes that only some domains have, perhaps under another name: {cli.listed(missing_cells, 30)}"
+            f"these classes are missing from a domain, or have another name there: {cli.listed(missing_cells, 30)}"
         )
     return notes
 
@@ -424,13 +426,16 @@ def parse_args() -> argparse.Namespace:
     domains.add_argument("--held-out", help="the classes to hold out, such as dog,horse (default: the paper's 15)")
     domains.add_argument(
         "--layout",
-        help=f"what each level of folders is; also {{split}}, a folder's name, * or ** (default: {layouts.DEFAULT})",
+        help="what each level of folders is, as in {domain}/images/{class}. A level can also be {split}, * for any "
+        f"one folder, or ** for any number of folders (default: {layouts.DEFAULT})",
     )
     domains.add_argument(
         "--table", type=Path, help="a CSV or JSON Lines file with path, domain, class, and perhaps split and caption"
     )
     domains.add_argument(
-        "--unlisted", choices=["split", "skip"], help="split 70/30, or leave out, the domains that have no split lists"
+        "--unlisted",
+        choices=["split", "skip"],
+        help="if only some domains have split lists: split the other domains 70/30, or skip them",
     )
     domains.add_argument(
         "--class-names", type=Path, help="a file that names the classes, in lines like 028.camel,camel"

@@ -26,6 +26,12 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def counted(count: int, singular: str, plural: str = "") -> str:
+    """Write a number with its noun, as in "1 image" and "1,200 images". Give `plural` if an added s is wrong."""
+    noun = singular if count == 1 else plural or f"{singular}s"
+    return f"{count:,} {noun}"
+
+
 def listed(items: Iterable[str], most: int = 5) -> str:
     """Name the first few different items on one line, as in "a, b, c and 4 more"."""
     distinct = list(dict.fromkeys(items))

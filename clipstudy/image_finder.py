@@ -93,7 +93,8 @@ def account_for_other_files(paths: list[str], items: list[Item], layout: layouts
             f"{TABLE_ADVICE}"
         )
     if ignored:
-        notes.append(f"ignored {len(ignored):,} files that are not images in {layout.text}/: {cli.listed(ignored)}")
+        count = cli.counted(len(ignored), "file")
+        notes.append(f"ignored {count}, because only images in {layout.text}/ are read: {cli.listed(ignored)}")
 
 
 def why_no_training_images(items: list[Item]) -> str:

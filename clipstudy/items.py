@@ -71,7 +71,7 @@ def keep_train_and_test(items: list[Item], notes: list[str]) -> list[Item]:
         raise UserError(f"an image can be in only one split. Remove the extra lines or lists:{cli.listing(errors, 5)}")
     if left_out:
         notes.append(
-            f"left out {len(left_out):,} images that are in neither the training set nor the test set: "
+            f"left out {cli.counted(len(left_out), 'image')} in neither the training set nor the test set: "
             f"{cli.listed(left_out)}"
         )
     return list(kept.values())

@@ -87,7 +87,7 @@ def require_usable_rows(name: str, count: int, errors: list[str], drop_unreadabl
     """Refuse a dataset with no usable rows, or with broken samples that the user has not agreed to drop."""
     if errors and not (drop_unreadable and count):
         remedy = "Fix them, or pass --drop-unreadable" if count else "Check the dataset's path"
-        raise UserError(f"{len(errors):,} samples cannot be used. {remedy}:{cli.listing(errors)}")
+        raise UserError(f"{cli.counted(len(errors), 'sample')} cannot be used. {remedy}:{cli.listing(errors)}")
     if not count:
         raise UserError(f"found no images for {name}; docs/datasets.md shows the expected layout")
 
