@@ -5,14 +5,14 @@ A mixture with a test domain withholds that domain's held-out cells, and is cut 
 
 Reads WORK/manifests, but no image. Writes to WORK/splits:
     MIXTURE.json    the row numbers of the mixture. The base set is added later, by stage 03
-    *.audit.json    the copies that were found in each manifest, and any that a mixture still has
+    *.audit.json    the audits: lists of the copies in each manifest, and of the copies that a mixture still has
 
 A mixture that already has runs keeps their rows. docs/mixtures.md explains the rules.
 
     python 02_make_splits.py --domains all --test-domain sketch
     python 02_make_splits.py --domains all --base cc3m --export-tsv for_open_clip.tsv
     python 02_make_splits.py --table mixtures.tsv --fold 0 1 2
-    python 02_make_splits.py     # no mixture: search the base sets, and audit the existing runs
+    python 02_make_splits.py     # no mixture: only search the base sets and the runs' mixtures for copies
 """
 
 import argparse
@@ -112,6 +112,7 @@ class Cells(NamedTuple):
 
 @functools.cache
 def training_cells(data: Domains, drop: Drop) -> Cells:
+    """Group the training rows by cell, without the copies that are dropped."""
     check_natural_domain(data, drop)
     rows = training_rows(data, data, drop)
     domain_sizes = np.bincount(data.domain[data.train], minlength=len(data.domains))
@@ -157,7 +158,7 @@ def cell_weights(mixture: Mixture, data: Domains) -> np.ndarray:
 
 @functools.cache
 def frozen_natural_size(data: Domains) -> int | None:
-    """Find the size of this fold's frozen mixtures under the natural budget, if it has any."""
+    """Find the natural budget that this fold's frozen mixtures were cut to. Return None if it has none."""
     for split in splits.current_splits(data.work).values():
         mixture = split["mixture"]
         if split.get("frozen") and split["fold"] == data.fold:
@@ -181,6 +182,7 @@ def budget_of(mixture: Mixture, data: Domains, cells: Cells) -> int:
 
 
 def check_budget(mixture: Mixture, available: int, budget: int) -> None:
+    """Refuse a budget that is zero, or larger than the number of available rows."""
     if not budget:
         raise UserError(
             f"{mixture.name} would be empty, because all of the natural domain's training images are copies"
@@ -224,7 +226,7 @@ def cut(sizes: np.ndarray, weights: np.ndarray, total: int) -> np.ndarray:
 
 
 def refill_emptied_cells(kept: np.ndarray, sizes: np.ndarray, mixture: Mixture, data: Domains) -> None:
-    """Give each cell that the cut emptied one row, which the largest cell gives up. This changes `kept`."""
+    """Move one row from the largest cell to each cell that the cut emptied. This changes `kept`."""
     if kept.sum() < np.count_nonzero(sizes):
         raise UserError(
             f"{mixture.name} has {np.count_nonzero(sizes):,} cells, but the size of {data.natural} leaves only "
@@ -249,7 +251,7 @@ def cell_sizes(mixture: Mixture, data: Domains, cells: Cells) -> np.ndarray:
     budget = budget_of(mixture, data, cells)
     check_budget(mixture, pool.sum(), budget)
 
-    # Withheld cells that --allow lets in only partly get their rows first. With --allow 1, no cell is special.
+    # If --allow is between 0 and 1, the withheld cells get their rows first. With --allow 1, no cell is special.
     partly_allowed = pool * is_withheld * (mixture.allow < 1)
     allowed = np.ceil(mixture.allow * shares_to_keep(pool, weights, budget) * partly_allowed).astype(int)
     if allowed.sum() > budget:
@@ -311,16 +313,22 @@ def choose_rows(mixture: Mixture, data: Domains, sketches: Manifest | None, drop
 
 
 class Split(NamedTuple):
+    """A mixture together with its rows, as it is stored in WORK/splits."""
+
     mixture: Mixture
     data: Domains  # with the held-out classes of the split's fold
     rows: Rows
-    # "dropped", or "kept" if the user asked for that. None if the rows are fixed by existing runs, and may have copies.
+    # What happened to the copies: "dropped", or "kept" if the user asked for that. It is None if existing runs
+    # decided the rows, which may then include copies.
     copies: str | None
-    frozen: bool = False
+    frozen: bool = False  # an earlier version chose the rows, and they stay because runs were trained on them
 
 
 def make_split(mixture: Mixture, data: Domains, sketches: Manifest | None, runs: list[Json], keep: bool) -> Split:
-    """Choose a mixture's rows, which must be those that its `runs` trained on. `keep` is --keep-copies."""
+    """Choose a mixture's rows. If it already has runs, these must be the rows that they trained on.
+
+    `runs` are the configs of the folder's runs, and `keep` is --keep-copies.
+    """
     fixed_copies = "kept" if keep else None
     stored = files.read_json_if_exists(splits.split_path(data.work, mixture.name))
     sources = [data] if sketches is None else [data, sketches]
@@ -367,21 +375,47 @@ def export_tsv(path: Path, split: Split, bases: list[Manifest]) -> None:
         text.detach()
 
 
+def note_copies(manifest: Manifest, rows: list[int], copied: str, audit_file: Path, keep: bool) -> None:
+    """Say how many copies each domain has, if there are any. `copied` says what they are copies of."""
+    if not rows:
+        return
+    counts = collections.Counter(manifest[row].get("domain", manifest.name) for row in rows)
+    where = ", ".join(f"{count:,} in {place}" for place, count in counts.items())
+    action = "--keep-copies keeps" if keep else "new mixtures and runs leave out"
+    cli.note(f"{action} {cli.counted(len(rows), 'copy', 'copies')} of {copied} ({where}). See {audit_file}")
+
+
+def warn_about_shrunken_cells(data: Domains, copies: list[int]) -> None:
+    """Name the cells that lose most of their training images as copies, as the frames of one video would."""
+    lost = np.zeros((len(data.domains), len(data.classes)), int)
+    np.add.at(lost, (data.domain[copies], data.label[copies]), 1)
+    sizes = data.counts[:, :, 1]
+    cells = []
+    for domain, label in np.argwhere(lost > sizes / 2):
+        cells.append(
+            f"{data.classes[label]} in {data.domains[domain]} ({lost[domain, label]} of {sizes[domain, label]})"
+        )
+    if cells:
+        cli.warn(f"these cells lose most of their training images, as copies of their test images: {cli.listed(cells)}")
+
+
 def write_copies(manifest: Manifest, data: Domains, keep: bool) -> None:
-    """Write a manifest's audit, and say what it found."""
+    """Write a manifest's audit for one fold, and say how many copies of that fold's held-out images it found."""
     audit = copies_in(manifest, data)
     path = splits.audit_path(data.work, manifest.name, data.fold)
     files.write_json(path, audit)
     if not audit["checked"]:
         cli.warn(f"{manifest.name} cannot be searched for copies (--skip-images), so its runs get no verdict")
+    note_copies(manifest, audit["rows"], "held-out images", path, keep)
 
-    fate = "are kept, as --keep-copies asks" if keep else "are left out of new mixtures and runs"
-    kinds = {"held-out images": audit["rows"], "test images of their own cell": audit["same_cell"]["rows"]}
-    for kind, rows in kinds.items():
-        if rows:
-            counts = collections.Counter(manifest[row].get("domain", manifest.name) for row in rows)
-            where = ", ".join(f"{count:,} in {place}" for place, count in counts.items())
-            cli.note(f"{len(rows):,} copies of {kind} {fate}: {where}. See {path}")
+
+def note_same_cell_copies(data: Domains, keep: bool) -> None:
+    """Report the copies within cells. They are the same in every fold, so these messages name no fold."""
+    rows = copies_in(data, data)["same_cell"]["rows"]
+    any_fold = splits.audit_path(data.work, f"{data.name}*")
+    note_copies(data, rows, "test images in the same cell", any_fold, keep)
+    if not keep:
+        warn_about_shrunken_cells(data, rows)
 
 
 def write_split(split: Split) -> None:
@@ -397,7 +431,7 @@ def write_split(split: Split) -> None:
     if split.copies:
         content["copies"] = split.copies
     splits.write_split_audit(content, data, {manifest.name: copies_in(manifest, data) for manifest in split.rows})
-    files.write_json(splits.split_path(data.work, split.mixture.name), content, indent=None)
+    splits.save_split(data.work, content)
 
     total = sum(len(rows) for rows in split.rows.values())
     cli.say(f"{split.mixture.name}: {total:,} rows")
@@ -467,7 +501,9 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--keep-copies", action="store_true", help="train on copies of test images, as the authors did")
     parser.add_argument(
-        "--base", default="none", help="the base set to search for copies and to export (default: search them all)"
+        "--base",
+        default="none",
+        help="the base set to search for copies and to export (default: search all, export none)",
     )
     parser.add_argument(
         "--export-tsv", type=Path, metavar="FILE", help="also write the table that open_clip's own trainer reads"
@@ -501,6 +537,7 @@ def main() -> None:
             for manifest in [data, sketches, *bases]:
                 if manifest is not None:
                     write_copies(manifest, data, args.keep_copies)
+        note_same_cell_copies(folds[0], args.keep_copies)
         for split in new_splits:
             write_split(split)
 

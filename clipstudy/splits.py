@@ -3,8 +3,9 @@
     MIXTURE.json                 the rows that stage 02 chose
     MANIFEST[_foldK].audit.json  the rows of a manifest that are copies of test images, for one fold
     MIXTURE.audit.json           the withheld images that still have a copy among a mixture's rows
+    replaced/DIGEST/MIXTURE.json rows that the mixture had before, for runs that are kept outside the work folder
 
-A split that an earlier version made, and that has runs, is `frozen`: its rows are used as they are.
+A split is `frozen` if an earlier version made it and it has runs. Stage 02 never chooses its rows again.
 This module does not import torch, so results.py can use it.
 """
 
@@ -29,7 +30,7 @@ def split_path(work: Path, mixture_name: str) -> Path:
 
 
 def audit_path(work: Path, name: str, fold: int = 0) -> Path:
-    """Name the audit of a manifest in a fold, or of a mixture, whose name already has its fold."""
+    """Return the path of a manifest's or a mixture's audit. Give no `fold` for a mixture, whose name includes it."""
     return work / "splits" / f"{naming.in_fold(name, fold)}.audit.json"
 
 
@@ -40,6 +41,31 @@ def lock_path(work: Path) -> Path:
 def rows_digest(split: Json) -> str:
     """Compute the digest by which a run's config.json names the rows of its mixture."""
     return files.digest(split["rows"]["domains"])
+
+
+def replaced_split_path(work: Path, mixture_name: str, digest: str) -> Path:
+    return work / "splits" / "replaced" / digest / f"{mixture_name}.json"
+
+
+def save_split(work: Path, split: Json) -> None:
+    """Write a split. If that replaces other rows of the same manifests, keep those rows in splits/replaced.
+
+    Stage 02 sees only the runs in WORK/runs. A run that --out put elsewhere may still need the rows that it began with.
+    """
+    name = split["mixture"]["name"]
+    path = split_path(work, name)
+    stored = files.read_json_if_exists(path)
+    if stored.get("manifests") == split["manifests"] and rows_digest(stored) != rows_digest(split):
+        files.write_bytes(replaced_split_path(work, name, rows_digest(stored)), path.read_bytes())
+    files.write_json(path, split, indent=None)
+
+
+def read_split(work: Path, mixture_name: str, saved: Json | None) -> Json:
+    """Read a mixture's split. A run that has begun, and whose config.json is `saved`, gets the one it began with."""
+    split = files.read_json(split_path(work, mixture_name), RERUN)
+    if not saved or saved["data"]["mixture"] == rows_digest(split):
+        return split
+    return files.read_json_if_exists(replaced_split_path(work, mixture_name, saved["data"]["mixture"])) or split
 
 
 def manifest_digests(work: Path) -> dict[str, str]:
@@ -159,9 +185,9 @@ def write_split_audit(split: Json, data: DomainManifest, audits: Mapping[str, Js
 
 
 def audit_runs(work: Path, configs: Sequence[Json] | None = None) -> None:
-    """Make the audits that these runs are missing, by default for all of WORK/runs. No image is read.
+    """Make the missing audits of these runs, or of all runs in WORK/runs. No image is read.
 
-    A run is passed over if its split or one of its manifests is gone or has changed. It then gets no verdict.
+    A run is skipped if its split or one of its manifests is gone or has changed. It then gets no verdict.
     """
     digests = manifest_digests(work)
     for config in begun_runs(work) if configs is None else configs:
@@ -206,7 +232,7 @@ class RunAudit(NamedTuple):
 
 
 def audit_of_run(work: Path, config: Json) -> RunAudit | None:
-    """Tell which withheld images a run trained on copies of. Returns None if the run has no current audit."""
+    """Find the withheld images that have a copy in a run's training data. Returns None without a current audit."""
     recorded = config["data"]
 
     def read_if_current(path: Path, manifest_names: Sequence[str]) -> Json:
@@ -242,9 +268,9 @@ class RunRows(NamedTuple):
 def run_rows(data: DomainManifest, mixture: Any, bases: Sequence[Manifest], saved: Json | None) -> RunRows:
     """Read and check the rows that a run trains on.
 
-    `mixture` is a common.Mixture. `saved` is the run's config.json if it has begun. It then keeps the rows that it had.
+    `mixture` is a common.Mixture. `saved` is the config.json of a run that has begun. Such a run keeps its rows.
     """
-    split = files.read_json(split_path(data.work, mixture.name), RERUN)
+    split = read_split(data.work, mixture.name, saved)
     mixture_sources = open_split(split, data, mixture)
     refuse_withheld_rows(mixture_sources[data], data, mixture)
 
@@ -293,7 +319,7 @@ def refuse_withheld_rows(rows: np.ndarray, data: DomainManifest, mixture: Any) -
 def refuse_copies(sources: dict[Manifest, np.ndarray], data: DomainManifest, mixture: Any, is_frozen: bool) -> None:
     """Check that a new run's mixture has none of the copies that stage 02 leaves out today.
 
-    A frozen split may keep the copies within a cell. They are not copies of what it withholds.
+    A frozen split may keep copies of test images in the same cell, because those do not reveal a withheld image.
     """
     for manifest, rows in sources.items():
         audit = copies_in(manifest, data)
@@ -311,7 +337,7 @@ def refuse_copies(sources: dict[Manifest, np.ndarray], data: DomainManifest, mix
 
 
 def listed_copies(base: Manifest, data: DomainManifest) -> list[int]:
-    """Read the rows of a base set that stage 02 found to be copies. A search takes too long to be made here."""
+    """Read the rows of a base set that stage 02 found to be copies. Stage 03 does not search, as that is slow."""
     path = audit_path(data.work, base.name, data.fold)
     if not current.is_current(path, manifest_audit_sources(base, data)):
         raise UserError(

@@ -22,7 +22,7 @@ from clipstudy.files import Json
 from clipstudy.manifests import Manifest
 from clipstudy.sequences import chunks, evenly
 
-# What a run did before there was such a setting, or such an option of a mixture.
+# The values to record for a run that was trained before these settings and mixture options existed.
 EARLIER_SETTINGS = {
     "init": "none",
     "lock": "none",
@@ -42,6 +42,8 @@ def upgrade(work: Path, other_runs: Sequence[Path] = ()) -> None:
 
     A folder that is up to date, or does not exist, is only read.
     """
+    for folder in other_runs:
+        check_other_run(work, folder)
     if not (old_manifests(work) or old_runs(work, other_runs) or has_old_plan(work)):
         return
     require_writable(work)
@@ -53,6 +55,22 @@ def upgrade(work: Path, other_runs: Sequence[Path] = ()) -> None:
         upgrade_runs(work, old_runs(work, other_runs))
         if has_old_plan(work):
             upgrade_plan(work)
+
+
+def check_other_run(work: Path, folder: Path) -> None:
+    """Keep an old run from being upgraded with another study's data, which would record the wrong rows for good."""
+    config = read_all([folder / "config.json"]).get(folder / "config.json", {})
+    if not (is_old_trained_run(config) and splits.has_begun(folder)):
+        return
+    if splits.manifest_digests(work).get("domains") != config["data"]["domains"]:
+        raise UserError(
+            f"{folder} was not trained on a dataset in {work}: pass the --work folder that it was trained in"
+        )
+
+    # Two studies may have the same dataset. A run in the other study's runs/ must freeze its split in that study.
+    runs_folder = Path(os.path.abspath(folder)).parent
+    if runs_folder.name == "runs" and (runs_folder.parent / "splits").is_dir():
+        upgrade(runs_folder.parent)
 
 
 def require_writable(folder: Path) -> None:
@@ -75,7 +93,7 @@ def read_all(paths: Iterable[Path]) -> dict[Path, Json]:
 
 
 def with_defaults(content: Json, defaults: Json) -> Json:
-    """Add the keys that `content` lacks, after the keys that it has."""
+    """Add the keys that are missing from `content`, after the keys that it has."""
     return content | {key: value for key, value in defaults.items() if key not in content}
 
 
@@ -124,7 +142,8 @@ def upgrade_runs(work: Path, configs: dict[Path, Json]) -> None:
         if splits.has_begun(path.parent):
             begun.append(config)
             if config["args"].get("crop") == 0 and not shapes.are_square(config):
-                # It squashed those images, and today's code crops them. No code's behaviour equals an empty list.
+                # The run squashed its images, where today's code crops them. An empty list matches the behaviour of
+                # no code, so stage 03 reports the run as trained by other code.
                 config["sample_behaviour"] = []
 
     if begun:
@@ -146,7 +165,7 @@ def add_later_keys(config: Json) -> None:
 
 
 def unrecorded_weights(config: Json) -> tuple[str, str] | None:
-    """Find weights from elsewhere that a run has no fingerprint of. Returns the key in its `data`, and their name."""
+    """Find outside weights whose fingerprint a run did not record. Returns their key in its `data`, and their name."""
     recorded = config.get("data", {})
     if recorded.get("weights") == "":
         key = "weights"
@@ -161,7 +180,7 @@ def unrecorded_weights(config: Json) -> tuple[str, str] | None:
 
 
 def record_weights(config: Json) -> None:
-    """Give a run the fingerprint that its weights from elsewhere have now."""
+    """Record the fingerprint that a run's outside weights have now, if the run has none."""
     unrecorded = unrecorded_weights(config)
     if unrecorded:
         from clipstudy import weight_files  # it imports torch, which nothing else here needs
@@ -185,7 +204,7 @@ def rows_left_out(work: Path, base_name: str, config: Json) -> list[int]:
     if audit.get("made_from") == made_from:
         return list(audit["rows"])
 
-    # Today's search has replaced that list, as it has when an old run is copied into an upgraded folder.
+    # Today's search has overwritten that list, for example before this run was copied in. So repeat the first search.
     withheld = copy_search.withheld_rows(data)
     if not (data.info["checked"] and base.info["checked"] and len(withheld)):
         return []
@@ -207,9 +226,9 @@ class Shapes:
         self.is_square: dict[tuple[str, int], bool] = {}  # by manifest and row
 
     def are_square(self, config: Json) -> bool:
-        """Check an even sample of the run's images. If they cannot be read, the run is taken as it is."""
+        """Check an even sample of the run's images. Images that cannot be read count as square."""
         try:
-            rows = files.read_json(splits.split_path(self.work, config["mixture"]["name"]))["rows"]
+            rows = splits.read_split(self.work, config["mixture"]["name"], config)["rows"]
             for name in [*rows, *splits.base_names(config)]:
                 manifest = Manifest(self.work, name)
                 for row in evenly(rows.get(name, range(len(manifest))), SHAPES_CHECKED):
@@ -227,16 +246,21 @@ class Shapes:
 
 
 def freeze_splits(work: Path, configs: Sequence[Json]) -> None:
-    """Mark the splits of these runs as frozen. Stage 02 then keeps their rows, where today's rules might differ."""
+    """Mark the splits of these runs as frozen. Stage 02 then keeps their rows, even if its rules have changed."""
     trained_on = {(config["mixture"]["name"], config["data"]["mixture"]) for config in configs}
     # The budget `fit` is gone, so its splits cannot be made again. A study that has such runs keeps them all.
     uses_fit = any(config["mixture"]["budget"] == "fit" for config in configs)
+    # Under the natural budget, natural-only must be as large as the other setups, even if it has no run yet.
+    natural_budget_folds = {config["fold"] for config in configs if config["mixture"]["budget"] == "natural"}
 
     for name, split in splits.current_splits(work).items():
         if "frozen" in split:
             continue
         mixture = with_defaults(split["mixture"], EARLIER_OPTIONS)
-        if (name, splits.rows_digest(split)) in trained_on or (uses_fit and mixture["budget"] == "fit"):
+        has_runs = (name, splits.rows_digest(split)) in trained_on
+        is_natural_only = len(mixture["domains"]) == 1 and mixture["test_domain"] is None
+        sets_the_size = is_natural_only and fold_in_name(name) in natural_budget_folds
+        if has_runs or sets_the_size or (uses_fit and mixture["budget"] == "fit"):
             require_writable(work / "splits")
             split |= {"mixture": mixture, "fold": fold_in_name(name), "frozen": True}
             files.write_json(splits.split_path(work, name), split, indent=None)

@@ -162,6 +162,37 @@ def test_the_training_copies_of_a_test_image_in_its_own_cell_are_dropped(flags, 
     assert sum(path.startswith("photo/heart") for path in paths) >= 3
 
 
+def test_copies_within_cells_are_reported_once_and_alike_in_every_fold(tree, tmp_path, capsys):
+    stage(1, *domains_args(tree, tmp_path))
+    data = common.Domains(tmp_path)
+    cell = [data[row] for row in range(len(data)) if data[row]["path"].startswith("photo/moon")]
+    shutil.copy(tree / cell[-1]["path"], tree / cell[0]["path"])  # a test image, over a training image
+    stage(1, *domains_args(tree, tmp_path))
+
+    notes = []
+    for folds in ([0, 1], [1]):  # Make calls the stage once for each fold, and shows equal notes only once
+        capsys.readouterr()
+        stage(2, *MIXTURE, "--fold", *folds, "--work", tmp_path)
+        output = capsys.readouterr()
+        notes += [line for line in output.out.splitlines() if "test images" in line]
+        assert not output.err
+    assert len(notes) == 2 and notes[0] == notes[1]
+    assert "1 in photo" in notes[0]
+
+
+def test_one_copy_is_not_called_copies(work, capsys):
+    STAGES[2].note_copies(common.Domains(work), [0], "held-out images", work, keep=False)
+    assert "leave out 1 copy of held-out images" in capsys.readouterr().out
+
+
+def test_a_cell_that_loses_most_of_its_images_as_copies_is_named(tree, tmp_path, capsys):
+    for i in range(1, 10):
+        shutil.copy(tree / "photo/anchor/0.jpg", tree / f"photo/anchor/{i}.jpg")
+    stage(1, *domains_args(tree, tmp_path))
+    stage(2, *MIXTURE, "--work", tmp_path)
+    assert "as copies of their test images: anchor in photo (7 of 7)" in capsys.readouterr().err
+
+
 def test_a_domain_made_from_the_photos_is_refused_naming_both(tree, tmp_path):
     for path in tree.glob("photo/*/*"):
         write(tree / "grey" / path.parent.name / path.name, encoded(Image.open(path).convert("L")))

@@ -157,6 +157,28 @@ def test_a_run_outside_the_work_folder_is_upgraded_when_it_is_named(stored, tmp_
     assert read(stored / SPLIT)["frozen"] and read(elsewhere / "config.json")["left_out"] == {"base-web": [3]}
 
 
+def test_a_run_outside_the_work_folder_keeps_its_rows_when_stage_02_comes_first(stored, tmp_path, capsys):
+    elsewhere = (stored / "runs" / RUN).rename(tmp_path / "elsewhere")
+    rows = read(stored / SPLIT)["rows"]
+    stage(2, *MIXTURE, "--work", stored)
+    stage(3, *TRAIN, "--out", elsewhere, "--work", stored)
+    assert "is already trained" in capsys.readouterr().out
+    assert read(stored / SPLIT)["rows"] != rows  # new runs do not get the copies
+
+
+@pytest.mark.parametrize("has_the_dataset", [False, True])
+def test_a_run_that_is_named_with_the_wrong_work_folder_is_not_harmed(has_the_dataset, stored, work, tmp_path):
+    run = stored / "runs" / RUN
+    if has_the_dataset:
+        other = shutil.copytree(stored, tmp_path / "other", ignore=shutil.ignore_patterns("runs"))
+        upgrade.upgrade(other, [run])
+    else:
+        assert "pass the --work folder that it was trained in" in refused(4, run, "--work", work)
+    upgrade.upgrade(stored)
+    assert read(run / "config.json")["left_out"] == {"base-web": [3]}
+    assert read(stored / SPLIT)["frozen"]
+
+
 def test_a_run_without_weights_freezes_nothing(stored):
     rows = read(stored / SPLIT)["rows"]
     for path in stored.glob("runs/*/*.pt"):
@@ -237,6 +259,25 @@ def test_a_new_mixture_is_as_large_as_the_frozen_ones_under_the_natural_budget(w
     edit(tmp_path / "splits/photo.json", frozen=True)
     stage(2, *MIXTURE, "--budget", "natural", "--work", tmp_path)
     assert len(read(tmp_path / "splits/all_test-sketch_natural.json")["rows"]["domains"]) == 56
+
+
+def test_natural_only_stays_as_large_as_the_stored_runs_although_it_has_no_run(world, tmp_path):
+    tree = shutil.copytree(world / "tree", tmp_path / "tree")
+    for i in range(1, 10):
+        shutil.copy(tree / "photo/moon/0.jpg", tree / f"photo/moon/{i}.jpg")
+    stage(1, *domains_args(tree, tmp_path))
+    for flags in (["--domains", "photo"], [*MIXTURE, "--budget", "natural"]):
+        stage(2, *flags, "--keep-copies", "--work", tmp_path)  # the last release did not find these copies
+    names = ["photo", "all_test-sketch_natural"]
+    for name in names:
+        remove_keys(tmp_path / f"splits/{name}.json", "fold", "frozen")
+    split = read(tmp_path / f"splits/{names[1]}.json")
+    data = split["manifests"] | {"mixture": splits.rows_digest(split), "held_out": ["anchor"]}
+    files.write_json(tmp_path / "runs/old/config.json", {"args": {}, "mixture": split["mixture"], "data": data})
+    write(tmp_path / "runs/old/model.pt", "weights")
+
+    stage(2, "--domains", "photo", "--work", tmp_path)
+    assert [len(read(tmp_path / f"splits/{name}.json")["rows"]["domains"]) for name in names] == [56, 56]
 
 
 @pytest.mark.parametrize(("crop", "width", "is_marked"), [(0, 64, False), (0.9, 96, False), (0, 96, True)])
