@@ -475,8 +475,8 @@ def in_miniature(check: Callable[[argparse.Namespace], list[float]], run_setting
     try:
         with parallel.alone():
             return check(args)
-    except (RuntimeError, ValueError, AttributeError, IndexError, KeyError, AssertionError):
-        # A loss may need its own tower or batch size. Then any edit of the code counts as a change.
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, KeyError, AssertionError):
+        # A fork may need its real tower, batch size or dataset. Then any edit of the code counts as a change.
         return probe_data.text_as_numbers(run_config.code_version(CODE))
 
 

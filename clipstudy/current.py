@@ -141,14 +141,15 @@ def imported_from(full_name: str, folders: set[Path]) -> tuple[Path, str] | None
 
 
 def file_of(root: Any) -> Path:
-    """A script that Make runs is not among sys.modules under a name of its own, so a function is asked directly."""
+    """Find the file that defines a function or a class. This also works in a script that runpy runs."""
     function = inspect.unwrap(root)
     return Path(function.__code__.co_filename if inspect.isfunction(function) else inspect.getfile(function))
 
 
 def reached_definitions(*roots: Any) -> set[Definition]:
     """Everything in our own files that these top-level functions and classes use, directly or through other code."""
-    pending = [(file_of(root), root.__name__) for root in roots]
+    # A root that is made inside a function, as by a factory of losses, depends on that whole function.
+    pending = [(file_of(root), root.__qualname__.partition(".")[0]) for root in roots]
     folders = {path.resolve().parent for path, _ in pending}
     visited: set[tuple[Path, str]] = set()
     reached: set[Definition] = set()
@@ -173,7 +174,11 @@ def reached_definitions(*roots: Any) -> set[Definition]:
             path, name = place = pending.pop()
             if place not in visited:
                 visited.add(place)
-                reach(path, read_source(path).definitions.get(name, []))
+                source = read_source(path)
+                reach(path, source.definitions.get(name, []))
+                # A file may only pass a name on, as when common.py imports a helper that a stage then uses.
+                if origin := imported_from(source.imports.get(name, ""), folders):
+                    pending.append(origin)
 
         # The type of an object is not known here. So a method counts if its class is used, and its name is too.
         for path, name in visited:

@@ -111,6 +111,7 @@ def choose_device(asked: str | None) -> torch.device:
 def prepare(device: torch.device) -> None:
     """Set up this process's threads, arithmetic and memory allocator for the device."""
     torch.set_num_threads(threads())
+    torch.backends.cudnn.benchmark = False  # training turns it on, and later stages may share its process
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32
     elif platform.libc_ver()[0] == "glibc":

@@ -71,7 +71,10 @@ def hold_if_small(
     if count * math.prod(size) * 3 > MOST_HELD_BYTES:
         return None
     pieces = chunks(range(count), 256)
-    batches = list(cli.progress(load(read, pieces, workers, gpu), "reading the images", total=len(pieces)))
+    batches = []
+    for batch in cli.progress(load(read, pieces, workers, gpu), "reading the images", total=len(pieces)):
+        # A worker's batch is copied, because it takes shared memory and open files for as long as it is kept.
+        batches.append(batch.select(range(len(batch.images))))
     wholes: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*batches, strict=True)]
     return Batch(*wholes)
 

@@ -77,7 +77,7 @@ class Log:
             entry[f"loss_{name}"] = term.item()
 
         if entry["logit_scale"] is not None and entry["logit_scale"] < 4:
-            self.warn_once("the logit scale has collapsed below 4, so pairs barely differ: check --lr and the captions")
+            self.warn_once("the logit scale is below 4, so the model may not be learning: check --lr and the captions")
         # The first interval includes starting the loader.
         if self.has_looked and count >= 10 and entry["data_wait"] > 0.4:
             self.warn_once(
@@ -107,13 +107,17 @@ class Progress:
 
         # A scheduler sends SIGTERM some time before it kills a job. The run then saves, and stops.
         self.asked_to_stop = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: self.asked_to_stop.set())
+        self.earlier_handler = signal.signal(signal.SIGTERM, lambda *_: self.asked_to_stop.set())
         parallel.limit_waits(STUCK_MINUTES)
 
         self.log = Log(trainer, args)
         with parallel.together():
             if self.checkpoint.exists():
                 self.resume()
+            elif parallel.rank() == 0:
+                # An attempt that stopped before its first checkpoint may have had other settings.
+                for snapshot in args.out.glob("epochs/[0-9]*.pt"):
+                    snapshot.unlink()
         self.saved_at = time.monotonic()
         self.bar = cli.progress(
             None, args.out.name, total=self.steps, initial=self.step, unit="step", delay=0, leave=True
@@ -169,7 +173,7 @@ class Progress:
         saving = (stopping or is_due) and not is_last  # model.pt follows the last step at once
         logging = self.step == 1 or is_last or self.step % self.args.log_every == 0
 
-        # A look stops a run whose loss is not finite, so one also comes before every save.
+        # `look` stops the run if the loss is not finite. So it is also called before every save.
         if logging or saving or epoch_ends:
             entry = self.log.look(self.step, (self.step - 1) // self.per_epoch, lr)
             status = f"loss {entry['loss']:.3f}, {entry['samples_per_s']:,.0f} samples/s"
@@ -189,3 +193,9 @@ class Progress:
         parallel.on_leader(self.log.write)
         parallel.on_leader(self.save_weights, "model.pt")
         parallel.on_leader(functools.partial(self.checkpoint.unlink, missing_ok=True))
+
+        # A signal that came during the last step must still end the process, which may have other stages to run.
+        signal.signal(signal.SIGTERM, self.earlier_handler)
+        if any(parallel.exchange(self.asked_to_stop.is_set())):
+            cli.say("stopped, but training had already finished and is saved")
+            sys.exit(128 + signal.SIGTERM)

@@ -5,6 +5,7 @@ already imported it. Each child still reads the scripts and common.py from disk,
 affect another.
 """
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -18,6 +19,8 @@ import threading
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from clipstudy import files
 
 CAN_FORK = sys.platform == "linux"  # on a Mac, the system's libraries do not survive a fork
 
@@ -81,12 +84,23 @@ def run_here(command: list[str]) -> None:
     if CAN_FORK:
         multiprocessing.set_start_method("fork", force=True)  # or the stage's loaders would import torch again
     sys.argv = command
-    runpy.run_path(command[0], run_name="__main__")
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # training catches this signal, and the next stage must not
+    try:
+        runpy.run_path(command[0], run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:  # a script may also succeed with sys.exit(0)
+            raise
+    if torch.cuda.is_initialized():
+        gc.collect()  # so that the next stage does not find this one's model still on the GPU
+
+
+def state_of_code(script: str) -> dict[Path, tuple[int, int]]:
+    """Give the size and the time of each file of Python beside a script, and in the library."""
+    paths = [*Path(script).parent.glob("*.py"), *Path(files.__file__).parent.glob("*.py")]
+    return {path: files.file_state(path) for path in paths}
 
 
 def run_job(job: Job, succeeded: Any) -> None:
-    """The child's work. A stage that fails ends the process."""
+    """Run the job's commands in order. A stage that fails ends the process."""
     os.environ.clear()
     os.environ.update(job.environment)
     with open(job.log, "ab") as log:
@@ -94,6 +108,7 @@ def run_job(job: Job, succeeded: Any) -> None:
         os.dup2(log.fileno(), sys.stderr.fileno())
     threading.Thread(target=end_with_the_runner, daemon=True).start()
 
+    code_at_start = state_of_code(job.commands[0][0])
     for command in job.commands:
         print(f"\n$ {job.launcher or shlex.quote(sys.executable)} {shlex.join(command)}", flush=True)
         if job.launcher:
@@ -101,3 +116,8 @@ def run_job(job: Job, succeeded: Any) -> None:
         else:
             run_here(command)
         succeeded.value += 1
+
+        # A file that was edited during training is already imported here. The next stage would run its old code, but
+        # record the digest of the new code. So this process ends, and the scheduler starts another for the rest.
+        if state_of_code(command[0]) != code_at_start:
+            return

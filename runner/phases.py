@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from clipstudy import cli, splits
+from clipstudy import cli, plans, splits
 from clipstudy.cli import UserError
 from clipstudy.plans import Row
 from runner import datasets, plan, plan_file, recipes, stages, steps
@@ -45,7 +45,7 @@ def download_if_needed(variables: Variables) -> None:
 
 
 def read_domains(variables: Variables) -> None:
-    """After this, the variables follow the dataset itself, and no longer what the study's table assumes."""
+    """Run stage 01 on the dataset. Facts such as its domains then come from the manifest, and not from study.py."""
     run_steps(variables, steps.domains_manifest(variables))
     variables.forget_data()
 
@@ -76,8 +76,8 @@ def make_splits(variables: Variables, rows: Sequence[Row]) -> bool:
 
 def prepare(variables: Variables, experiments: Sequence[str], skip_missing: bool = False) -> list[Row]:
     """Phases 1 and 2 for these experiments. Returns their rows."""
-    # The domains of a public study are known beforehand. So it is planned once before its images are read, and a
-    # mistake or a missing dataset does not come to light hours later.
+    # The domains of a public study are known beforehand. So it is planned once before its images are read, which can
+    # take hours. That finds a mistake or a missing dataset at once.
     if variables["DOMAINS"]:
         rows = plan.rows_of(variables, experiments)
         download_if_needed(variables)
@@ -116,22 +116,26 @@ def steps_to_do(variables: Variables, row: Row) -> list[Step]:
     return chain
 
 
-def run_rows(variables: Variables, rows: Sequence[Row], experiments: Sequence[str]) -> tuple[bool, bool]:
+def run_chains(
+    variables: Variables, chains: Sequence[Sequence[Step]], rows: Sequence[Row], experiments: Sequence[str]
+) -> tuple[bool, bool]:
     """Do the rows' missing steps. Returns whether all succeeded, and whether the rows were added to the plan.
 
     The plan is changed only once some work is done. So a command that is refused, such as for a batch that is larger
     than the dataset, leaves the plan and the report as they were.
     """
-    chains = [steps_to_do(variables, row) for row in plan.one_for_each_run(rows)]
     new_runs = {row.run for row in rows if not variables.has_begun(row.run)}
-    new_plan = plan_file.updated_plan(variables, rows, experiments)
+    plans.load(variables.work)  # a damaged plan must be refused now, and not in the middle of training
     scheduler = Scheduler(Machine(variables, rows))
     is_planned = False
 
     def store_plan_once_work_is_done() -> None:
         nonlocal is_planned
-        if not is_planned and (not any(chains) or scheduler.steps_succeeded or any(map(variables.has_begun, new_runs))):
-            plan_file.write(variables, new_plan)
+        if is_planned:
+            return
+        has_nothing_to_do = not any(chains)
+        if has_nothing_to_do or scheduler.steps_succeeded or any(map(variables.has_begun, new_runs)):
+            plan_file.add_rows(variables, rows, experiments)
             is_planned = True
 
     try:
@@ -158,7 +162,7 @@ def whole_study(variables: Variables) -> list[str]:
 
 
 def remove_new_mixtures(variables: Variables, rows: Sequence[Row], earlier_splits: set[Path]) -> None:
-    """The lists of copies stay, as they can take an hour to make and decide nothing by themselves."""
+    """Delete the mixtures that a refused command made. The search for copies can take an hour, so its lists stay."""
     mixtures = {row.mixture for row in rows}
     for path in set(variables.work.glob("splits/*")) - earlier_splits:
         if path.name.removesuffix(".json").removesuffix(".audit") in mixtures:
@@ -166,7 +170,7 @@ def remove_new_mixtures(variables: Variables, rows: Sequence[Row], earlier_split
 
 
 def run_experiments(variables: Variables, goals: Sequence[str]) -> None:
-    """Each goal is an experiment, or `reproduce`."""
+    """Take the goals through all four phases. Each goal is an experiment, or `reproduce`."""
     if "compare" in goals and not variables["RECIPES"]:
         raise UserError("compare needs RECIPES=<file>: see docs/forking.md")
     experiments: list[str] = []
@@ -176,11 +180,16 @@ def run_experiments(variables: Variables, goals: Sequence[str]) -> None:
 
     earlier_splits = set(variables.work.glob("splits/*"))
     rows = prepare(variables, experiments)
-    for goal in goals:
-        if goal != "reproduce" and not any(row.experiment == goal for row in rows):
-            raise UserError(f"{goal} has no runs with these domains and variables: see docs/make.md")
+    try:
+        for goal in goals:
+            if goal != "reproduce" and not any(row.experiment == goal for row in rows):
+                raise UserError(f"{goal} has no runs with these domains and variables: see docs/make.md")
+        chains = [steps_to_do(variables, row) for row in plan.one_for_each_run(rows)]
+    except UserError:
+        remove_new_mixtures(variables, rows, earlier_splits)
+        raise
 
-    all_succeeded, is_planned = run_rows(variables, rows, experiments)
+    all_succeeded, is_planned = run_chains(variables, chains, rows, experiments)
     if not is_planned:
         remove_new_mixtures(variables, rows, earlier_splits)
         raise UserError("no run could start, for the reason above. The plan and the report are unchanged")

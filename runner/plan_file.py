@@ -32,8 +32,8 @@ def earlier_rows(variables: Variables, description: Json) -> list[Row]:
         same_study = not variables["BUDGET"]
     if earlier.rows and not (same_study and as_planned(earlier.settings) == description["settings"]):
         cli.warn(
-            f"{variables.work} was planned with other settings, folds or budget, so its report will no longer be "
-            "about those runs. They stay on disk, and running their command again brings them back"
+            f"the earlier runs in {variables.work} have other settings, folds or budget, so the report will no longer "
+            "be about them. They stay on disk. To report on them again, repeat the command that made them"
         )
         return []
 
@@ -79,5 +79,8 @@ def updated_plan(variables: Variables, rows: Sequence[Row], asked_for: Sequence[
     }
 
 
-def write(variables: Variables, content: Json) -> None:
-    files.write_json(variables.work / "plan.json", content, indent=None, version=plans.FORMAT)
+def add_rows(variables: Variables, rows: Sequence[Row], asked_for: Sequence[str]) -> None:
+    """Add the rows to plan.json as it is now. Another command may be working in the same folder."""
+    with files.lock(variables.work / ".plan.lock", wait=True):
+        content = updated_plan(variables, rows, asked_for)
+        files.write_json(variables.work / "plan.json", content, indent=None, version=plans.FORMAT)

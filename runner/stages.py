@@ -53,6 +53,8 @@ def parse(stage: Stage, flags: Sequence[str]) -> argparse.Namespace:
     try:
         with contextlib.redirect_stderr(io.StringIO()) as message:
             return stage.parse_args(list(flags))
-    except SystemExit:
+    except SystemExit as stop:
+        if not stop.code:  # --help has printed its text
+            raise
         last_line = message.getvalue().splitlines()[-1]
         raise UserError(last_line.partition("error: ")[2]) from None

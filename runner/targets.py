@@ -20,7 +20,7 @@ from runner.variables import Variables
 
 
 def inspect(variables: Variables) -> None:
-    """Write the page on the dataset, with the mixtures of `main`. It is most needed when those cannot be made."""
+    """Write the page on the dataset, with the mixtures of `main`. If those cannot be made, the page helps to see why."""
     phases.download_if_needed(variables)
     phases.read_domains(variables)
     has_mixtures = phases.make_splits(variables, plan.rows_of(variables, ["main"]))
@@ -34,10 +34,10 @@ def prepare_whole_study(variables: Variables) -> list[Row]:
 
 
 def planned_rows(variables: Variables) -> list[Row]:
-    """A public study is planned without its data. The user's own dataset has to be read first."""
-    if variables["DOMAINS"]:
-        return plan.rows_of(variables, phases.whole_study(variables))
+    """List the whole study's rows. A public study needs no data for this. The user's own dataset is read first."""
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the commands alone
+        if variables["DOMAINS"]:
+            return plan.rows_of(variables, phases.whole_study(variables))
         return prepare_whole_study(variables)
 
 
@@ -115,8 +115,9 @@ TARGETS: dict[str, Callable[[Variables], object]] = {
 
 
 def open_study(given: dict[str, str]) -> Variables:
-    variables = Variables(given)
-    upgrade.upgrade(variables.work)
+    with contextlib.redirect_stdout(sys.stderr):  # a note must not end up in the file of `make jobs > jobs.txt`
+        variables = Variables(given)
+        upgrade.upgrade(variables.work)
     return variables
 
 

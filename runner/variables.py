@@ -23,6 +23,7 @@ CHOICES = {
     "OVERLAP": ("halves", "imagenet-sketch"),
     "WARM": ("yes", "no"),
     "CKA": ("yes", "no"),
+    "DEVICE": ("", "cpu", "cuda"),
 }
 # Many clusters export these for their own purposes. They say where things are, and decide no result.
 OFTEN_EXPORTED = ("WORK", "DATA", "MIRROR")

@@ -243,6 +243,21 @@ def test_the_digest_of_code_changes_with_what_it_reaches_and_with_nothing_else(f
     assert (digest(tmp_path / "a", False) != digest(tmp_path / "b", True)) == changes
 
 
+def test_the_digest_follows_a_name_that_is_passed_on_and_a_root_from_a_factory(tmp_path):
+    script = "import middle\ndef factory():\n    def inner():\n        return middle.double(1)\n    return inner\n"
+
+    def digest(folder, helper):
+        write(folder / "helper.py", helper)
+        write(folder / "middle.py", "from helper import double")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(folder)
+            found = current.code_digest(runpy.run_path(str(write(folder / "script.py", script)))["factory"]())
+            del sys.modules["helper"], sys.modules["middle"]
+        return found
+
+    assert digest(tmp_path / "a", HELPER) != digest(tmp_path / "b", HELPER.replace("2 * x", "3 * x"))
+
+
 def test_real_edits_redo_what_depends_on_them_and_nothing_else(small, tmp_path):
     """In a copy of the repository, through Make itself."""
     copy_repository(tmp_path)

@@ -73,7 +73,7 @@ def test_the_doctor_runs_the_stages_and_its_rate_reaches_the_plan(make):
 def test_a_logged_rate_is_samples_over_time_once_the_loaders_head_start_is_spent(tmp_path):
     files.write_json(tmp_path / "run/config.json", {"hardware": {"processes": 2}})
     seconds = [9] + [0.1] * 23 + [0.1, 0.1, 0.1, 3.7] * 18  # a step of 100 samples takes one on average
-    write(tmp_path / "run/log.jsonl", "".join(f'{{"samples_per_s": {100 / own}}}\n' for own in seconds))
+    write(tmp_path / "run/log.jsonl", "".join(f'{{"samples_per_s": {100 / step}}}\n' for step in seconds))
     assert estimate.logged_speed(tmp_path) == pytest.approx(50)
 
 
@@ -176,6 +176,29 @@ def test_a_failed_analysis_stops_nothing_and_any_other_failure_does(
     assert (len(pids), len(set(pids))) == (4, processes) and not (tmp_path / "logs/next.log").exists()
     shown = [line.partition(". ")[0] for line in capsys.readouterr().err.splitlines()]
     assert shown == ["error: first", "05_analyze.py failed", "error: second", "04_eval.py failed"]
+
+
+def run_scripts(folder, monkeypatch, *texts):
+    """Run each text as a stage of one run, in real processes. Returns the lines that they added to `found`."""
+    monkeypatch.setattr("runner.scheduler.SCRIPTS", folder)
+    monkeypatch.setattr(child, "CAN_FORK", False)
+    start = f"import os, sys\nos.chdir(r'{folder}')\nsys.path.insert(0, '.')\nfound = open('found', 'a', 1)\n"
+    chain = [step(write(folder / f"{i}.py", start + text).name) for i, text in enumerate(texts)]
+    scheduler = Scheduler(machine_for(f"WORK={folder} JOBS=1", monkeypatch))
+
+    def refuse_a_loop():
+        assert len((folder / "found").read_text().split()) <= len(texts)
+
+    write(folder / "found", "")
+    assert scheduler.run(chain, meanwhile=refuse_a_loop)
+    return (folder / "found").read_text().split()
+
+
+def test_a_stage_gets_code_that_was_edited_during_the_one_before_and_may_end_with_exit(tmp_path, monkeypatch):
+    write(tmp_path / "shared.py", "VERSION = 'old'")
+    show = "import shared\nprint(shared.VERSION, file=found)\n"
+    edit = """open('shared.py', 'w').write("VERSION = 'newer'")\n"""
+    assert run_scripts(tmp_path, monkeypatch, show + edit, show + "sys.exit(0)") == ["old", "newer"]
 
 
 def test_a_stages_progress_is_a_bar_on_a_terminal_and_a_line_now_and_then_elsewhere(tmp_path, monkeypatch, capsys):

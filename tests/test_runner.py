@@ -28,7 +28,7 @@ from PIL import Image
 import common
 import results
 from clipstudy.cli import UserError
-from runner import plan
+from runner import plan, targets
 from runner.variables import Variables
 
 EXPERIMENTS = "main upper diversity allow overlap towers bases objectives features quickdraw"
@@ -101,6 +101,7 @@ def test_folds_take_their_own_seed_unless_seeds_are_named():
         ("main EPOCH=3", "EPOCH is not a variable"),
         ("main BUDGET=fit", "BUDGET is paper or natural"),
         ("main TEST_DOMAINS=skatch", "choose from: clipart"),
+        ("main DEVICE=gpu", "DEVICE is cpu or cuda"),
         ("main SETUPS=cg", "cg-low, cg-high"),
         ("main TRAIN_FLAGS=--seed=1", "cannot hold --seed"),
         ("main TRAIN_FLAGS=--rate=1", "unrecognized arguments: --rate"),
@@ -128,6 +129,15 @@ def test_folders_that_a_cluster_exports_are_ignored_with_a_note(make, monkeypatc
     outcome = make("jobs")
     assert {str(run.work) for run in trainings(outcome)} == {"work/demo"}
     assert "WORK is set in the environment, where it is ignored" in outcome.output and "DATA is set" in outcome.output
+
+
+@pytest.mark.parametrize(("target", "start"), [("jobs", "OMP_NUM_THREADS"), ("script", "#!/bin/sh")])
+def test_no_note_gets_among_the_printed_commands(target, start, make, monkeypatch, capsys):
+    make()
+    monkeypatch.setenv("WORK", "/scratch/me")
+    targets.make([target, "EXPERIMENTS=quick"])
+    printed = capsys.readouterr()
+    assert printed.out.startswith(start) and "note:" not in printed.out and "note: WORK" in printed.err
 
 
 def test_the_laptop_studies_use_the_cpu_unless_a_gpu_is_asked_for(make):
@@ -345,9 +355,23 @@ def test_a_command_that_starts_no_run_changes_nothing(make, small):
     before = snapshot(Path("work"))
     outcome = make("upper", *small, "BATCH=5000")
     assert "larger than" in outcome.output and "no run could start" in outcome.failure
+    assert "no longer be about" not in outcome.output
+    assert "--epochs: was 1, now 2" in make("quick", "upper", *small, "SEEDS=0", "EPOCHS=2").failure
     assert {name: digest for name, digest in snapshot(Path("work")).items() if not name.startswith("logs/")} == {
         name: digest for name, digest in before.items() if not name.startswith("logs/")
     }
+
+
+def test_two_commands_at_once_both_get_into_the_plan(make, small, monkeypatch):
+    def train_while_another_command_runs(plain=STAGES[3].main):
+        monkeypatch.setattr(STAGES[3], "main", plain)
+        targets.make(["quick", *small, "SEEDS=1"])
+        plain()
+
+    monkeypatch.setattr(STAGES[6], "build", lambda *_: None)
+    monkeypatch.setattr(STAGES[3], "main", train_while_another_command_runs)
+    assert not make("quick", *small, "SEEDS=0").failure
+    assert {row.seed for row in results.Study("work").plan.rows} == {0, 1}
 
 
 def test_the_runs_of_an_interrupted_command_are_named_until_the_first_command_is_repeated(make, small, monkeypatch):

@@ -79,6 +79,23 @@ def test_a_run_has_its_files_and_stock_open_clip_loads_it(run):
     assert_identical(open_clip.create_model("RN-tiny", str(run / "model.pt")).state_dict(), weights(run))
 
 
+def test_sigterm_in_the_last_step_saves_the_model_and_still_ends_the_process(work, finished):
+    stop_at(12, *TRAIN, "--work", work)
+    assert_identical(weights(work / "runs" / RUN), weights(finished))
+
+
+def test_a_run_that_starts_again_keeps_no_snapshot_of_the_earlier_attempt(work, run):
+    (run / "model.pt").unlink()  # as after a Ctrl-C before the first checkpoint
+    stage(3, *TRAIN, "--epochs", 1, "--work", work)
+    assert [path.name for path in run.glob("epochs/*")] == ["0.pt"]
+
+
+def test_scoring_does_not_inherit_trainings_choice_of_kernels(work, run, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    stage(4, RUN, "--final-only", "--work", work)
+    assert not torch.backends.cudnn.benchmark
+
+
 @pytest.mark.parametrize(("step", "workers"), [(6, 2), (8, 1)])
 def test_sigterm_saves_and_the_resume_is_bit_identical(step, workers, work, finished, capsys):
     stop_at(step, *TRAIN, "--work", work, "--workers", 2 - workers)
@@ -273,7 +290,7 @@ def test_warnings_come_once(work, monkeypatch, capsys):
     after_step(monkeypatch, 2, lambda trainer: trainer.model.logit_scale.data.fill_(0.1))
     stage(3, *TRAIN, "--work", work, "--warmup", 500, "--batch-size", 8)
     error = capsys.readouterr().err
-    assert [error.count(words) for words in ("longer than the run", "has collapsed", "raise --workers")] == [1, 1, 1]
+    assert [error.count(words) for words in ("longer than the run", "is below 4", "raise --workers")] == [1, 1, 1]
 
 
 def test_moved_data_and_work_need_only_data_root(world, finished, tmp_path):
