@@ -5,7 +5,7 @@
     python 03_train.py --base none --domains all --test-domain sketch --captions aligned --augment flip,jitter
 
 The result depends on --batch-size and --micro-batch, but not on how many processes or workers share the work.
-Run the same command again to resume. A run resumes only with the same settings and data, and code that trains alike.
+Run the same command again to resume. The settings, the data and what the training code does must not have changed.
 
 Reads WORK/manifests and WORK/splits. Writes WORK/runs/NAME, with config.json, log.jsonl, a copy of the code, snapshots
 (epochs/N.pt) and a checkpoint (last.pt). At the end, model.pt replaces the checkpoint.
@@ -73,18 +73,22 @@ SETTINGS = {
     "objective": Setting("clip", {"choices": common.OBJECTIVES}),
     "base": Setting(None, {"required": True, "metavar": "NAME|none", "help": "a base set from 01_build_captions.py"}),
     "init": Setting("none", {"metavar": "WEIGHTS", "help": "start from a file, an open_clip tag or a hub name"}),
-    "lock": Setting("none", {"choices": ["none", "image", "text"], "help": "keep this tower as --init gives it"}),
+    "lock": Setting("none", {"choices": ["none", "image", "text"], "help": "freeze this pretrained tower"}),
     "epochs": Setting(32, {"type": WHOLE}),
     "batch_size": Setting(1024, {"type": COUNT, "help": "the samples in a step, on all processes together"}),
-    "optimizer": Setting("adamw", {"choices": common.RATE_SCALES, "help": "Muon is used for convolutions only"}),
+    "optimizer": Setting(
+        "adamw", {"choices": common.RATE_SCALES, "help": "muon: Muon for convolutions, and AdamW for the other weights"}
+    ),
     "lr": Setting(1e-3, {"type": POSITIVE, "help": "the highest learning rate"}),
-    "warmup": Setting(500, {"type": WHOLE, "help": "the steps in which the learning rate rises"}),
+    "warmup": Setting(500, {"type": WHOLE, "help": "the number of steps in which the learning rate rises"}),
     "schedule": Setting("cosine", {"choices": ["cosine", "linear"], "help": "how the learning rate then falls"}),
     "weight_decay": Setting(0.2, {"type": POSITIVE}),
     "beta2": Setting(0.999, {"type": cli.number(float, 0, 0.999999)}),
     "eps": Setting(1e-8, {"type": POSITIVE}),
-    "micro_batch": Setting(128, {"type": COUNT, "help": "the images that BatchNorm sees; it must divide the batch"}),
-    "crop": Setting(0.9, {"type": cli.number(float, 0, 1), "help": "a random crop's least area; 0: no random crop"}),
+    "micro_batch": Setting(128, {"type": COUNT, "help": "images that BatchNorm sees at once; must divide the batch"}),
+    "crop": Setting(
+        0.9, {"type": cli.number(float, 0, 1), "help": "the smallest share that a random crop keeps; 0: no random crop"}
+    ),
     "augment": Setting("none", {"type": settings.some_of(AUGMENTS), "help": f"some of {','.join(AUGMENTS)}"}),
     "negatives": Setting("all", {"choices": ["all", "same-domain"], "help": "the pairs that the loss contrasts"}),
     "image_cache": Setting(False, {"action": "store_true", "help": "read stage 01's cache of scaled-down images"}),
@@ -93,7 +97,7 @@ SETTINGS = {
 }
 settings.add_hyperparameters(SETTINGS, common.OBJECTIVES)
 
-# Some base sets, towers and objectives have other defaults. An objective's come first, and then a tower's.
+# Some base sets, towers and objectives have other defaults. An objective overrides a tower, and a tower a base set.
 WEB_BASES = ("cc3m", "cc12m")
 WEB_DEFAULTS = {"batch_size": 2048, "lr": 5e-4, "warmup": 2000}
 TOWER_DEFAULTS: dict[str, Json] = {
@@ -522,7 +526,7 @@ def resolve_settings(args: argparse.Namespace, saved: Json | None, device: torch
 
 
 def check_run(args: argparse.Namespace, data: Domains, device: torch.device) -> tuple[Json, Sources]:
-    """Work out the config and the rows of the run in args.out. A run that has begun must go on as it began."""
+    """Work out the config and the rows of the run in args.out. If it has begun, refuse any change to them."""
     mixture = common.parse_mixture(args, data)
     saved = run_config.read_saved(args.out)
     resolve_settings(args, saved, device)
@@ -554,7 +558,7 @@ def start(args: argparse.Namespace, data: Domains, device: torch.device, config:
         if args.tensorboard:
             cli.require_package("tensorboard")
         if "tokens" in kinds:
-            common.class_tokens(args.model, data.classes)  # it refuses classes that could not be scored
+            common.class_tokens(args.model, data.classes)  # this refuses class names that give the same tokens
         labels, outputs = output_labels(sources, data) if "labels" in kinds else (None, 0)
         loading.check_images(sources, args.image_cache)
     args.precision = config["args"]["precision"] = parallel.exchange(args.precision)[0]  # nodes may differ
@@ -577,7 +581,7 @@ def start(args: argparse.Namespace, data: Domains, device: torch.device, config:
     try:
         train(trainer, samples, args)
     except torch.OutOfMemoryError as error:
-        raise UserError("out of device memory: rerun with --recompute micro-batches, or blocks") from error
+        raise UserError("the GPU is out of memory: try --recompute micro-batches, then --recompute blocks") from error
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -621,7 +625,7 @@ def main() -> None:
 
 
 def implied() -> Json:
-    """Give the default of each setting and mixture option. A run from before one was added counts as having it."""
+    """Give the default of each setting and mixture option. If a run does not record one, this default is assumed."""
     defaults = {name: setting.default for name, setting in SETTINGS.items()}
     return {"args": defaults, "mixture": {field.name: field.default for field in common.MIXTURE_OPTIONS}}
 
@@ -635,7 +639,7 @@ def planned_settings(args: argparse.Namespace) -> Json:
 
 
 def is_done(args: argparse.Namespace) -> bool:
-    """Tell whether the run in args.out is fully trained. It is an error if it began otherwise than `args` say."""
+    """Tell whether the run in args.out is fully trained. Raises an error if it was begun with other settings."""
     if not splits.has_begun(args.out):
         return False
     check_run(copy.copy(args), Domains(args.work, args.data_root, args.fold), torch.device("cpu"))

@@ -48,7 +48,7 @@ FOLD_SEED = 0
 
 
 def fold_classes(named: Sequence[str], eligible: Sequence[str], fold: int) -> list[str]:
-    """Choose the classes that a fold holds out. Fold 0 has the named ones. Each later fold takes as many others."""
+    """Choose the classes that a fold holds out. Fold 0 has the named ones. Each later fold has as many new ones."""
     if fold == 0:
         return list(named)
     others = [name for name in eligible if name not in named]
@@ -77,7 +77,7 @@ class Domains(DomainManifest):
         return Domains, (self.work, self.data_root, self.fold)  # a loader process reopens the files
 
     def seen_halves(self) -> dict[str, list[int]]:
-        """Split the seen classes' labels into two random halves of equal size. An odd one out is in neither."""
+        """Split the seen classes' labels into two random halves of equal size. One label may be left over."""
         labels = np.flatnonzero(~self.held_out).tolist()
         random.Random(FOLD_SEED).shuffle(labels)
         size = len(labels) // 2
@@ -138,12 +138,17 @@ class Mixture:
         0.0, "allow{:g}", type=float, help="the fraction of the test domain's held-out images to train on (default: 0)"
     )
     captions: str = option("standard", "{}", choices=["standard", "aligned"], help="aligned captions name no domain")
-    imagenet_sketch: bool = option(False, "insketch", action="store_true", help="swap random rows for ImageNet-Sketch")
+    imagenet_sketch: bool = option(
+        False, "insketch", action="store_true", help="replace random rows with images of ImageNet-Sketch"
+    )
     keep_classes: int | None = option(
         None, "keep{}", type=int, help="with --imagenet-sketch: how many seen classes the test domain keeps"
     )
     budget: str = option(
-        "paper", "{}", metavar="paper|natural", help="the mixture's size: by the paper's rule, or the natural domain's"
+        "paper",
+        "{}",
+        metavar="paper|natural",
+        help="the mixture's size. paper: the paper's rule; natural: as large as the natural domain",
     )
     half: str | None = option(
         None, "half{}", weigh=only_this_half, choices=["A", "B"], help="the test domain keeps half of its seen classes"
@@ -495,7 +500,7 @@ class BlipHeads(nn.Module):
 
 
 class MicroBatch(NamedTuple):
-    """The samples that the image tower sees at once. What the objective's `targets` do not name is None."""
+    """The samples that the image tower sees at once. A field is None unless the objective's `targets` need it."""
 
     images: Tensor  # normalised pixels [n, 3, h, w]
     tokens: Any  # [n, context], on the host
@@ -545,8 +550,8 @@ def find_objective(name: str, settings: Json | None = None) -> Clip:
 
 
 # Each choice of --optimizer, with the kinds of weight that learn at another rate than --lr, as multiples of it.
-# A class's word is in few batches, so it needs large steps. The rest of a tiny text tower needs small ones: with
-# large ones it fits the few templates of the captions, and does worse on the prompts that it is scored with.
+# A class's word is in few batches, so its embedding needs a high rate. The rest of a tiny text tower needs a low rate.
+# Otherwise it overfits the few templates of the captions, and does worse on the prompts that it is scored with.
 RATE_SCALES: dict[str, dict[str, float]] = {
     "adamw": {},
     "muon": {"convolutions": 0.1 / 3e-3, "words": 20},

@@ -84,9 +84,9 @@ def no_cuda(cause: str) -> UserError:
 
 
 def choose_device(asked: str | None) -> torch.device:
-    """Choose a GPU if there is one. One that cannot be used is an error, or the job would spend days on the CPU."""
+    """Choose a GPU if there is one. A GPU that torch cannot use is an error, as the CPU could take days."""
     if asked == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or AdamW would take hold of a GPU, to ask about its stream
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or AdamW would take memory on a GPU: see keep_off_the_gpu
         return torch.device("cpu")
     if not torch.cuda.is_available():
         if found := nvidia_gpus():

@@ -1,4 +1,4 @@
-"""A training run's config.json: what it records, and whether a run that has begun may go on."""
+"""A training run's config.json: what it records, and whether a run that has begun may continue."""
 
 from __future__ import annotations
 
@@ -93,12 +93,12 @@ def write(folder: Path, config: Json, code: Code) -> None:
 
 
 def behaves_otherwise(saved: Json, behaviour: Json) -> bool:
-    """Tell whether today's `behaviour` differs from a run's record. What the run did not record cannot differ."""
+    """Tell whether today's `behaviour` differs from a run's record. Only what the run recorded is compared."""
     return any(key in saved and not current.same_behaviour(saved[key], now) for key, now in behaviour.items())
 
 
 def accepted(saved: Json, behaviour: Json) -> Json:
-    """Give a run's config with today's behaviour in place of its own, and a mark that says so if the two differ."""
+    """Return the config with today's behaviour, marked as accepted. If the behaviour is the same, nothing changes."""
     return saved | behaviour | {"accepted": True} if behaves_otherwise(saved, behaviour) else saved
 
 
@@ -120,7 +120,7 @@ def refuse_other_settings(folder: Path, saved: Json, config: Json, implied: Json
 
 
 def refuse_other_behaviour(folder: Path, saved: Json, behaviour: Json) -> None:
-    """Check that a run goes on with code that trains as its own code did."""
+    """Check that today's code trains in the same way as the code that began the run."""
     if saved.get("sample_behaviour") == []:
         raise UserError(
             f"{folder} was trained on squashed images, but is scored on their centres. Training with --crop 0 now "

@@ -60,7 +60,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: dict[str, Setting], exc
     group = parser.add_argument_group("settings that may change on resuming")
     hardware.add_device_arg(group)
     add = group.add_argument
-    add("--workers", type=WHOLE, help="loader processes for each process (default: up to 12 on a GPU, else 0)")
+    add("--workers", type=WHOLE, help="processes that load images (default: up to 12 for each GPU, and 0 on a CPU)")
     add(
         "--recompute",
         choices=["auto", "never", "micro-batches", "blocks"],
@@ -106,7 +106,7 @@ def check_batches(args: argparse.Namespace, rows: int) -> None:
     if args.batch_size % (processes * args.micro_batch):
         raise UserError(
             f"--batch-size {args.batch_size} does not divide evenly into micro-batches of {args.micro_batch} "
-            f"on {processes} process(es): change it, --micro-batch or the number of processes"
+            f"on {processes} process(es): change --batch-size, --micro-batch or the number of processes"
         )
     if args.micro_batch < 2:
         raise UserError("a micro-batch needs at least 2 samples: raise --batch-size or --micro-batch")

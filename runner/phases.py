@@ -192,7 +192,7 @@ def run_experiments(variables: Variables, goals: Sequence[str]) -> None:
     all_succeeded, is_planned = run_chains(variables, chains, rows, experiments)
     if not is_planned:
         remove_new_mixtures(variables, rows, earlier_splits)
-        raise UserError("no run could start, for the reason above. The plan and the report are unchanged")
+        raise UserError("no step succeeded, for the reason above. The plan and the report are unchanged")
     report(variables)
     if not all_succeeded:
         raise UserError("a step failed, for the reason above. Run the same command again to continue from there")

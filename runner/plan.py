@@ -15,7 +15,7 @@ from runner.recipes import Flags, Recipe
 from runner.variables import Variables
 from study import Grid, experiments
 
-# A verdict rests on each of the other analyses, so those are repeated for every fold or seed.
+# These analyses decide no verdict, so one fold or seed is enough for them.
 ONLY_FOR_THE_FIRST_REPLICATE = {"embeddings"}
 
 
@@ -37,7 +37,7 @@ def replicates(variables: Variables, grid: Grid, base: str) -> list[tuple[int, i
 
 @functools.cache
 def stored_budgets(variables: Variables) -> dict[tuple[str, int], str]:
-    """The budget of the runs that WORK already has, by test domain and fold. Any other wins over the paper's."""
+    """Find the budget of WORK's runs, by test domain and fold. If they have several, `paper` is the last choice."""
     budgets: dict[tuple[str, int], str] = {}
     for config in splits.begun_runs(variables.work):
         mixture = config["mixture"]

@@ -23,7 +23,7 @@ def earlier_rows(variables: Variables, description: Json) -> list[Row]:
     defaults = stages.train.implied()["args"]
 
     def as_planned(settings: Json) -> Json:
-        """With any setting that has been added since, and without those that follow the hardware."""
+        """Fill in any setting that was added later, and leave out those that depend on the hardware."""
         return {name: settings.get(name, defaults[name]) for name in description["settings"]}
 
     if "budget" in stored:

@@ -64,7 +64,7 @@ def as_words(flags: Flags) -> list[str]:
 def study_flags(variables: Variables, objective: str) -> Flags:
     """The flags that all of the study's runs with this objective share."""
     variable_of = {"base": "BASE", "model": "MODEL", "epochs": "EPOCHS", "batch_size": "BATCH"}
-    if objective == "supervised":  # it trains with SGD, which needs another rate
+    if objective == "supervised":  # it may train with SGD, which needs another rate
         variable_of["lr"] = "SUPERVISED_LR"
     else:
         variable_of |= {"lr": "LR", "warmup": "WARMUP"}
@@ -118,6 +118,6 @@ def recipe_of(variables: Variables, grid_text: str, where: str) -> Recipe:
     flags["model"] = ["".join(flags["model"]).replace("/", "-")]  # open_clip spells ViT-B/32 as ViT-B-32
 
     settings = settings_of(flags)
-    # The runs that would have the same name if there were no suffix.
+    # The settings of the runs that would have the same name if there were no suffix.
     usual_settings = settings_of(shared | {name: flags[name] for name in grid_flags.keys() & IN_RUN_NAME})
     return Recipe(flags, settings, suffix_of(grid_flags, settings, usual_settings))

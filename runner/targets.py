@@ -20,7 +20,7 @@ from runner.variables import Variables
 
 
 def inspect(variables: Variables) -> None:
-    """Write the page on the dataset, with the mixtures of `main`. If those cannot be made, the page helps to see why."""
+    """Write the page on the dataset, with the mixtures of `main`. If those cannot be made, it helps to see why."""
     phases.download_if_needed(variables)
     phases.read_domains(variables)
     has_mixtures = phases.make_splits(variables, plan.rows_of(variables, ["main"]))

@@ -37,9 +37,10 @@ def naive_loss(model, images, tokens, objective):
     pictures = model.encode_image(normalised(images), normalize=True)
     texts, total = model.encode_text(tokens, normalize=True), 0
     for domain in DOMAINS.unique():
-        own, scale = domain == DOMAINS, model.logit_scale.exp()
+        members = domain == DOMAINS
+        scale = model.logit_scale.exp()
         criterion = open_clip.loss.SigLipLoss() if objective == "siglip" else open_clip.loss.ClipLoss()
-        total += own.sum() * criterion(pictures[own], texts[own], scale, model.logit_bias)
+        total += members.sum() * criterion(pictures[members], texts[members], scale, model.logit_bias)
     return total / len(DOMAINS)
 
 
@@ -238,7 +239,7 @@ def test_present_is_its_definition_image_by_image(seed):
         *(part[:15] if torch.is_tensor(part) else part for part in now)
     )  # so that it lacks some cells
     method.loss(model, earlier)
-    cells = {cell for own in (earlier, now) for cell in zip(own.domains.tolist(), own.labels.tolist(), strict=True)}
+    cells = {cell for part in (earlier, now) for cell in zip(part.domains.tolist(), part.labels.tolist(), strict=True)}
     samples = list(zip(now.images, now.domains.tolist(), now.labels.tolist(), strict=True))
 
     naming, aligning = [], []
@@ -288,13 +289,13 @@ def test_recipes_get_their_own_contrasts_and_cka_and_calibration_trains_as_clip(
     study = results.Study("work")
     with pytest.raises(UserError, match="choose from: held-out, seen, area, among held-out, CKA"):
         study.difference_between("leave-out", "cg-high", measure="recognition")
-    own = {row["recipe"]: row for row in table("work", "recipes-contrasts") if row["measure"] == "held-out"}
+    contrasts = {row["recipe"]: row for row in table("work", "recipes-contrasts") if row["measure"] == "held-out"}
     latex = Path("work/report/tables/recipes-contrasts.tex").read_text()
-    assert "undecided" in latex and own["plain"]["why undecided"] not in latex
+    assert "undecided" in latex and contrasts["plain"]["why undecided"] not in latex
     gap = study.difference_between("leave-out", "cg-high").estimate.value
     (change,) = (row for row in table("work", "recipes") if row["measure"] == "held-out" and "−" in row["setup"])
-    assert float(own["plain"]["difference"]) == pytest.approx(gap, abs=1e-5)
-    assert float(own["calibrated"]["difference"]) == pytest.approx(gap + float(change["difference"]), abs=1e-5)
+    assert float(contrasts["plain"]["difference"]) == pytest.approx(gap, abs=1e-5)
+    assert float(contrasts["calibrated"]["difference"]) == pytest.approx(gap + float(change["difference"]), abs=1e-5)
 
 
 @pytest.mark.real_probe

@@ -354,7 +354,7 @@ def test_a_command_that_starts_no_run_changes_nothing(make, small):
     assert not make("quick", *small, "SEEDS=0").failure
     before = snapshot(Path("work"))
     outcome = make("upper", *small, "BATCH=5000")
-    assert "larger than" in outcome.output and "no run could start" in outcome.failure
+    assert "larger than" in outcome.output and "no step succeeded" in outcome.failure
     assert "no longer be about" not in outcome.output
     assert "--epochs: was 1, now 2" in make("quick", "upper", *small, "SEEDS=0", "EPOCHS=2").failure
     assert {name: digest for name, digest in snapshot(Path("work")).items() if not name.startswith("logs/")} == {
