@@ -240,9 +240,15 @@ Side = dict[Key, Any]  # one side of a comparison: the planned runs of a recipe 
 Cells = Collection[tuple[str, int, int]]  # each is a test domain, a fold and a label
 
 
+def as_list(domains: Collection[str]) -> list[str]:
+    """Accept one domain's name in place of a list. Otherwise "art" would be found in "clipart"."""
+    return [domains] if isinstance(domains, str) else list(domains)
+
+
 def on(side: Side, domains: Collection[str]) -> Side:
     """Keep the runs of these test domains."""
-    return {key: run for key, run in side.items() if key.domain in domains}
+    wanted = as_list(domains)
+    return {key: run for key, run in side.items() if key.domain in wanted}
 
 
 def with_seeds(side: Side, seeds: Collection[int]) -> Side:
@@ -716,7 +722,7 @@ class Study(plans.WorkFolder):
 
     def difference_between(self, a: str, b: str, domains: Sequence[str] = (), measure: Measure = HELD_OUT) -> Score:
         """Return setup `a` minus setup `b`, on these test domains or on all of them."""
-        unknown = [domain for domain in domains if domain not in self.tests]
+        unknown = [domain for domain in as_list(domains) if domain not in self.tests]
         if unknown:
             raise UserError(f"{cli.listed(unknown)} is not among the test domains: {', '.join(self.tests)}")
         terms = terms_of([self.setup(a, domains)], [self.setup(b, domains)], measure)

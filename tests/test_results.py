@@ -154,6 +154,13 @@ def test_a_verdict_needs_three_paired_replicates(bed):
     assert claim(bed, "2").verdict == "undecided" and "would need about 7 replicates" in claim(bed, "2").reason
 
 
+def test_one_test_domain_needs_no_list(bed):
+    second_claim_runs(bed)
+    study = results.Study(bed)
+    assert study.difference_between("leave-out", "CG low", "sketch").estimate.value == pytest.approx(70)
+    assert not study.setup("leave-out", "sketches")
+
+
 def test_the_first_claim_needs_both_contrasts(bed):
     for mixture, right in zip(SETUPS.values(), (10, 30, 20, 10), strict=True):
         replicate(bed, mixture, right)
