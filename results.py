@@ -1031,6 +1031,17 @@ def agreed(scores: Iterable[Score]) -> str:
     return verdicts.pop() if len(verdicts) == 1 else "undecided"
 
 
+def why_undecided(scores: dict[str, Score]) -> str:
+    """Say why a claim with these contrasts is undecided. If the contrasts have different reasons, each gets its own."""
+    reasons = {score.reason for score in scores.values()}
+    if len(reasons) == 1:
+        return reasons.pop() or "its contrasts disagree"
+    parts = []
+    for name, score in scores.items():
+        parts.append(f"for “{name}”, {score.reason}" if score.reason else f"“{name}” is {score.verdict}")
+    return "; ".join(parts)
+
+
 def setup_contrasts(sides: dict[str, Side], pairs: Iterable[tuple[str, str]], measure: Measure) -> Contrasts:
     """Write each pair of setups as the first setup minus the second."""
     return {(a, b): terms_of([sides[a]], [sides[b]], measure) for a, b in pairs}
@@ -1079,8 +1090,7 @@ def finding(study: Study, claim: str, contrasts: Contrasts, unit: str, needs: st
     reason = ""
     if outcome == "undecided":
         missing = [run for terms in contrasts.values() for run in missing_runs(terms)]
-        reasons = [describe_missing(missing), *(score.reason for score in scores.values()), "its contrasts disagree"]
-        reason = next(filter(None, reasons))
+        reason = describe_missing(missing) or why_undecided(scores)
     design = next(iter(scores.values())).design
     levels = levels_of(study, contrasts, scores.values())
     return Finding(number, claim, outcome, reason, unit, scores, levels, design=design)

@@ -167,6 +167,14 @@ def test_the_first_claim_needs_both_contrasts(bed):
     assert (claim(bed, "1").verdict, claim(bed, "2").verdict) == ("undecided", "supported")
 
 
+def test_an_undecided_claim_says_which_of_its_contrasts_is_decided(bed):
+    for mixture, right in zip(SETUPS.values(), (45, 10, 20, 20), strict=True):
+        replicate(bed, mixture, right)
+    assert claim(bed, "1").reason == (
+        "“leave-out − natural-only” is contradicted; for “CG high − CG low”, its sides tie in every replicate"
+    )
+
+
 def test_a_bias_is_told_from_recognition(bed):
     replicate(bed, SETUPS["leave-out"], 40, among=43)
     replicate(bed, SETUPS["CG low"], 6, among=43)
