@@ -57,14 +57,15 @@ CLAIM_CAPTIONS = {
     "1": "Does training on more domains help? Leave-out has more domains than natural-only, and CG high has more "
     "than CG low.",
     "2": "Can part of the test domain do harm? Leave-out never sees the test domain. CG low sees its other classes.",
-    "3": "Does it matter which answers the model may choose from? The overlap is the share of those answers, apart "
-    "from the held-out classes, that the model saw in the test domain during training.",
+    "3": "Does the harm come from rival answers that the model saw in the test domain? The overlap says how many of "
+    "the seen classes that it may answer with were among its training classes there.",
     "4a": "Do the setups with more domains describe a class with the same features in every domain? A sparse "
     "autoencoder finds the features. Sharing is the percentage of a class's most used features that the test domain "
-    "has in common with another domain, minus the same percentage for two different classes.",
+    "has in common with another domain, minus the floor. The floor is what two different classes share.",
     "4b": "Is the test domain the odd one out inside the model? Each pair of domains is compared in the middle layers, "
     "in two ways. CKA says how alike the classes are arranged. Circuit similarity says how many of the channels that "
-    "decide a class are the same. For both, 100 means identical.",
+    "decide a class are the same. For both, 100 means identical. “With” averages the pairs that include the test "
+    "domain, and “without” averages the other pairs.",
 }
 
 # An experiment's title, and what a reader must know about it. One that is not listed here is titled with its name.
@@ -188,8 +189,8 @@ def layers_sentence(a: str, scores: dict[str, Score | None], b: str) -> str:
     parts = []
     for word, names in layers.items():
         parts.append(f"{word} than {b} at {'every layer' if len(names) == len(scores) else joined(names)}")
-    rest = " At the other layers, this is undecided." if undecided else ""
-    return f"{capitalised(a)} is {', and '.join(parts)}.{rest}"
+    rest = " (undecided at the other layers)" if undecided else ""
+    return f"{capitalised(a)} is {', and '.join(parts)}{rest}."
 
 
 def values_of(scores: dict[str, Score], unit: str = "") -> str:
@@ -276,13 +277,14 @@ def is_about_accuracy(finding: Finding) -> bool:
     return not finding.number.startswith("4")
 
 
+def short_name(name: str) -> str:
+    """Shorten claim 4b's "CKA, pairs without a − CKA, pairs with a" to "CKA: without a − with a"."""
+    measure = name.partition(", pairs ")[0]
+    return name.replace(f" − {measure}, pairs ", " − ").replace(", pairs ", ": ")
+
+
 def estimates(scores: dict[str, Score]) -> dict[str, results.Estimate]:
-    """Take the scores' estimates. A name such as "CKA, a − CKA, b" is shortened to "CKA, a − b"."""
-    shortened = {}
-    for name, score in scores.items():
-        measure = name.partition(", ")[0]
-        shortened[name.replace(f" − {measure}, ", " − ")] = score.estimate
-    return shortened
+    return {short_name(name): score.estimate for name, score in scores.items()}
 
 
 def measured_sentence(finding: Finding) -> str:
@@ -291,7 +293,25 @@ def measured_sentence(finding: Finding) -> str:
         return ""
     if is_about_accuracy(finding):
         return f"Accuracy on the held-out classes is {values_of(finding.levels, ' %')}."
-    return f"On a scale up to 100, sharing is {values_of(finding.levels)}."
+    if finding.number == "4a":
+        shares = values_of(finding.levels, " %")
+        return f"The share of a class's features that domains have in common, beyond the floor, is {shares}."
+
+    by_measure: dict[str, dict[str, Score]] = collections.defaultdict(dict)
+    for name, score in finding.levels.items():
+        measure, _, pairs = name.partition(", ")
+        by_measure[measure][pairs.replace("pairs", "pairs of domains")] = score
+    return " ".join(f"Measured by {name}, similarity is {values_of(scores)}." for name, scores in by_measure.items())
+
+
+def disagreement_sentence(finding: Finding) -> str:
+    """Point out a difference that has a verdict of its own, although the claim has none."""
+    sentences = []
+    for name, score in finding.contrasts.items():
+        if score.verdict not in (finding.verdict, "undecided"):
+            effect = "supports" if score.verdict == "supported" else "contradicts"
+            sentences.append(f"Taken alone, “{short_name(name)}” {effect} the claim.")
+    return paragraph(*sentences, "A verdict needs all the differences to agree." if sentences else "")
 
 
 def recognition_sentence(finding: Finding) -> str:
@@ -309,12 +329,13 @@ def recognition_sentence(finding: Finding) -> str:
 
 def evidence(finding: Finding) -> str:
     """Give a claim's differences, the runs that they come from, and the reason if there is no verdict."""
-    differences = [f"{name} is {shown(estimate)} points" for name, estimate in estimates(finding.contrasts).items()]
+    differences = [f"“{name}” is {shown(estimate)} points" for name, estimate in estimates(finding.contrasts).items()]
     if not differences:
         return f"{capitalised(finding.reason)}."
     return paragraph(
         f"{capitalised(basis(finding.design))}: {', and '.join(differences)}.",
         f"The claim is undecided: {finding.reason}." if finding.reason else "",
+        disagreement_sentence(finding),
         recognition_sentence(finding),
         finding.note,
     )
@@ -357,7 +378,11 @@ def verdict_summary(page: Page, findings: list[Finding]) -> None:
         differences = estimates(finding.contrasts)
         by_intervals = {results.verdict(estimate) for estimate in differences.values()}
         is_blocked = len(by_intervals) == 1 and finding.verdict not in by_intervals
-        remark = "a check failed" if is_blocked else ""
+        remark = ""
+        if is_blocked:
+            remark = "a check failed"
+        elif disagreement_sentence(finding):
+            remark = "its parts differ"
         rows.append(figure_forms.VerdictRow(finding.claim, finding.verdict, remark, unit, differences))
     caption = (
         "A claim is supported if all its intervals lie above zero, and contradicted if they all lie below. Undecided "
@@ -369,7 +394,7 @@ def verdict_summary(page: Page, findings: list[Finding]) -> None:
 
 def claim_figure(study: Study, page: Page, finding: Finding) -> None:
     levels = finding.levels
-    axis = ACCURACY if is_about_accuracy(finding) else "sharing (100 is identical)"
+    axis = {"4a": "sharing above the floor (%)", "4b": "similarity × 100"}.get(finding.number, ACCURACY)
     chance = study.chance if is_about_accuracy(finding) else None
     remark = ""
 
@@ -378,7 +403,10 @@ def claim_figure(study: Study, page: Page, finding: Finding) -> None:
         names = {0.0: results.NO_OVERLAP, 1.0: results.FULL_OVERLAP}
         levels = {names.get(share, f"{100 * share:.0f} % overlap"): score for share, score in overlap.sweep.items()}
         chance = overlap.chance
-        remark = "The model chooses among the held-out classes and half of the seen classes."
+        remark = (
+            "Here CG high trains on only half of the test domain's seen classes. It then chooses among the held-out "
+            "classes and either that half (full overlap), the other half (no overlap), or a mix of the two."
+        )
         if overlap.leave_out:
             levels[LEAVE_OUT] = overlap.leave_out
             remark += " Leave-out gets the same choices."
@@ -929,6 +957,16 @@ def curve_rows(by_layer: ByLayer, **shared: object) -> list[Json]:
     return rows
 
 
+def difference_rows(differences: dict[str, Differences], panel: str) -> list[Json]:
+    """Make the rows of `lines` for a panel of paired differences, which are given as series -> layer -> Score."""
+    rows = []
+    for series, by_layer in differences.items():
+        if any(by_layer.values()):
+            y = [score.estimate if score else None for score in by_layer.values()]
+            rows.append({"panel": panel, "series": series, "y": y, "is_difference": True})
+    return rows
+
+
 def similarity_measure(
     analysis: str, metric: str, group: str = "all", kind: str = "score", domain: str = "", pairs: str = "pairs"
 ) -> RunMeasure:
@@ -950,7 +988,7 @@ def source_sentence(models: Models, scores: dict[str, Score]) -> str:
 
 def classes_used(study: Study, models: Models, analysis: str) -> str:
     count = len(models.runs(analysis)[0].analyses[analysis]["classes"])
-    return "all the classes" if count == len(study.classes) else f"{count} of the {len(study.classes)} classes"
+    return "all the classes" if count == len(study.classes) else f"{count} of {len(study.classes)} classes"
 
 
 def caveats(page: Page, models: Models, analysis: str, differences: Iterable[Score | None] = ()) -> None:
@@ -1001,7 +1039,9 @@ def probes(study: Study, page: Page, models: Models) -> None:
         )
         test_domains = listed(key.domain for key in models.merged)
         title = "" if models.single else f"tested on the held-out classes of {test_domains}"
-        figure = lines(curve_rows(by_layer, panel=title, chance=study.chance), LAYER_AXIS, "probe accuracy (%)", layers)
+        rows = curve_rows(by_layer, panel=title, chance=study.chance)
+        rows += difference_rows({f"{LEAVE_OUT} − {CG_HIGH}": gaps}, "the gap between leave-out and CG high")
+        figure = lines(rows, LAYER_AXIS, "probe accuracy (%)", layers)
         page.figure(f"probes{models.suffix}", figure, caption)
     caveats(page, models, "probes", gaps.values())
 
@@ -1067,6 +1107,8 @@ def intervention(study: Study, page: Page, models: Models) -> None:
             layers_sentence("the area with the edit", effects["area: edit − no edit"], "without it"),
         )
         page.text(summary)
+        changes = {series: effects[f"{series} − no edit"] for series in ("edit", "control")}
+        rows += difference_rows(changes, f"{name}: the change in accuracy")
         remark = (
             "The area is the one under the seen/held-out curve. An edit that raises accuracy but not the area only "
             f"shifts the model's bias. {PER_LAYER}"
@@ -1197,9 +1239,7 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
         by_layer = {
             layer: scores_by_domain(study, side, analysis, f"{metric}/{layer}", drawn_domains) for layer in layers
         }
-        rows += curve_rows(
-            by_layer, panel=f"{title} ({classes})" if models.single else f"{title} ({classes}, {design})"
-        )
+        rows += curve_rows(by_layer, panel=f"{title}, {classes}" if models.single else f"{title}, {classes}, {design}")
     if not rows:
         return
 

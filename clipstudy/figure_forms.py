@@ -66,11 +66,24 @@ def unique(items: Iterable[Any]) -> list[Any]:
 
 
 def wrapped(text: str, width: int) -> str:
-    return textwrap.fill(text, width, break_on_hyphens=False)
+    """Break a text into lines. A difference such as "a − b" is broken at its minus sign first."""
+    parts = [text] if len(text) <= width else text.replace(" − ", "\n− ").splitlines()
+    return "\n".join(textwrap.fill(part, width, break_on_hyphens=False) for part in parts)
+
+
+def in_panel(rows: list[Json], title: str) -> list[Json]:
+    return [row for row in rows if row.get("panel", "") == title]
+
+
+def shows_differences(rows: list[Json], title: str) -> bool:
+    return any(row.get("is_difference") for row in in_panel(rows, title))
 
 
 def panels(rows: list[Json], height: float, sharex: bool = False) -> tuple[Figure, dict[str, Any]]:
-    """Make a figure with axes for each of the rows' panels, each `height` inches high. They share their y axis."""
+    """Make a figure with axes for each of the rows' panels, each `height` inches high.
+
+    The panels share their y axis, except for a panel of differences.
+    """
     titles = unique(row.get("panel", "") for row in rows)
     columns = 2 if len(titles) == 4 else min(len(titles), 3)
     grid_rows = math.ceil(len(titles) / columns)
@@ -81,9 +94,10 @@ def panels(rows: list[Json], height: float, sharex: bool = False) -> tuple[Figur
     axes: dict[str, Any] = {}
     for number, title in enumerate(titles):
         first = next(iter(axes.values()), None)
-        ax = figure.add_subplot(grid[number], sharex=first if sharex else None, sharey=first)
-        ax.set_title(wrapped(title, 30 if columns == 3 else 42))
-        ax.tick_params(labelleft=number % columns == 0)
+        stands_alone = shows_differences(rows, title)
+        ax = figure.add_subplot(grid[number], sharex=first if sharex else None, sharey=None if stands_alone else first)
+        ax.set_title(wrapped(title, 30 if columns == 3 else 46))
+        ax.tick_params(labelleft=stands_alone or number % columns == 0)
         axes[title] = ax
     return figure, axes
 
@@ -126,10 +140,6 @@ def chance_lines(rows: list[Json], styles: dict[str, Json]) -> dict[float, Json]
     if len(series_of) == 1:
         return dict.fromkeys(series_of, CHANCE_LINE)
     return {level: CHANCE_LINE | {"color": styles[series]["color"]} for level, series in series_of.items()}
-
-
-def in_panel(rows: list[Json], title: str) -> list[Json]:
-    return [row for row in rows if row.get("panel", "") == title]
 
 
 # ---- Values with intervals ------------------------------------------------------------------------------------------
@@ -225,13 +235,18 @@ class VerdictRow(NamedTuple):
 
 def verdicts(rows: Sequence[VerdictRow]) -> Figure:
     """Draw a line for each claim: its words, its verdict, and its differences on a scale of their own."""
-    heights = [max(0.17 + 0.33 * len(row.differences), 0.2 + 0.14 * math.ceil(len(row.claim) / 38)) for row in rows]
+    name_lines = max((len(wrapped(name, 39).splitlines()) for row in rows for name in row.differences), default=1)
+    spacing = 0.21 + 0.12 * name_lines  # inches between two differences
+    heights = []
+    for row in rows:
+        claim_lines = len(wrapped(row.claim, 38).splitlines())
+        heights.append(max(0.17 + spacing * len(row.differences), 0.2 + 0.14 * claim_lines))
     total = sum(heights) + 0.25
     figure = Figure((PAGE_WIDTH, total))
     ax = figure.add_axes((0, 0, 1, 1), xlim=(0, PAGE_WIDTH), ylim=(total, 0))  # in inches, from the top left
     ax.set_axis_off()
-    zero = 5.85  # where a difference of zero is drawn
-    reach = 0.8  # and how far from there an interval may go
+    zero = 6.0  # where a difference of zero is drawn
+    reach = 0.68  # and how far from there an interval may go
 
     ax.text(zero, 0.18, "no difference", ha="center", color=GREY, fontsize=7)
     top = 0.25
@@ -250,8 +265,8 @@ def verdicts(rows: Sequence[VerdictRow]) -> Figure:
         ends = [np.abs(value if type(value) is Estimate else value.value).max() for value in row.differences.values()]
         scale = reach / (max(ends, default=0) or 1)
         for number, (name, value) in enumerate(row.differences.items()):
-            y = centre + 0.33 * (number - (len(row.differences) - 1) / 2)
-            ax.text(3.25, y, f"{name}\n{shown(value)} {row.unit}", va="center", fontsize=7)
+            y = centre + spacing * (number - (len(row.differences) - 1) / 2)
+            ax.text(3.25, y, f"{wrapped(name, 39)}\n{shown(value)} {row.unit}", va="center", fontsize=7)
             placed = type(value)(*(zero + scale * end for end in value))
             draw_interval(ax, placed, y, {"color": colour, "marker": "o"})
         top += height
@@ -284,7 +299,8 @@ def draw_curve(ax: Axes, row: Json, style: Json) -> None:
 def lines(rows: list[Json], across: str, up: str, ticks: Sequence[str] = (), **style: Any) -> Figure:
     """Draw each row's `y` over its `x`, or over the named `ticks`. `across` and `up` name the axes.
 
-    A `y` of Estimates gets a band. A row with a `dot`, which is one (x, y), has its marker only there.
+    A `y` of Estimates gets a band. A row with a `dot`, which is one (x, y), has its marker only there. A row
+    with `is_difference` gives its panel a y axis of its own, with a line at zero.
     """
     figure, axes = panels(rows, 2.3 if ticks else 2.0)
     styles = series_styles(rows, **style)
@@ -295,12 +311,16 @@ def lines(rows: list[Json], across: str, up: str, ticks: Sequence[str] = (), **s
             ax.axhline(level, **chance_style)
         ax.set_xlabel(wrapped(across, 36))
         ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        if ax.get_subplotspec().is_first_col():
+        if shows_differences(rows, title):
+            ax.axhline(0, color=GREY, linewidth=0.8)
+            ax.set_ylabel("difference (points)")
+        elif ax.get_subplotspec().is_first_col():
             ax.set_ylabel(wrapped(up, 30))
         if ticks:
             label_layers(ax, ticks)
     if any("chance" in row for row in rows):  # an accuracy is never negative, although a band may reach below zero
-        ax.set_ylim(0, min(100, ax.get_ylim()[1]))
+        first = figure.axes[0]
+        first.set_ylim(0, min(100, first.get_ylim()[1]))
     add_legend(figure, rows, styles)
     return figure
 

@@ -77,7 +77,7 @@ def test_the_page_tells_the_story_in_order_with_accuracies_before_differences(be
         replicate(bed, mixture, right)
     text = words(bed)
     plain = "Accuracy on the held-out classes is 60.0 % for leave-out and 10.0 % for CG low."
-    story = ["has never seen that class in that style", "What was found", f"Supported. {plain}", "CG low is 50.0 ["]
+    story = ["has never seen that class in that style", "What was found", f"Supported. {plain}", "CG low” is 50.0 ["]
     assert sorted(story, key=text.index) == story
     assert plain in capsys.readouterr().out
 
@@ -142,6 +142,13 @@ def test_the_grids_show_a_corner_of_a_large_dataset(tmp_path, figures):
     stage(1, "domains", "--root", tmp_path / "tree", "--natural", natural, "--held-out", "c1", "--work", tmp_path)
     assert "20 domains and 2 classes" in words(tmp_path)
     assert framed_cells(figures["setups"].axes[0])["WITHHELD"] == {(1, 5)}
+
+
+def test_an_undecided_claim_does_not_hide_a_difference_that_contradicts_it(bed, figures):
+    for mixture, right in zip(SETUPS.values(), (30, 10, 20, 20), strict=True):
+        replicate(bed, mixture, right)
+    assert "Taken alone, “leave-out − natural-only” contradicts the claim." in words(bed)
+    assert table(bed, "claims")[0]["verdict"] == "undecided"
 
 
 def test_a_bias_is_told_from_recognition(bed, figures):
@@ -258,10 +265,11 @@ def test_sentences_about_layers_follow_the_numbers(bed, figures):
             plant_analysis(folder, "probes", layers=[*"abc"], numbers=numbers)
     text = words(bed)
     assert "(c), the probe's accuracy is 40.0 % for leave-out and 10.0 % for CG high" in text
-    assert "Leave-out is lower than CG high at a, and higher than CG high at c. At the other layers, this" in text
+    assert "Leave-out is lower than CG high at a, and higher than CG high at c (undecided at the other layers)." in text
     assert curves(figures["probes"])["CG high"] == pytest.approx([30, 20, 10])
     assert chance_levels(figures["probes"].axes[0], "y") == {12.5}
     assert len(figures["probes"].axes[0].collections) == 2  # a band for each setup
+    assert figures["probes"].axes[1].lines[0].get_ydata() == pytest.approx([-10, 0, 30])
 
 
 def test_setups_in_one_figure_are_averaged_over_the_same_runs(bed, figures):
