@@ -304,14 +304,9 @@ def measured_sentence(finding: Finding) -> str:
     return " ".join(f"Measured by {name}, similarity is {values_of(scores)}." for name, scores in by_measure.items())
 
 
-def disagreement_sentence(finding: Finding) -> str:
-    """Point out a difference that has a verdict of its own, although the claim has none."""
-    sentences = []
-    for name, score in finding.contrasts.items():
-        if score.verdict not in (finding.verdict, "undecided"):
-            effect = "supports" if score.verdict == "supported" else "contradicts"
-            sentences.append(f"Taken alone, “{short_name(name)}” {effect} the claim.")
-    return paragraph(*sentences, "A verdict needs all the differences to agree." if sentences else "")
+def parts_differ(finding: Finding) -> bool:
+    """Tell whether a claim's differences have different verdicts, which leaves the claim undecided."""
+    return len({score.verdict for score in finding.contrasts.values()}) > 1
 
 
 def recognition_sentence(finding: Finding) -> str:
@@ -332,10 +327,13 @@ def evidence(finding: Finding) -> str:
     differences = [f"“{name}” is {shown(estimate)} points" for name, estimate in estimates(finding.contrasts).items()]
     if not differences:
         return f"{capitalised(finding.reason)}."
+    reason = finding.reason
+    for name in finding.contrasts:
+        reason = reason.replace(name, short_name(name))
     return paragraph(
         f"{capitalised(basis(finding.design))}: {', and '.join(differences)}.",
-        f"The claim is undecided: {finding.reason}." if finding.reason else "",
-        disagreement_sentence(finding),
+        f"The claim is undecided: {reason}." if reason else "",
+        "A verdict needs all the differences to agree." if parts_differ(finding) else "",
         recognition_sentence(finding),
         finding.note,
     )
@@ -381,7 +379,7 @@ def verdict_summary(page: Page, findings: list[Finding]) -> None:
         remark = ""
         if is_blocked:
             remark = "a check failed"
-        elif disagreement_sentence(finding):
+        elif parts_differ(finding):
             remark = "its parts differ"
         rows.append(figure_forms.VerdictRow(finding.claim, finding.verdict, remark, unit, differences))
     caption = (
@@ -411,11 +409,12 @@ def claim_figure(study: Study, page: Page, finding: Finding) -> None:
             levels[LEAVE_OUT] = overlap.leave_out
             remark += " Leave-out gets the same choices."
 
+    expected = "both differences" if len(finding.contrasts) > 1 else "the difference"
     differences = finding.contrasts | {f"({name})": score for name, score in finding.beside.items()}
     caption = paragraph(
         CLAIM_CAPTIONS[finding.number],
         remark,
-        "The claim expects each difference to be above zero.",
+        f"The claim expects {expected} to be above zero.",
         "A difference in parentheses is for comparison, and does not count for the verdict." if finding.beside else "",
         "Differences are taken within each fold or seed, so they can be clear even where the upper intervals overlap.",
         scope_sentence(study, finding.design),

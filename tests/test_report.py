@@ -147,7 +147,8 @@ def test_the_grids_show_a_corner_of_a_large_dataset(tmp_path, figures):
 def test_an_undecided_claim_does_not_hide_a_difference_that_contradicts_it(bed, figures):
     for mixture, right in zip(SETUPS.values(), (30, 10, 20, 20), strict=True):
         replicate(bed, mixture, right)
-    assert "Taken alone, “leave-out − natural-only” contradicts the claim." in words(bed)
+    assert "“leave-out − natural-only” is contradicted" in words(bed)
+    assert "its parts differ" in [text.get_text() for text in figures["claims"].axes[0].texts]
     assert table(bed, "claims")[0]["verdict"] == "undecided"
 
 
