@@ -807,14 +807,15 @@ class Study(plans.WorkFolder):
             reason = what_would_decide(estimate, replicates, tail)
 
         # A run that calls everything one class scores 100 % on that class, although it recognizes nothing. So the
-        # verdict must also hold without that class. A similarity gets no such credit: see `collapse_note`.
-        if not reason and (isinstance(measure, ImageMeasure) or is_area):
-            cells = collapsed_cells(self, terms, design)
-            if cells:
-                rest = self.samples(terms, design, whole, without=cells)
-                enough_classes = all(len(set(labels)) >= 2 for _, labels in rest)  # never true of an area
-                if not enough_classes or verdict(estimate_difference(rest, design, measure, tail)) != verdict(estimate):
-                    reason = describe_collapse(self, cells)
+        # verdict must also hold without that class.
+        cells = () if reason else collapsed_cells(self, terms, design)
+        if cells and isinstance(measure, RunMeasure):
+            reason = f"{describe_collapse(self, cells)}, and this measure cannot leave that class out"
+        elif cells:
+            rest = self.samples(terms, design, whole, without=cells)
+            enough_classes = all(len(set(labels)) >= 2 for _, labels in rest)
+            if not enough_classes or verdict(estimate_difference(rest, design, measure, tail)) != verdict(estimate):
+                reason = f"{describe_collapse(self, cells)}, and the result does not hold without that class's images"
         return Score(estimate, replicates.tolist(), design, "undecided" if reason else verdict(estimate), reason)
 
 
@@ -984,8 +985,6 @@ def collapsed_cells(study: Study, terms: Sequence[Term], design: Design) -> Cell
     """Find the cells that any of these runs has collapsed onto."""
     cells = set()
     for term, key in itertools.product(terms, design):
-        if not term.side.get(key):  # a claim's other contrast may have more replicates than this one
-            continue
         labels = collapsed_onto(study, term.side[key], key.domain)
         # Taking queries away can cause a collapse that the ordinary predictions do not show.
         if isinstance(term.measure, ImageMeasure) and term.measure.prediction.startswith("among_queries"):
@@ -994,13 +993,9 @@ def collapsed_cells(study: Study, terms: Sequence[Term], design: Design) -> Cell
     return cells
 
 
-def cell_names(study: Study, cells: Cells) -> str:
-    return cli.listed([f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)], 3)
-
-
 def describe_collapse(study: Study, cells: Cells) -> str:
-    names = cell_names(study, cells)
-    return f"runs collapsed onto one class ({names}), and the result does not hold without that class's images"
+    names = [f"{study.classes[label]} in {domain}" for domain, _, label in sorted(cells)]
+    return f"runs collapsed onto one class ({cli.listed(names, 3)})"
 
 
 # ---- The claims -----------------------------------------------------------------------------------------------------
@@ -1211,18 +1206,6 @@ def aligned_side(study: Study) -> Side:
     return on(side, analysed_domains([side], "circuits"))
 
 
-def collapse_note(study: Study, contrasts: Contrasts, design: Design) -> str:
-    """Say if runs of claim 4 have collapsed. The text is empty if none has.
-
-    The verdict stands, because a similarity does not reward a collapse as an accuracy does. A domain that uses one
-    class's features for every class matches each wrong class just as well, so its sharing is exactly at the floor.
-    """
-    cells = collapsed_cells(study, list(itertools.chain(*contrasts.values())), design)
-    if not cells:
-        return ""
-    return f"Some of these runs collapsed onto one class ({cell_names(study, cells)}), which may lower their sharing."
-
-
 def sharing_between_setups(study: Study) -> Finding:
     """Decide claim 4a, by claim 1's two contrasts in the sharing of SAE features."""
     sides = feature_sides(study)
@@ -1234,7 +1217,6 @@ def sharing_between_setups(study: Study) -> Finding:
         unit="points of feature sharing above its floor, on the held-out classes",
         needs="the features experiment, which trains a sparse autoencoder for each of the four setups",
     )
-    found = found._replace(note=collapse_note(study, contrasts, found.design))
     beside = setup_contrasts(sides, [(LEAVE_OUT, CG_HIGH)], FEATURE_SHARING)
     return found._replace(beside=judged(study, beside, found.design.each("domain") or study.tests))
 
@@ -1274,12 +1256,11 @@ def sharing_between_domains(study: Study) -> Finding:
     )
 
     runs = [side[key] for key in found.design if "circuits" in side[key].analyses]
-    note = collapse_note(study, contrasts, found.design)
-    if not all(run.covers("circuits", "all") for run in runs):
-        only_held_out = all(set(run.analyses["circuits"]["classes"]) == set(run.held_out) for run in runs)
-        covered = "the held-out classes" if only_held_out else "some of the classes"
-        note = f"The circuits cover only {covered}, while CKA covers all classes. {note}".strip()
-    return found._replace(note=note)
+    if all(run.covers("circuits", "all") for run in runs):
+        return found
+    only_held_out = all(set(run.analyses["circuits"]["classes"]) == set(run.held_out) for run in runs)
+    covered = "the held-out classes" if only_held_out else "some of the classes"
+    return found._replace(note=f"The circuits cover only {covered}, while CKA covers all classes.")
 
 
 def findings(study: Study) -> list[Finding]:

@@ -414,12 +414,12 @@ def test_claim_4a_compares_sharing_above_its_floor(sharing, floors, verdict, bed
     assert found.beside["leave-out − CG high"].replicates == pytest.approx(leave_out - high)
 
 
-def test_claim_4a_keeps_its_verdict_after_a_collapse_and_names_the_class(bed):
+def test_claim_4a_does_not_rest_on_a_collapse(bed):
     plant_features(bed, (0.2, 0.4, 0.3, 0.5))
-    assert claim(bed, "4a").note == ""
+    assert claim(bed, "4a").verdict == "supported"
     plant(bed, SETUPS["natural-only"], np.zeros_like)
     found = claim(bed, "4a")
-    assert found.verdict == "supported" and "collapsed onto one class (c0 in sketch)" in found.note
+    assert found.verdict == "undecided" and "collapsed onto one class (c0 in sketch)" in found.reason
 
 
 def test_natural_onlys_one_analysis_serves_every_test_domain(bed):
