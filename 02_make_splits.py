@@ -250,6 +250,11 @@ def cell_sizes(mixture: Mixture, data: Domains, cells: Cells) -> np.ndarray:
         pool[is_withheld] = 0
     budget = budget_of(mixture, data, cells)
     check_budget(mixture, pool.sum(), budget)
+    if pool.sum() == budget and len(set(weights[pool > 0])) > 1:
+        raise UserError(
+            f"{mixture.name}: its weights would change nothing, because it already has exactly {budget:,} rows and is "
+            "not cut. Use a setup with more domains, or BUDGET=natural"
+        )
 
     # If --allow is between 0 and 1, the withheld cells get their rows first. With --allow 1, no cell is special.
     partly_allowed = pool * is_withheld * (mixture.allow < 1)

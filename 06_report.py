@@ -385,7 +385,7 @@ def verdict_summary(page: Page, findings: list[Finding]) -> None:
     caption = (
         "A claim is supported if all its intervals lie above zero, and contradicted if they all lie below. Undecided "
         "means that these runs cannot tell, and not that there is no effect. The reason is given under the claim. "
-        "Each claim has its own scale."
+        "Accuracy is drawn on one scale, and sharing on another."
     )
     page.figure("claims", figure_forms.verdicts(rows), caption)
 

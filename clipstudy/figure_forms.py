@@ -234,7 +234,7 @@ class VerdictRow(NamedTuple):
 
 
 def verdicts(rows: Sequence[VerdictRow]) -> Figure:
-    """Draw a line for each claim: its words, its verdict, and its differences on a scale of their own."""
+    """Draw a line for each claim: its words, its verdict, and its differences. Each unit has its own scale."""
     name_lines = max((len(wrapped(name, 39).splitlines()) for row in rows for name in row.differences), default=1)
     spacing = 0.21 + 0.12 * name_lines  # inches between two differences
     heights = []
@@ -262,7 +262,8 @@ def verdicts(rows: Sequence[VerdictRow]) -> Figure:
         else:
             ax.plot([zero, zero], [top, top + height], color=GREY, linewidth=0.8)
 
-        ends = [np.abs(value if type(value) is Estimate else value.value).max() for value in row.differences.values()]
+        same_unit = [value for other in rows if other.unit == row.unit for value in other.differences.values()]
+        ends = [np.abs(value if type(value) is Estimate else value.value).max() for value in same_unit]
         scale = reach / (max(ends, default=0) or 1)
         for number, (name, value) in enumerate(row.differences.items()):
             y = centre + spacing * (number - (len(row.differences) - 1) / 2)

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
+from clipstudy import cli
 from runner import SCRIPTS, child
 from runner.console import Console, LogReader
 from runner.machine import Machine
@@ -99,7 +100,8 @@ class Scheduler:
     def show_time_left(self) -> None:
         to_do = len(self.waiting) + len(self.running) / 2  # the running chains count as half done
         minutes = (time.monotonic() - self.began) / 60 * to_do / (self.total - to_do)
-        self.console.say(f"{len(self.waiting) + len(self.running)} runs to go, in about {minutes:,.0f} min")
+        runs_left = cli.counted(len(self.waiting) + len(self.running), "run")
+        self.console.say(f"{runs_left} to go, in about {max(1, minutes):,.0f} min")
 
     def stop_all(self) -> None:
         """A trainer that is told to stop saves its checkpoint first."""

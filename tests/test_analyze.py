@@ -405,7 +405,8 @@ def test_a_large_model_from_elsewhere_takes_samples_and_sees_no_image_twice(work
     assert loaded[-1].tolist() == data.rows("sketch", train=False).tolist()
 
 
-def test_umap(work, run):
+def test_umap(work, run, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # compiling takes minutes, and these few points do not need it
     pytest.importorskip("umap")
     stage(5, "embeddings", run, "--projection", "umap", "--work", work)
     maps = read(run / "analysis" / "embeddings.json")["maps"]

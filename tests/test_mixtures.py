@@ -225,6 +225,13 @@ def test_bad_weights_are_refused(weights, message, tmp_path, monkeypatch):
     assert message in refused(2, *weigh_with(monkeypatch, weights), "--work", tmp_path)
 
 
+def test_weights_that_would_change_nothing_are_refused(tmp_path, monkeypatch):
+    listed_dataset(tmp_path, {"a": [8, 8], "real": [9, 9], "t": [8, 8]})
+    weigh_with(monkeypatch, [[1, 1], [0.25, 0.25], [1, 1]])
+    cg_low = ["--domains", "real,t", "--test-domain", "t", "--half", "A", "--budget", "paper"]
+    assert "would change nothing" in refused(2, *cg_low, "--work", tmp_path)
+
+
 def test_domains_named_by_negative_numbers_work(tmp_path):
     listed_dataset(tmp_path, {"-15": [4, 4], "-90%": [4, 4], "real": [4, 4]})
     stage(2, "--domains", "-90%,-15", "--test-domain", "-90%", "--work", tmp_path)
