@@ -5,6 +5,7 @@
     python 03_train.py --base none --domains all --test-domain sketch --captions aligned --augment flip,jitter
 
 The result depends on --batch-size and --micro-batch, but not on how many processes or workers share the work.
+For an independent repeat of a run, give it another --seed.
 Run the same command again to resume. The settings, the data and what the training code does must not have changed.
 
 Reads WORK/manifests and WORK/splits. Writes WORK/runs/NAME, with config.json, log.jsonl, a copy of the code, snapshots
@@ -70,7 +71,7 @@ CROP_RATIOS = (3 / 4, 4 / 3)
 # Each of these is a flag, is recorded in config.json, and must be the same when a run resumes.
 SETTINGS = {
     "model": Setting("RN50", {"help": "an open_clip model name"}),
-    "objective": Setting("clip", {"choices": common.OBJECTIVES}),
+    "objective": Setting("clip", {"choices": common.OBJECTIVES, "help": "the loss to train with"}),
     "base": Setting(None, {"required": True, "metavar": "NAME|none", "help": "a base set from 01_build_captions.py"}),
     "init": Setting("none", {"metavar": "WEIGHTS", "help": "start from a file, an open_clip tag or a hub name"}),
     "lock": Setting("none", {"choices": ["none", "image", "text"], "help": "freeze this pretrained tower"}),
@@ -83,8 +84,8 @@ SETTINGS = {
     "warmup": Setting(500, {"type": WHOLE, "help": "the number of steps in which the learning rate rises"}),
     "schedule": Setting("cosine", {"choices": ["cosine", "linear"], "help": "how the learning rate then falls"}),
     "weight_decay": Setting(0.2, {"type": POSITIVE}),
-    "beta2": Setting(0.999, {"type": cli.number(float, 0, 0.999999)}),
-    "eps": Setting(1e-8, {"type": POSITIVE}),
+    "beta2": Setting(0.999, {"type": cli.number(float, 0, 0.999999), "help": "AdamW's second beta"}),
+    "eps": Setting(1e-8, {"type": POSITIVE, "help": "AdamW's epsilon"}),
     "micro_batch": Setting(128, {"type": COUNT, "help": "images that BatchNorm sees at once; must divide the batch"}),
     "crop": Setting(
         0.9, {"type": cli.number(float, 0, 1), "help": "the smallest share that a random crop keeps; 0: no random crop"}
@@ -93,7 +94,7 @@ SETTINGS = {
     "negatives": Setting("all", {"choices": ["all", "same-domain"], "help": "the pairs that the loss contrasts"}),
     "image_cache": Setting(False, {"action": "store_true", "help": "read stage 01's cache of scaled-down images"}),
     "precision": Setting(None, {"choices": hardware.PRECISIONS, "help": "default: the best that the hardware has"}),
-    "seed": Setting(0, {"type": cli.number(int, 0, 2**32)}),
+    "seed": Setting(0, {"type": cli.number(int, 0, 2**32), "help": "fixes the first weights and the images' order"}),
 }
 settings.add_hyperparameters(SETTINGS, common.OBJECTIVES)
 
