@@ -367,7 +367,7 @@ def describe_domains(data: manifests.DomainManifest) -> list[str]:
 
     notes = []
     if small_cells:
-        notes.append(f"held-out classes with few images or none: {cli.listed(small_cells, 30)}")
+        notes.append(f"held-out classes of fold 0 with few images or none: {cli.listed(small_cells, 30)}")
     if missing_cells:
         notes.append(
             f"these classes are missing from a domain, or have another name there: {cli.listed(missing_cells, 30)}"

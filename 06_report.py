@@ -56,23 +56,30 @@ SETUP_SUMMARIES = {
 CLAIM_CAPTIONS = {
     "1": "Does training on more domains help? Leave-out has more domains than natural-only, and CG high has more "
     "than CG low.",
-    "2": "Can part of the test domain do harm? Leave-out never sees the test domain. CG low sees its other classes.",
-    "3": "Does the harm come from rival answers that the model saw in the test domain? The overlap says how many of "
-    "the seen classes that it may answer with were among its training classes there.",
-    "4a": "Do the setups with more domains describe a class with the same features in every domain? A sparse "
-    "autoencoder finds the features. Sharing is the percentage of a class's most used features that the test domain "
-    "has in common with another domain, minus the floor. The floor is what two different classes share.",
-    "4b": "Is the test domain the odd one out inside the model? Each pair of domains is compared in the middle layers, "
-    "in two ways. CKA says how alike the classes are arranged. Circuit similarity says how many of the channels that "
-    "decide a class are the same. For both, 100 means identical. “With” averages the pairs that include the test "
-    "domain, and “without” averages the other pairs.",
+    "2": "Can part of the test domain do harm? Leave-out never sees the test domain. CG low and CG high train on the "
+    "test domain's seen classes.",
+    "3": "Does the model fail because it picks classes that it saw in the test domain? The gap in this claim is the "
+    "accuracy that is lost by training on part of that domain. Overlap is the share of the seen classes on offer as "
+    "answers that the model trained on in the test domain.",
+    "4a": "Claim 1 says that setups with more domains generalize better. Do they also describe a class with the same "
+    "features in every domain? A sparse autoencoder finds the features. Sharing is the percentage of a class's most "
+    "used features that the test domain has in common with another domain. From that we subtract the floor, which is "
+    "what two different classes share.",
+    "4b": "Is the test domain the odd one out inside the model? That domain was chosen in advance, as the one expected "
+    "to be hardest. The model is CG high, trained with captions that never name a domain. Each pair of domains is "
+    "compared in the middle layers, in two ways. CKA measures whether classes that are close in one domain are also "
+    "close in the other. A circuit is the set of channels that decide a class, and two circuits are similar if they "
+    "have the same channels. “With” averages the pairs that include the test domain, and “without” averages the other "
+    "pairs. A domain with few images gets lower similarities, because its averages are noisy. The section “Is a "
+    "circuit enough to recognise its class?” shows how far the circuits can be trusted.",
 }
 
 # An experiment's title, and what a reader must know about it. One that is not listed here is titled with its name.
 EXPERIMENTS = {
     "upper": (
         "How much is lost by withholding the classes?",
-        "The upper bound (allow 1) trained on the held-out classes too, so its score is not generalization.",
+        "As an upper bound, the rows marked “allow 1” train on the held-out classes too. Their score is therefore not "
+        "generalization.",
     ),
     "diversity": (
         "Which added domains help?",
@@ -80,13 +87,13 @@ EXPERIMENTS = {
     ),
     "allow": (
         "How much do a few images of the held-out classes help?",
-        "With allow 0.2, a run trained on 20 % of the held-out images that the upper bound trains on. "
-        "Such a score is not generalization.",
+        "A row marked “allow” trains on some images of the held-out classes. For example, “allow 0.2” gets 20 % as "
+        "many as the upper bound. Such a score is not generalization.",
     ),
     "overlap": (
-        "What if the test domain is trained on with other classes?",
-        "With half A or half B, the test domain keeps only that half of its seen classes. ImageNet-Sketch replaces "
-        "some training images with sketches of classes that are never asked for.",
+        "Does it matter which classes the test domain is trained on?",
+        "These are the runs of claim 3. Each trains on a different set of classes in the test domain, such as one half "
+        "of its seen classes.",
     ),
     "towers": ("Does the image tower matter?", "Each row names its image tower, unless that is the study's."),
     "bases": (
@@ -95,7 +102,10 @@ EXPERIMENTS = {
     ),
     "objectives": ("Does the training objective matter?", "Each row names its objective, unless that is the study's."),
     "features": ("How accurate are the models whose features are analysed?", ""),
-    "quickdraw": ("Do captions that name the domain matter?", "Aligned captions never name the domain."),
+    "quickdraw": (
+        "Do captions that name the domain matter?",
+        "With aligned captions, no caption has a word for the domain, such as “sketch”.",
+    ),
     "others": ("Other mixtures and recipes", ""),
 }
 
@@ -117,8 +127,8 @@ CHOICES = {HELD_OUT: "choosing among all classes", RECOGNITION: "choosing among 
 LAYER_AXIS = "layer of the image tower"
 MOST_CURVES = 6  # more could not be told apart in one panel
 PER_LAYER = (
-    "Differences are taken within each fold or seed, so they can be clear even where the bands overlap. The layers "
-    "are judged one by one, with no correction for their number."
+    "We compare within each fold or seed, so a difference can be clear even where the bands overlap. We do not correct "
+    "for testing several layers."
 )
 
 # The summaries of the analyses that compare domains: analysis -> metric -> its name in the table.
@@ -223,19 +233,20 @@ def question(study: Study, page: Page) -> None:
     caption = (
         f"The four setups, with {test} as the test domain. A row is a domain, and a column is a class. This is a "
         f"corner of the dataset, which has {len(study.domains)} domains and {len(study.classes)} classes, of which "
-        f"{held_out.sum()} are held out. Only the test domain loses its held-out classes. Other domains keep theirs."
+        f"{held_out.sum()} are held out. The held-out classes are still trained on in the other domains."
     )
     page.figure("setups", cell_grids.setup_grids(page.data, grids, test, held_out), caption)
 
     terms = {
-        "Held-out classes": "are the ones that the test domain loses, and the rest are the seen classes. "
+        "Held-out classes": "are removed from the test domain's training images. We call the other classes seen, even "
+        "in a setup that does not use the test domain. "
         f"Every setup trains on the natural domain, which is “{study.natural}” here.",
         "CG": "is compositional generalization: recognising a new combination of a known class and a known domain. "
         "Low and high say how diverse the other training data is.",
         "Accuracy": "is balanced top-1: the percentage of a class's images that are named correctly, averaged over "
         "the classes. A difference between two percentages is in points.",
         "A fold": "repeats the study with other held-out classes, and a seed repeats it with other random numbers. "
-        "Numbers in [brackets], bars and bands are 95 % intervals.",
+        "Each repeat is called a replicate. Numbers in [brackets], bars and bands are 95 % intervals.",
     }
     for term, meaning in terms.items():
         page.text(meaning, style="term", lead=term)
@@ -295,7 +306,10 @@ def measured_sentence(finding: Finding) -> str:
         return f"Accuracy on the held-out classes is {values_of(finding.levels, ' %')}."
     if finding.number == "4a":
         shares = values_of(finding.levels, " %")
-        return f"The share of a class's features that domains have in common, beyond the floor, is {shares}."
+        return (
+            "Two domains use some of the same features for a class. Beyond what two different classes have in common, "
+            f"that share is {shares}."
+        )
 
     by_measure: dict[str, dict[str, Score]] = collections.defaultdict(dict)
     for name, score in finding.levels.items():
@@ -364,7 +378,7 @@ def claim_rows(finding: Finding) -> Iterator[Json]:
 def scope_sentence(study: Study, design: results.Design) -> str:
     """Say which classes an interval is about."""
     if design.over_folds:
-        return "Each fold holds out other classes, so the intervals are about classes like this dataset's."
+        return "The intervals allow for which classes happened to be held out."
     is_held_out = np.any([study.held_out[fold] for fold in design.each("fold")], axis=0)
     return f"The intervals are about these classes only: {listed(np.array(study.classes)[is_held_out], 6)}."
 
@@ -372,7 +386,7 @@ def scope_sentence(study: Study, design: results.Design) -> str:
 def verdict_summary(page: Page, findings: list[Finding]) -> None:
     rows = []
     for finding in findings:
-        unit = "points of accuracy" if is_about_accuracy(finding) else "points of sharing"
+        unit = {"4a": "points of sharing", "4b": "points of similarity"}.get(finding.number, "points of accuracy")
         differences = estimates(finding.contrasts)
         by_intervals = {results.verdict(estimate) for estimate in differences.values()}
         is_blocked = len(by_intervals) == 1 and finding.verdict not in by_intervals
@@ -383,9 +397,9 @@ def verdict_summary(page: Page, findings: list[Finding]) -> None:
             remark = "its parts differ"
         rows.append(figure_forms.VerdictRow(finding.claim, finding.verdict, remark, unit, differences))
     caption = (
-        "A claim is supported if all its intervals lie above zero, and contradicted if they all lie below. Undecided "
-        "means that these runs cannot tell, and not that there is no effect. The reason is given under the claim. "
-        "Accuracy is drawn on one scale, and sharing on another."
+        "A claim is supported if all its intervals lie above zero, and contradicted if they all lie below. Otherwise "
+        "it is undecided, which does not mean that there is no effect. The reason is given under the claim. Each kind "
+        "of points has its own scale, so do not compare the bars of claims 1 to 3 with those of claim 4."
     )
     page.figure("claims", figure_forms.verdicts(rows), caption)
 
@@ -402,12 +416,13 @@ def claim_figure(study: Study, page: Page, finding: Finding) -> None:
         levels = {names.get(share, f"{100 * share:.0f} % overlap"): score for share, score in overlap.sweep.items()}
         chance = overlap.chance
         remark = (
-            "Here CG high trains on only half of the test domain's seen classes. It then chooses among the held-out "
-            "classes and either that half (full overlap), the other half (no overlap), or a mix of the two."
+            "Here CG high trains on only half of the test domain's seen classes. Its possible answers are the held-out "
+            "classes and half of the seen classes: the half that it trained on (full overlap), the other half (no "
+            "overlap), or a mix. As there are fewer possible answers, do not compare these accuracies with claim 1's."
         )
         if overlap.leave_out:
             levels[LEAVE_OUT] = overlap.leave_out
-            remark += " Leave-out gets the same choices."
+            remark += " Leave-out is averaged over the same two halves as answers."
 
     expected = "both differences" if len(finding.contrasts) > 1 else "the difference"
     differences = finding.contrasts | {f"({name})": score for name, score in finding.beside.items()}
@@ -416,11 +431,41 @@ def claim_figure(study: Study, page: Page, finding: Finding) -> None:
         remark,
         f"The claim expects {expected} to be above zero.",
         "A difference in parentheses is for comparison, and does not count for the verdict." if finding.beside else "",
-        "Differences are taken within each fold or seed, so they can be clear even where the upper intervals overlap.",
+        "We compare within each fold or seed, so judge by the lower panel, even where the bars of the top panel "
+        "overlap.",
         scope_sentence(study, finding.design),
     )
     figure = figure_forms.levels_and_differences(estimates(levels), estimates(differences), axis, chance)
     page.figure(f"claim-{finding.number}", figure, caption)
+
+
+def training_sentence(study: Study) -> str:
+    """Say which models the verdicts are about, so that nobody takes a tiny model for the paper's."""
+    runs = [run for setup in SETUPS for run in study.setup(setup).values() if run]
+    if not runs:
+        return ""
+    settings = runs[0].args
+    images = max(run.data["rows"] for run in runs)
+    return (
+        f"The verdicts are about the model {settings['model']}, trained with the objective “{settings['objective']}” "
+        f"for {cli.counted(settings['epochs'], 'epoch')} on at most {images:,} images. For comparison, the paper's "
+        "main model is a ResNet-50, trained on over half a million images."
+    )
+
+
+def same_domains_sentence(study: Study, domains: Sequence[str]) -> str:
+    """Compare leave-out with CG high. Unlike the setups of claim 2, they differ in the test domain alone."""
+    plus = [study.setup(LEAVE_OUT, domains)]
+    minus = [study.setup(CG_HIGH, domains)]
+    gap = study.contrast(plus, minus)
+    recognition = study.contrast(plus, minus, RECOGNITION)
+    if not gap or not recognition or len(study.domains) < 3:  # with two domains, CG low is CG high
+        return ""
+    return (
+        "CG low also has fewer of the other domains than leave-out. CG high has them all, so it shows the effect of "
+        f"the test domain alone. There, {difference_sentence(LEAVE_OUT, gap, CG_HIGH)}. If only held-out classes are "
+        f"allowed as answers, {difference_sentence(LEAVE_OUT, recognition, CG_HIGH)}."
+    )
 
 
 def claims(study: Study, page: Page, findings: list[Finding]) -> None:
@@ -428,9 +473,8 @@ def claims(study: Study, page: Page, findings: list[Finding]) -> None:
         "Kempf et al. (ICML 2025) asked this question, and made four claims. The fourth has two parts. Here is what "
         "this study's runs say about each."
     )
-    if study.plan.settings:
-        recipe = plans.recipe_name(study.plan.settings, study.recipes)
-        page.text(f"The recipe is {recipe}. That names the model, its objective and its base set.", style="aside")
+    if models := training_sentence(study):
+        page.text(models)
     if any(finding.contrasts for finding in findings):
         verdict_summary(page, findings)
 
@@ -440,6 +484,8 @@ def claims(study: Study, page: Page, findings: list[Finding]) -> None:
         if finding.levels:
             claim_figure(study, page, finding)
             page.text(evidence(finding))
+        if finding.claim == results.PARTIAL and (remark := same_domains_sentence(study, finding.design.each("domain"))):
+            page.text(remark)
     with page.section("The claims as a table", "summary"):
         rows = [row for finding in findings for row in claim_rows(finding)]
         page.table("claims", rows, "The values are differences, in points.", digits=2)
@@ -606,7 +652,8 @@ def contrast_rows(study: Study) -> Iterator[Json]:
 def four_setups(study: Study, page: Page) -> None:
     remark = (
         "A model can fail because it does not recognise a class, or because it prefers the classes that it saw in this "
-        "domain. Choosing among the held-out classes only removes that preference, and has a higher chance level."
+        "domain. If only held-out classes are allowed as answers, that preference cannot matter, and guessing scores "
+        "higher."
     )
     rows = accuracies(study, page, "main", {setup: study.setup(setup) for setup in SETUPS}, remark)
 
@@ -675,7 +722,7 @@ def other_experiment(study: Study, page: Page, name: str, remark: str) -> None:
         row["minus the plain setup"] = difference
         row |= verdict_columns(difference)
     with page.section("As a table, with the differences", "summary"):
-        page.table(name, rows, "A difference uses only the folds, seeds and images that both of its sides have.")
+        page.table(name, rows, "Two setups are always compared on the same folds, seeds and images.")
 
 
 def published(study: Study, page: Page) -> None:
@@ -767,10 +814,11 @@ def accuracy_curves(study: Study, page: Page) -> None:
     if bias_rows:
         page.text("Do the models prefer the classes that they saw in the test domain?", "h3")
         caption = (
-            "The seen/held-out curve, averaged over each setup's runs. Adding a bias to the held-out classes' scores "
-            "moves a model up and to the left along its curve. The marker is the model as it is. A marker at the "
-            "bottom right of a high curve means that the model can tell the held-out classes apart, but rarely "
-            "names them."
+            "A bonus for the held-out answers raises a model's held-out accuracy, and lowers its accuracy on the seen "
+            "classes. Each line shows that trade-off, which we call the seen/held-out curve. It is averaged over a "
+            "setup's runs, and uses only the test split, so its values can differ from those above. The marker is the "
+            "model as it is. A marker at the bottom right of a high curve means that the model can tell the held-out "
+            "classes apart, but rarely names them."
         )
         page.figure("bias", lines(bias_rows, "accuracy on the seen classes (%)", ACCURACY), caption)
     if training_rows:
@@ -1032,7 +1080,7 @@ def probes(study: Study, page: Page, models: Models) -> None:
         tested = domain if models.group == "all" else f"{domain}'s held-out classes"
         caption = paragraph(
             "A probe is a linear classifier on one layer's output. It is fitted on the other domains, and tested on "
-            f"{tested}. A high accuracy means that the layer describes a class in the same way in both.",
+            f"{tested}. A high accuracy means that the layer describes a class in the same way in all these domains.",
             source_sentence(models, scores),
             PER_LAYER if gaps else "",
         )
@@ -1103,14 +1151,17 @@ def intervention(study: Study, page: Page, models: Models) -> None:
             edit_summary(name, by_layer),
             layers_sentence("accuracy with the edit", effects["edit − no edit"], "without it"),
             layers_sentence("accuracy with the edit", effects["edit − control"], "with the control"),
-            layers_sentence("the area with the edit", effects["area: edit − no edit"], "without it"),
+            layers_sentence(
+                "the area under the seen/held-out curve", effects["area: edit − no edit"], "before the edit"
+            ),
         )
         page.text(summary)
         changes = {series: effects[f"{series} − no edit"] for series in ("edit", "control")}
         rows += difference_rows(changes, f"{name}: the change in accuracy")
         remark = (
-            "The area is the one under the seen/held-out curve. An edit that raises accuracy but not the area only "
-            f"shifts the model's bias. {PER_LAYER}"
+            "The table below also has the area under the seen/held-out curve. If the accuracy rises much more than "
+            "that area, the edit mostly makes the model give held-out answers more often. If only a linear step lies "
+            f"between two layers, editing either one gives the same result. {PER_LAYER}"
         )
     caption = paragraph(
         "The edit subtracts the domain's offset from one layer. The offset is the domain's mean output there, minus "
@@ -1139,7 +1190,11 @@ def sae_health(page: Page, models: Models) -> None:
 
 
 def feature_sharing(study: Study, page: Page, models: Models) -> None:
-    kinds = {"score": "same class, two domains", "cyclic_floor": "different classes", "within": "same class and domain"}
+    kinds = {
+        "score": "same class, two domains",
+        "cyclic_floor": "floor: different classes",
+        "within": "ceiling: same class and domain",
+    }
     by_kind = {}
     dots = []
     for kind, series in kinds.items():
@@ -1158,9 +1213,10 @@ def feature_sharing(study: Study, page: Page, models: Models) -> None:
         page.text(summary)
         domain = "the named domain" if models.single else "the test domain"
         caption = paragraph(
-            "A sparse autoencoder (SAE) describes each image's embedding with a few features. This is the share of a "
-            f"class's most used features that {domain} has in common with another domain. Different classes show how "
-            "much is shared anyway. Two halves of one domain's images show about the most that can be expected.",
+            "A sparse autoencoder (SAE) writes each image's embedding as a sum of features, most of which are zero. "
+            f"This is the share of a class's most used features that {domain} has in common with another domain. The "
+            "floor is what two different classes share. The ceiling is what two samples of the same class and domain "
+            "share.",
             source_sentence(models, by_kind["score"]),
         )
         page.figure(f"sharing{models.suffix}", intervals(dots, "features in common (%)"), caption)
@@ -1197,7 +1253,7 @@ def cka_by_layer(study: Study, page: Page, models: Models) -> None:
         f"Centred kernel alignment (CKA) between {domain} and each other domain, on "
         f"{classes_used(study, models, 'cka')}. It is 100 if the classes lie in the same pattern in both domains, and "
         "near 0 if the patterns are unrelated.",
-        "The untrained tower shows how much of that needs no learning." if len(last_scores) > len(trained) else "",
+        "An untrained image tower is the baseline." if len(last_scores) > len(trained) else "",
         source_sentence(models, trained),
         PER_LAYER if differences else "",
     )
@@ -1230,7 +1286,9 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
         if not middle:
             continue
         lowest = dict(sorted(middle.items(), key=lambda item: item[1].estimate.value)[:MOST_CURVES])
-        sentences.append(f"In the middle layers, from the lowest up, {title} is {values_of(lowest)}.")
+        sentences.append(
+            f"In the middle layers, {next(iter(lowest))} has the lowest {title}. It is {values_of(lowest)}."
+        )
         design = next(iter(middle.values())).design
         classes = classes_used(study, models, analysis)
 
@@ -1242,11 +1300,11 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
     if not rows:
         return
 
-    page.text(paragraph(*sentences, "" if models.single else "This order is not tested. Claim 4b has the verdict."))
+    page.text(paragraph(*sentences, "" if models.single else "We did not test this ranking."))
     caption = paragraph(
-        "Each domain's mean similarity to the other domains, layer by layer. A class's circuit is the tenth of each "
-        "layer's channels that matter most for naming that class. Circuit similarity is the share of two domains' "
-        "circuit channels that are in both circuits.",
+        "Each domain's mean similarity to the other domains, layer by layer. A class's circuit is the 10 % of each "
+        "layer's channels that matter most for naming that class. Circuit similarity is the number of channels in both "
+        "domains' circuits, divided by the number in either.",
         "" if models.single else f"The setup is {name}, with {joined(design.each('domain'))} as the test domain.",
     )
     page.figure(f"domains{models.suffix}", lines(rows, LAYER_AXIS, "similarity × 100", layers), caption)
@@ -1288,9 +1346,9 @@ def faithfulness(study: Study, page: Page, models: Models) -> None:
     page.text(paragraph(*sentences))
 
     caption = paragraph(
-        "One layer at a time keeps only some channels, and the others are set to zero. The margin is an image's "
-        "cosine with its class, minus its mean cosine with the other classes, times 100. A faithful circuit stays near "
-        "the whole layer, and well above both no channel and as many random channels.",
+        "In one layer, we set all but the chosen channels to zero. The margin is how much better an image then matches "
+        "its own class than the average wrong class (a difference of cosines, times 100). If the circuit is enough, it "
+        "scores almost as well as the whole layer, and much better than the same number of random channels.",
         source_sentence(models, last_scored(by_layer)[1]),
         f"The images are from {joined(key.domain for key in side)}." if models.single else PER_LAYER,
     )
@@ -1386,6 +1444,8 @@ def embedding_map(study: Study, page: Page, run: ScoredRun, name: str, suffix: s
         f"{analysis['projection'].upper()}. A domain that forms an island is kept apart by the model. The axes have "
         "no meaning."
     )
+    if len(analysis["maps"]) > 1:
+        caption += " The second map is made without the test domain, so that it cannot distort the others."
     if len(domains) < len(study.domains):
         caption += f" Only {len(domains)} of the domains are drawn."
     page.figure(f"embeddings{suffix}", figure, caption)
@@ -1453,7 +1513,8 @@ def similarity_rows(study: Study, sides: dict[str, Side], groups: Sequence[str])
 def similarity_table(study: Study, page: Page, sides: dict[str, Side], groups: Sequence[str], suffix: str = "") -> None:
     caption = (
         "The domain's mean similarity to each other domain, times 100. CKA and circuit channels are averaged over the "
-        "middle third of the layers. If an analysis was given only some classes, a group has only those."
+        "middle third of the layers. An analysis may have been run on only some classes, and then “all” means all of "
+        "those."
     )
     with page.section("Every similarity, with its references", "summary"):
         page.table(f"similarities{suffix}", list(similarity_rows(study, sides, groups)), caption)
@@ -1578,6 +1639,12 @@ def dataset(study: Study, page: Page, with_folds: bool = True) -> None:
     )
     for note in files.read_json_if_exists(data.folder / "notes.json").get("notes", ()):
         page.text(f"{capitalised(note).rstrip('.')}.", style="notice")
+    sizes = data.counts.sum(2)  # [domains, classes]
+    domain_number, label = np.unravel_index(sizes.argmin(), sizes.shape)
+    page.text(
+        f"The class with the fewest images in one domain is {data.classes[label]} in {data.domains[domain_number]}, "
+        f"with {sizes.min():,}. The table below has all the counts."
+    )
     for fold, held_out in sorted(study.held_out.items()) if with_folds else ():
         page.text(f"{', '.join(np.array(data.classes)[held_out])}.", style="term", lead=f"Held out in fold {fold}:")
 
@@ -1604,13 +1671,13 @@ def mixtures(page: Page) -> None:
         sizes = np.bincount(data.domain[split["rows"]["domains"]], minlength=len(data.domains)).tolist()
         rows.append(row | {f"in {domain}": size for domain, size in zip(data.domains, sizes, strict=True)})
     with page.section("The training images of each mixture", "summary"):
-        page.table("mixtures", rows, "A mixture is the part of the dataset that a run trains on. Base sets are extra.")
+        page.table("mixtures", rows, "A mixture is the part of the dataset that a run trains on.")
 
     copies = []
     for name, audit in splits.current_copies(data.work).items():
         matches = audit["matches"] + audit.get("same_cell", {}).get("matches", [])
         copies += [{"list": name, "copy": match["train"], "of": match["test"]} for match in matches]
-    with page.section(f"Training images that are copies of tested images: {len(copies):,}", "summary"):
+    with page.section(f"Copies of tested images that were found, over all folds: {len(copies):,}", "summary"):
         caption = (
             "A run does not train on them, unless the table of mixtures says that its copies were kept. An image is "
             "listed once for each fold. This table has at most 1,000 rows, and WORK/splits has them all."
@@ -1625,7 +1692,7 @@ def progress(study: Study, page: Page) -> None:
         done = sum(not state for state in states.values())
         rows.append({"experiment": experiment, "state": f"{done} of {len(states)} runs scored"})
     rows += [{"experiment": name, "state": "not applicable to this dataset"} for name in study.not_applicable]
-    page.table("experiments", rows, "To finish an experiment, run its command again.")
+    page.table("experiments", rows, "Experiments share runs. If one is unfinished, run its command again.")
 
     rows = [{"run": name, "state": state} for name, state in missing_runs(study).items()]
     with page.section(f"Missing runs: {len(rows)}", "summary"):

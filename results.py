@@ -203,8 +203,9 @@ def what_would_decide(estimate: Estimate, replicates: np.ndarray, tail: float) -
     from_images = math.sqrt(max(0, width**2 - half_width(replicates, tail) ** 2))
     for count in range(len(replicates) + 1, 200):
         if math.hypot(from_images, half_width(replicates, tail, count)) < abs(estimate.value):
-            return f"its interval includes zero. A new study would need about {count} replicates for such an effect"
-    return "its interval includes zero. So small an effect needs more test images or classes, not only more replicates"
+            need = f"a new study would need about {count} replicates for an even chance of deciding such an effect"
+            return f"its interval includes zero ({need})"
+    return "its interval includes zero (so small an effect needs more test images or classes, not only more replicates)"
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:

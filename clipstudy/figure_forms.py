@@ -198,7 +198,8 @@ def draw_numbered(ax: Axes, values: dict[str, Estimate], axis: str) -> None:
     for y, (label, value) in enumerate(values.items()):
         number = SETUPS.index(label) if label in SETUPS else 0
         draw_interval(ax, value, y, {"color": COLOURS[number], "marker": MARKERS[number]})
-        ax.annotate(shown(middle(value)), (middle(value), y), (0, 3.5), textcoords="offset points", ha="center")
+        label_style: Json = {"ha": "center", "bbox": {"color": "white", "pad": 0}}  # it hides a line behind the number
+        ax.annotate(shown(middle(value)), (middle(value), y), (0, 5), textcoords="offset points", **label_style)
     label_rows(ax, list(values), axis, 20)
 
 
