@@ -38,19 +38,9 @@ from torch import Tensor
 from torchvision import transforms
 
 import common
-from clipstudy import (
-    cli,
-    files,
-    hardware,
-    loading,
-    manifests,
-    run_config,
-    towers,
-)
+from clipstudy import cli, files, hardware, loading, manifests, run_config, towers
 from clipstudy.manifests import Manifest
-from clipstudy.sequences import (
-    chunks,
-)
+from clipstudy.sequences import chunks
 from runner.doctor import photo
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -244,7 +234,7 @@ def print_compiling(setting: Setting) -> None:
 
 
 def loading_rate(setting: Setting, ours: bool, cache: bool) -> Timing:
-    """Batches of 32 on one thread. The answer is the pixels with no crop, as the crops are random."""
+    """Batches of 32 on one thread. The answer is the pixels of the central square, as training's crops are random."""
     torch.set_num_threads(1)
     common.launch()
     if ours:
@@ -264,7 +254,8 @@ def loading_rate(setting: Setting, ours: bool, cache: bool) -> Timing:
     if ours:
         args.crop = 0
         return timing(rates, samples[0, range(4)][0])
-    table.transforms = transforms.Resize((224, 224), transforms.InterpolationMode.BICUBIC)
+    resize = transforms.Resize(224, transforms.InterpolationMode.BICUBIC)
+    table.transforms = transforms.Compose([resize, transforms.CenterCrop(224)])
     return timing(rates, torch.tensor(np.array([table[i]["image"] for i in range(4)])))
 
 
