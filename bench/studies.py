@@ -132,8 +132,13 @@ def check_out(commit: str, folder: Path) -> Path:
     return folder
 
 
-def print_rows(scratch: Path, styles: Path, peer_epochs: list[int], against: list[str] | None) -> None:
-    """`against` is a commit of this repository to time too, followed by any variables for its Make."""
+def print_rows(
+    scratch: Path, styles: Path, our_epochs: list[int], peer_epochs: list[int], against: list[str] | None
+) -> None:
+    """Time our defaults, then ours with fewer epochs, then the others. So times can be compared at equal accuracy.
+
+    `against` is a commit of this repository to time too, followed by any variables for its Make.
+    """
     if not styles.is_dir():
         print(f"\nTiming a whole study needs {styles}: run `make data STUDY=small`, or pass --styles")
         return
@@ -147,6 +152,8 @@ def print_rows(scratch: Path, styles: Path, peer_epochs: list[int], against: lis
     print("\n| Two runs, from images to scores | Seconds | Relative to ours | Accuracy (%) | MB a run |")
     print("|---|---|---|---|---|")
     print_row("Ours", ours)
+    for epochs in our_epochs:
+        print_row(f"Ours, {epochs} epochs", make_quick(ROOT, scratch / f"ours-{epochs}", styles, f"EPOCHS={epochs}"))
     if against:
         commit, *variables = against
         checkout = check_out(commit, scratch / "checkout")
