@@ -4,6 +4,7 @@ import os
 import sys
 
 from runner import child
+from runner.imports import import_for_good
 
 TARGETS_WITHOUT_STAGES = {"plan", "jobs", "script", "accept", "prune"}
 
@@ -15,8 +16,7 @@ def main() -> None:
     if not TARGETS_WITHOUT_STAGES & set(words):
         child.start_server()  # first, so that it imports torch while this process does
 
-    from runner import targets
-
+    targets = import_for_good("runner.targets")
     targets.main(words[1:] if started_by_make else words, make_process)
 
 

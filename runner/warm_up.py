@@ -2,10 +2,11 @@
 
 import contextlib
 
-import open_clip  # noqa: F401 - with torch, torchvision and timm
-
 from clipstudy import current
 from runner import SCRIPTS
+from runner.imports import import_for_good
+
+import_for_good("open_clip")  # with torch, torchvision and timm
 
 # The result is cached by a file's text, so a child still notices a file that has been edited since.
 for path in [*SCRIPTS.glob("0[345]_*.py"), SCRIPTS / "common.py", *current.LIBRARY.glob("*.py")]:
