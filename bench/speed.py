@@ -442,7 +442,7 @@ def main() -> None:
     parser.add_argument("--styles", type=Path, default=Path("data/styles"), help="the small study's dataset")
     parser.add_argument("--classes", type=int, help="for the classifier (default: 345 on a GPU, 5 or 3 on a CPU)")
     parser.add_argument("--compile", action="store_true", help="torch.compile in our trainer and the fastest peer")
-    parser.add_argument("--our-epochs", type=int, nargs="*", default=[3], help="more of ours, in the row `study`")
+    parser.add_argument("--our-epochs", type=int, nargs="*", default=[6, 3], help="of ours, in the row `study`")
     parser.add_argument("--peer-epochs", type=int, nargs="*", default=[20], help="of open_clip, in the row `study`")
     parser.add_argument(
         "--against", nargs="+", metavar="WORD", help="a commit to time in the row `study`, and variables for its Make"
