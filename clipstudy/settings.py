@@ -52,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: dict[str, Setting], exc
     for name, setting in settings.items():
         cases = [f"{case}: {values[name]}" for case, values in exceptions.items() if name in values]
         has_default = setting.default is not None and setting.default is not False
-        sentences = [setting.flag.get("help"), has_default and f"default: {setting.default}", *cases]
+        sentences = [setting.flag.get("help"), f"default: {setting.default}" if has_default else None, *cases]
         flag: Json = setting.flag | {"help": "; ".join(filter(None, sentences))}
         # A default that depends on other flags is filled in later.
         is_filled_later = cases or name == "micro_batch"
