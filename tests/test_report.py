@@ -306,7 +306,7 @@ def test_the_intervention_and_the_circuits_stand_beside_their_controls(bed, figu
     text = words(bed)
     assert "scores 10.0 % with no edit. Depending on the layer, it scores 30.0 % with the edit, and 10.0 % with" in text
     assert "Accuracy with the edit is higher than with the control at every layer." in text
-    assert "the area with the edit is higher or lower than without it is undecided at every layer" in text
+    assert "seen/held-out curve is higher or lower than before the edit is undecided at every layer" in text
     assert "the circuit is higher than with no channel at every layer." in text
     assert "higher or lower than with random channels is undecided" in text
     assert "30.0 for sketch, 50.0 for real and 60.0 for other" in text
@@ -373,7 +373,7 @@ def test_tables_hold_the_planted_numbers(bed, figures):
         assert [row["minus the plain setup"] for row in table(bed, name)] == ["", gain]
     assert [*table(bed, "per-class")[0].values()] == ["sketch", "c0", "natural-only", "20.0", "c1", "80.0", "50"]
     assert [row["leave-out"] for row in table(bed, "published")][:2] == ["27.1", "31.8"]
-    assert "second-hand" in page(bed) and "its score is not generalization" in page(bed)
+    assert "second-hand" in page(bed) and "Their score is therefore not generalization" in page(bed)
 
     rows = list(csv.DictReader((bed / "report/results.csv").read_text().splitlines()))
     assert rows == [{k: "" if v is None else str(v) for k, v in row.items()} for row in results.rows(bed)]

@@ -290,7 +290,8 @@ def test_the_plan_grows_with_each_command_until_the_settings_change(make, small)
     assert make("quick", *small, "SEEDS=0").stages == [1, 2, 3, 4, 6]
     assert make("quick", *small, "SEEDS=1").stages == [1, 2, 3, 4, 6] and table("work", "main")[0]["from"] == "2 seeds"
     assert make("quick", *small, "SEEDS=0", "MODEL=ViT/tiny").stages == [1, 2, 3, 4, 6]
-    assert "The recipe is ViT-tiny, clip" in page() and len({row["run"] for row in table("work", "other-runs")}) == 2
+    assert "The verdicts are about the model ViT-tiny," in page()
+    assert len({row["run"] for row in table("work", "other-runs")}) == 2
 
 
 def test_folds_hold_out_other_classes_and_the_report_keeps_them_all(make, small, world, tmp_path):
