@@ -304,7 +304,9 @@ def project(points: Tensor, method: str) -> np.ndarray:
     if method == "umap":
         import umap  # it is optional, and slow to import
 
-        return np.asarray(umap.UMAP(densmap=True, random_state=SEED, n_jobs=1).fit_transform(points.numpy()))
+        # UMAP's default layout is going to change. Naming today's keeps the maps the same.
+        mapper = umap.UMAP(densmap=True, compatibility_layout=True, random_state=SEED, n_jobs=1)
+        return np.asarray(mapper.fit_transform(points.numpy()))
     centred = points.double() - points.double().mean(0)
     axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, [-1, -2]]
     # An eigenvector's sign is arbitrary. Making its largest entry positive gives the same map on any machine.

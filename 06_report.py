@@ -1269,6 +1269,27 @@ def scores_by_domain(study: Study, side: Side, analysis: str, metric: str, domai
     return scores
 
 
+def floor_measure(analysis: str, metric: str) -> RunMeasure:
+    """Make a measure of how similar two different classes are, times 100, averaged over all pairs of domains."""
+
+    def measure(run: ScoredRun, test_domain: str) -> float | None:
+        return results.scaled(results.similarity(run.analyses[analysis], None, metric, "all", "floor"))
+
+    return RunMeasure(measure, analysis)
+
+
+def circuits_source(models: Models) -> str:
+    """Say how much work went into the circuits, since a large model gets little by default."""
+    runs = models.runs("circuits")
+    settings = runs[0].analyses["circuits"].get("settings") if runs else None
+    if not settings:
+        return ""
+    return (
+        f"Each circuit was found from up to {settings['images']} images, with {settings['steps']} steps of integrated "
+        "gradients. The paper has 50 and 10."
+    )
+
+
 def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
     """Compare the domains with each other, inside one kind of model."""
     if len(study.domains) < 3:  # two domains make one pair, and neither is the odd one out
@@ -1289,6 +1310,8 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
         sentences.append(
             f"In the middle layers, {next(iter(lowest))} has the lowest {title}. It is {values_of(lowest)}."
         )
+        if floor := study.score(side, floor_measure(analysis, metric)):
+            sentences.append(f"The floor, which two different classes reach, is {shown(floor.estimate.value)}.")
         design = next(iter(middle.values())).design
         classes = classes_used(study, models, analysis)
 
@@ -1296,15 +1319,19 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
         by_layer = {
             layer: scores_by_domain(study, side, analysis, f"{metric}/{layer}", drawn_domains) for layer in layers
         }
+        for layer, scores in by_layer.items():
+            scores |= scores_of(study, {"floor": side}, floor_measure(analysis, f"{metric}/{layer}"))
         rows += curve_rows(by_layer, panel=f"{title}, {classes}" if models.single else f"{title}, {classes}, {design}")
     if not rows:
         return
 
-    page.text(paragraph(*sentences, "" if models.single else "We did not test this ranking."))
+    page.text(paragraph(*sentences, "We did not test whether the domains really differ."))
     caption = paragraph(
         "Each domain's mean similarity to the other domains, layer by layer. A class's circuit is the 10 % of each "
         "layer's channels that matter most for naming that class. Circuit similarity is the number of channels in both "
-        "domains' circuits, divided by the number in either.",
+        "domains' circuits, divided by the number in either. The floor pairs each class with a wrong one. Where a "
+        "curve is near the floor, the domains share little that is particular to a class.",
+        circuits_source(models),
         "" if models.single else f"The setup is {name}, with {joined(design.each('domain'))} as the test domain.",
     )
     page.figure(f"domains{models.suffix}", lines(rows, LAYER_AXIS, "similarity × 100", layers), caption)
@@ -1336,11 +1363,13 @@ def faithfulness(study: Study, page: Page, models: Models) -> None:
     if not any(by_layer.values()):
         return
 
-    means = []
-    for series in CIRCUIT_KINDS.values():
-        mean = float(np.mean([scores[series].estimate.value for scores in by_layer.values()]))
-        means.append(f"{shown(mean)} with {series}")
-    sentences = [f"Averaged over the layers, the margin is {joined(means)}."]
+    means = {}
+    for kind, series in CIRCUIT_KINDS.items():
+        means[kind] = float(np.mean([scores[series].estimate.value for scores in by_layer.values()]))
+    margins = joined(f"{shown(mean)} with {CIRCUIT_KINDS[kind]}" for kind, mean in means.items())
+    sentences = [f"Averaged over the layers, the margin is {margins}."]
+    if means["kept"] < (means["empty"] + means["whole"]) / 2:
+        sentences.append("So these circuits are not enough: they are closer to no channel than to the whole layer.")
     for kind, differences in gains.items():
         sentences.append(layers_sentence("the margin with the circuit", differences, f"with {CIRCUIT_KINDS[kind]}"))
     page.text(paragraph(*sentences))

@@ -160,5 +160,5 @@ def load_images(
 ) -> Iterator[Tensor]:
     """Yield each batch of a manifest's rows as normalised images on the device."""
     loaded = load(EvalImages(manifest, preprocess).__getitem__, batches, workers, device.type == "cuda")
-    for batch in cli.progress(loaded, manifest.name, total=len(batches)):
+    for batch in cli.progress(loaded, f"images of {manifest.name}", total=len(batches), unit=" batches"):
         yield to_device(batch, device, preprocess)

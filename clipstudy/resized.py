@@ -30,7 +30,7 @@ def load_images(
         yield from loading.load_images(manifest, batches, preprocess, workers, device)
         return
     pixels = resized_pixels(manifest, preprocess)
-    for rows in cli.progress(batches, manifest.name):
+    for rows in cli.progress(batches, f"images of {manifest.name}", unit=" batches"):
         yield loading.to_device(torch.from_numpy(pixels[rows]), device, preprocess)
 
 

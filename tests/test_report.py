@@ -301,8 +301,9 @@ def test_the_intervention_and_the_circuits_stand_beside_their_controls(bed, figu
         pairs = []
         for domains, value in ((["other", "real"], 0.8), (["other", "sketch"], 0.4), (["real", "sketch"], 0.2)):
             score = dict.fromkeys(("nodes/a", "nodes/b", "nodes/c", "edges", "wl1", "wl2", "wl3"), value)
-            pairs.append({"domains": domains, "group": "all", "score": score})
-        plant_analysis(folder, "circuits", layers=[*"abc"], pairs=pairs, margin_faithfulness=margins, example=None)
+            pairs.append({"domains": domains, "group": "all", "score": score, "floor": dict.fromkeys(score, value / 7)})
+        content = {"margin_faithfulness": margins, "example": None, "settings": {"images": 2, "steps": 3}}
+        plant_analysis(folder, "circuits", layers=[*"abc"], pairs=pairs, **content)
     text = words(bed)
     assert "scores 10.0 % with no edit. Depending on the layer, it scores 30.0 % with the edit, and 10.0 % with" in text
     assert "Accuracy with the edit is higher than with the control at every layer." in text
@@ -310,7 +311,20 @@ def test_the_intervention_and_the_circuits_stand_beside_their_controls(bed, figu
     assert "the circuit is higher than with no channel at every layer." in text
     assert "higher or lower than with random channels is undecided" in text
     assert "30.0 for sketch, 50.0 for real and 60.0 for other" in text
+    assert "The floor, which two different classes reach, is 6.7." in text
+    assert curves(figures["domains"])["floor"] == pytest.approx([20 / 3] * 3, abs=0.1)
+    assert "up to 2 images, with 3 steps" in text
     assert curves(figures["faithfulness"])["no channel"] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("kept", "is_enough"), [(0.19, False), (0.21, True)])
+def test_circuits_nearer_to_the_empty_one_are_called_not_enough(bed, kept, is_enough):
+    margins = {"whole": [0.3] * 3, "kept": [kept] * 3, "random": [0.1] * 3, "empty": [0.1] * 3}
+    folder = plant(bed, SETUPS["CG high"], 20)
+    plant_analysis(folder, "circuits", layers=[*"abc"], pairs=[], margin_faithfulness={"sketch": margins}, example=None)
+    text = words(bed)
+    assert "10.0 with no channel" in text
+    assert ("these circuits are not enough" in text) != is_enough
 
 
 def test_an_unknown_analysis_is_shown_by_itself(bed, figures):
