@@ -65,8 +65,9 @@ CLAIM_CAPTIONS = {
     "features in every domain? A sparse autoencoder finds the features. Sharing is the percentage of a class's most "
     "used features that the test domain has in common with another domain. From that we subtract the floor, which is "
     "what two different classes share.",
-    "4b": "Is the test domain the odd one out inside the model? That domain was chosen in advance, as the one expected "
-    "to be hardest. The model is CG high, trained with captions that never name a domain. Each pair of domains is "
+    "4b": "Is the test domain the odd one out inside the model? It should be the domain that you expect to be hardest, "
+    "and the Make variable DOODLES names it. If the dataset has no doodles, the default is simply its first test "
+    "domain. The model is CG high, trained with captions that never name a domain. Each pair of domains is "
     "compared in the middle layers, in two ways. CKA measures whether classes that are close in one domain are also "
     "close in the other. A circuit is the set of channels that decide a class, and two circuits are similar if they "
     "have the same channels. “With” averages the pairs that include the test domain, and “without” averages the other "
@@ -1320,7 +1321,8 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
             layer: scores_by_domain(study, side, analysis, f"{metric}/{layer}", drawn_domains) for layer in layers
         }
         for layer, scores in by_layer.items():
-            scores |= scores_of(study, {"floor": side}, floor_measure(analysis, f"{metric}/{layer}"))
+            layer_floor = floor_measure(analysis, f"{metric}/{layer}")
+            scores |= scores_of(study, {"floor: different classes": side}, layer_floor)
         rows += curve_rows(by_layer, panel=f"{title}, {classes}" if models.single else f"{title}, {classes}, {design}")
     if not rows:
         return

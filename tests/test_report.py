@@ -312,7 +312,7 @@ def test_the_intervention_and_the_circuits_stand_beside_their_controls(bed, figu
     assert "higher or lower than with random channels is undecided" in text
     assert "30.0 for sketch, 50.0 for real and 60.0 for other" in text
     assert "The floor, which two different classes reach, is 6.7." in text
-    assert curves(figures["domains"])["floor"] == pytest.approx([20 / 3] * 3, abs=0.1)
+    assert curves(figures["domains"])["floor: different classes"] == pytest.approx([20 / 3] * 3, abs=0.1)
     assert "up to 2 images, with 3 steps" in text
     assert curves(figures["faithfulness"])["no channel"] == [0, 0, 0]
 
