@@ -63,6 +63,8 @@ def is_kept(row: Row, new_rows: Sequence[Row], variables: Variables) -> bool:
             return False  # the new row takes its place
         if same_experiment and (row.experiment == "compare" or not is_scored):
             return False
+        if same_experiment and row.experiment == "quickdraw" and row.test_domain != new.test_domain:
+            return False  # claim 4b is about one domain, so a new choice of it replaces the earlier one
     return True
 
 

@@ -28,7 +28,7 @@ from PIL import Image
 import common
 import results
 from clipstudy.cli import UserError
-from runner import plan, targets
+from runner import plan, plan_file, targets
 from runner.variables import Variables
 
 EXPERIMENTS = "main upper diversity allow overlap towers bases objectives features quickdraw"
@@ -387,6 +387,15 @@ def test_the_runs_of_an_interrupted_command_are_named_until_the_first_command_is
         assert make(*study, "SEEDS=7").failure
     assert "natural_seed7" in make("report", "WORK=work").output
     assert "seed7" not in make(*study, "SEEDS=0").output and results.Study("work").plan.rows == planned
+
+
+def test_another_domain_for_claim_4b_replaces_the_earlier_one(tmp_path):
+    variables = Variables({"WORK": str(tmp_path)})
+    earlier = rows("quickdraw", DOODLES="sketch", SEEDS="0")[0]
+    write(variables.folder_of(earlier.run) / "eval.json", "{}")
+    assert plan_file.is_kept(earlier, rows("quickdraw", DOODLES="sketch", SEEDS="1"), variables)
+    assert plan_file.is_kept(earlier, rows("main"), variables)
+    assert not plan_file.is_kept(earlier, rows("quickdraw", DOODLES="clipart", SEEDS="0"), variables)
 
 
 def test_a_domain_that_lacks_the_held_out_classes_gets_no_runs(make, small, world, tmp_path):
