@@ -1016,13 +1016,16 @@ def difference_rows(differences: dict[str, Differences], panel: str) -> list[Jso
 
 
 def similarity_measure(
-    analysis: str, metric: str, group: str = "all", kind: str = "score", domain: str = "", pairs: str = "pairs"
+    analysis: str, metric: str, group: str = "all", kind: str = "score", domain: str | None = "", pairs: str = "pairs"
 ) -> RunMeasure:
-    """Make a measure of how similar `domain`, or else the test domain, is to the other domains, times 100."""
+    """Make a measure of how similar `domain`, or else the test domain, is to the other domains, times 100.
+
+    If `domain` is None, the measure is the mean over all pairs of domains.
+    """
 
     def measure(run: ScoredRun, test_domain: str) -> float | None:
         content = run.analyses[analysis]
-        chosen = results.pairs_of(content, domain or test_domain, group, key=pairs)
+        chosen = results.pairs_of(content, test_domain if domain == "" else domain, group, key=pairs)
         return results.scaled(results.mean_similarity(chosen, content.get("layers", ()), metric, kind))
 
     return RunMeasure(measure, analysis)
@@ -1270,15 +1273,6 @@ def scores_by_domain(study: Study, side: Side, analysis: str, metric: str, domai
     return scores
 
 
-def floor_measure(analysis: str, metric: str) -> RunMeasure:
-    """Make a measure of how similar two different classes are, times 100, averaged over all pairs of domains."""
-
-    def measure(run: ScoredRun, test_domain: str) -> float | None:
-        return results.scaled(results.similarity(run.analyses[analysis], None, metric, "all", "floor"))
-
-    return RunMeasure(measure, analysis)
-
-
 def circuits_source(models: Models) -> str:
     """Say how much work went into the circuits, since a large model gets little by default."""
     runs = models.runs("circuits")
@@ -1311,7 +1305,7 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
         sentences.append(
             f"In the middle layers, {next(iter(lowest))} has the lowest {title}. It is {values_of(lowest)}."
         )
-        if floor := study.score(side, floor_measure(analysis, metric)):
+        if floor := study.score(side, similarity_measure(analysis, metric, kind="floor", domain=None)):
             sentences.append(f"The floor, which two different classes reach, is {shown(floor.estimate.value)}.")
         design = next(iter(middle.values())).design
         classes = classes_used(study, models, analysis)
@@ -1321,7 +1315,7 @@ def sharing_between_domains(study: Study, page: Page, models: Models) -> None:
             layer: scores_by_domain(study, side, analysis, f"{metric}/{layer}", drawn_domains) for layer in layers
         }
         for layer, scores in by_layer.items():
-            layer_floor = floor_measure(analysis, f"{metric}/{layer}")
+            layer_floor = similarity_measure(analysis, f"{metric}/{layer}", kind="floor", domain=None)
             scores |= scores_of(study, {"floor: different classes": side}, layer_floor)
         rows += curve_rows(by_layer, panel=f"{title}, {classes}" if models.single else f"{title}, {classes}, {design}")
     if not rows:
